@@ -1,0 +1,1 @@
+"""What the agent puts into containers: the enroot hook, and the commands that it mounts."""
