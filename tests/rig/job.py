@@ -1,0 +1,62 @@
+"""A job on a test cluster."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .wait import until
+
+if TYPE_CHECKING:
+    from .cluster import Cluster
+
+# A job that is being requeued reads COMPLETING, REQUEUED or PENDING, never one of these.
+FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY", "DEADLINE"}
+FIELD = re.compile(r"(?:^| +)([A-Z][\w:/]*)=")
+NO_TASK_YET = "4294967294"
+
+
+class Job:
+    def __init__(self, cluster: Cluster, id: int | str, dir: Path) -> None:
+        self.cluster, self.id, self.dir = cluster, str(id), Path(dir)
+        self._output: Path | None = None
+
+    def records(self) -> list[dict[str, str]]:
+        """One record for each task of an array, or each part of a heterogeneous job."""
+        lines = self.cluster.run("scontrol", "--oneliner", "show", "job", self.id, user="root").stdout.splitlines()
+        parts = [FIELD.split(line.strip()) for line in lines if line.strip()]
+        return [dict(zip(fields[1::2], fields[2::2])) for fields in parts]
+
+    def record(self) -> dict[str, str]:
+        records = self.records()
+        return next((record for record in records if record["JobId"] == self.id), records[0])
+
+    def output(self) -> Path:
+        """Slurm's output file. Remembered, so that the log can be read while the controller is down."""
+        path = self._output or self.dir / self.record().get("StdOut", "/dev/null")
+        if NO_TASK_YET not in path.name:
+            self._output = path
+        return path
+
+    @property
+    def log(self) -> str:
+        try:
+            return self.output().read_text(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+    def wait_for(self, text: str, count: int = 1, timeout: float = 180) -> str:
+        """Return the log once it holds `text` at least `count` times."""
+        what = f"{text!r} to appear {count} time(s)"
+        return until(lambda: (log := self.log).count(text) >= count and log, timeout, lambda: self._report(what))
+
+    def wait_end(self, timeout: float = 300) -> dict[str, str]:
+        """Return the record once the job, with all its tasks, has ended for good."""
+        until(lambda: all(r["JobState"] in FINAL for r in self.records()), timeout, lambda: self._report("the end"))
+        return self.record()
+
+    def _report(self, what: str) -> str:
+        record = self.record() if self.cluster.controller_is_up else {}
+        state = " ".join(f"{key}={record.get(key)}" for key in ("JobState", "Reason", "Restarts", "ExitCode"))
+        return f"{what}\n--- job {self.id}: {state}\n{self.log[-8000:]}\n{self.cluster.daemon_logs()}"
