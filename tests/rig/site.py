@@ -57,7 +57,8 @@ def write_etc(etc: Path, homes: Path, conf: dict[str, object], cgroup_plugin: st
         "passwd": [f"{name}:x:{uid}:{uid}::{homes / name}:/bin/bash" for name, uid in USERS.items()]
         + ["nobody:x:65534:65534::/:/bin/false"],
         "group": [f"{name}:x:{uid}:" for name, uid in USERS.items()] + ["tty:x:5:", "nogroup:x:65534:"],
-        "hosts": ["127.0.0.1 localhost"] + [f"{address(name)} {name}" for name in NUMBERS],
+        # torch warns when it finds no name for the IPv6 form of an address.
+        "hosts": ["127.0.0.1 localhost"] + [f"{p}{address(name)} {name}" for p in ("", "::ffff:") for name in NUMBERS],
         "nsswitch.conf": ["passwd: files", "group: files", "hosts: files"],
         # Container runtimes mount these two, so they must exist.
         "hostname": [],
