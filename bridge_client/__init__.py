@@ -1,1 +1,8 @@
+"""The client that runs beside the training loop, usually in a container."""
+
+from bridge_client.bridge import Bridge
+from bridge_client.checkpoints import Checkpoint
+from bridge_client.errors import BridgeError, Interrupted
+
 __version__ = "0.1.0"
+__all__ = ["Bridge", "BridgeError", "Checkpoint", "Interrupted"]

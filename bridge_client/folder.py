@@ -1,0 +1,171 @@
+"""The folder of one run and stage: choosing it, publishing into it, and pruning it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable
+from typing import Callable
+from urllib.parse import quote
+
+from bridge_client import checkpoints, environment, mounts
+from bridge_client.checkpoints import Checkpoint
+from bridge_client.errors import BridgeError
+from bridge_client.ranks import Ranks
+
+# No `ckpt_` in it: Lightning takes such names for its own.
+_NAME = re.compile(r"attempt-\d+-step-(\d+)(-final)?(-\d+)?\.ckpt")
+_PARTIAL = ".partial-"
+# For a network file system to show one node what another has made.
+_VISIBLE_SECONDS = 5.0
+
+
+class Folder:
+    """Every method is called by all ranks; rank 0 touches the disk."""
+
+    def __init__(self, ranks: Ranks, stage: str, dirpath: str | None, default_root: str | None) -> None:
+        self._ranks = ranks
+        self._tail = f"/{os.environ[environment.RUN]}/" + (f"stage-{quote(stage, safe='')}" if stage else "main")
+        if dirpath is not None:
+            roots = [dirpath]
+        else:
+            roots = [f"{default_root}/requeue-checkpoints"] if default_root else []
+            roots.append(os.path.dirname(os.environ[environment.RUN_FOLDER]))
+        problems = []
+        # A root with a timestamp in it may differ between ranks.
+        for root in ranks.on(0, lambda: list(map(checkpoints.locate, roots))):
+            self.path: str = root.rstrip("/") + self._tail
+            try:
+                ranks.on(0, self._create)
+                ranks.each(self._await_sight)
+                return
+            except BridgeError as error:
+                problems.append(f"{root} {error}")
+        place = checkpoints.locate(roots[0])
+        raise BridgeError(
+            f"checkpoints cannot be kept: {'; '.join(problems)}. Choose a writable folder on the shared file system "
+            f"with dirpath=, and mount it: `srun --container-mounts={place}:{place}` or `apptainer --bind {place}`"
+        )
+
+    def publish(self, write: Callable[[str], object], step: int, final: bool) -> tuple[str, str]:
+        """Have `write` make a checkpoint, and give it its name once it is whole. Returns path and fingerprint."""
+        path, partial = self._ranks.on(0, lambda: self._names(step, final))
+        try:
+            self._ranks.each(lambda: _guarded(lambda: write(partial)))
+            return path, self._ranks.on(0, lambda: _guarded(lambda: _seal(partial, path)))
+        except BridgeError as error:
+            self._ranks.on(0, lambda: _remove(partial))
+            raise BridgeError(
+                f"could not save {path}: {error}. Earlier checkpoints are untouched; check that folder's space and quota"
+            ) from None
+
+    def unrecorded(self, recorded: list[Checkpoint]) -> list[Checkpoint]:
+        """Published past the ledger's newest step while the agent was dead or its disk was full; newest first."""
+        newest = (recorded[0].step or 0) if recorded else -1
+        known = {checkpoint.path for checkpoint in recorded}
+        found = [
+            (int(match[1]), bool(match[2]), path)
+            for path in self._ranks.on(0, self._listing)
+            if (match := _NAME.fullmatch(os.path.basename(path))) and path not in known and int(match[1]) > newest
+        ]
+        return [Checkpoint(path, step, final) for step, final, path in sorted(found, reverse=True)]
+
+    def owns(self, path: str) -> bool:
+        """Also under another root, as when each attempt has a new output folder."""
+        folder, name = os.path.split(path)
+        return folder.endswith(self._tail) and bool(_NAME.fullmatch(name))
+
+    def prune(self, known: Iterable[str], keep: list[str]) -> None:
+        def remove() -> None:
+            for path in {*known, *self._listing()}:
+                if self.owns(path) and path not in keep:
+                    _remove(path)
+
+        self._ranks.on(0, remove)
+
+    def _listing(self) -> list[str]:
+        # An object store has no atomic rename, so there only the ledger says what is whole.
+        return [f"{self.path}/{name}" for name in os.listdir(self.path)] if os.path.isdir(self.path) else []
+
+    def _names(self, step: int, final: bool) -> tuple[str, str]:
+        stem = f"attempt-{int(os.environ[environment.ATTEMPT]):04}-step-{step:08}" + ("-final" if final else "")
+        name, copy = f"{stem}.ckpt", 1
+        while checkpoints.exists(f"{self.path}/{name}"):
+            copy += 1
+            name = f"{stem}-{copy}.ckpt"
+        return f"{self.path}/{name}", f"{self.path}/{'' if checkpoints.is_url(self.path) else _PARTIAL}{name}"
+
+    def _create(self) -> None:
+        if mounts.dies_with_container(self.path):
+            raise BridgeError("dies with the container")
+        try:
+            if checkpoints.is_url(self.path):
+                system, inner = checkpoints.remote(self.path)
+                system.makedirs(inner, exist_ok=True)
+                system.pipe(f"{inner}/{_PARTIAL}probe", b"probe")
+                system.rm(f"{inner}/{_PARTIAL}probe")
+                return
+            os.makedirs(self.path, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
+        except (OSError, ImportError, ValueError) as error:
+            raise BridgeError(f"cannot be written ({error})") from None
+        for path in self._listing():
+            if os.path.basename(path).startswith(_PARTIAL):
+                _remove(path)
+
+    def _await_sight(self) -> None:
+        deadline = time.monotonic() + _VISIBLE_SECONDS
+        while not (checkpoints.is_url(self.path) or os.path.isdir(self.path)):
+            if time.monotonic() > deadline:
+                raise BridgeError(f"is not shared: rank {self._ranks.rank} cannot see it")
+            # Listing a folder makes NFS forget that a name was absent from it.
+            for depth in (3, 2, 1):
+                with contextlib.suppress(OSError):
+                    os.listdir(self.path.rsplit("/", depth)[0])
+            time.sleep(0.1)
+
+
+def _guarded(work: Callable[[], object]) -> str:
+    """Turn a failed write into an error that the ranks share. PyTorch reports a full disk as a RuntimeError."""
+    try:
+        result = work()
+    except Exception as error:
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise BridgeError(f"{type(cause).__name__}: {cause}") from error
+    return result if isinstance(result, str) else ""
+
+
+def _seal(partial: str, path: str) -> str:
+    found = checkpoints.fingerprint(partial)
+    if partial != path:
+        for name in {*checkpoints.files_of(partial), partial}:
+            _sync(name)
+        os.rename(partial, path)
+        # Some network file systems cannot sync a folder.
+        with contextlib.suppress(OSError):
+            _sync(os.path.dirname(path))
+    return found
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: str) -> None:
+    # A file left over costs space; an error here would cost the requeue.
+    with contextlib.suppress(OSError):
+        if checkpoints.is_url(path):
+            system, inner = checkpoints.remote(path)
+            system.rm(inner, recursive=True)
+        elif os.path.isdir(path):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)

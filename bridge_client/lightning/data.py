@@ -1,0 +1,119 @@
+"""The place of all of a fit()'s loaders, on one rank."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from bridge_client.lightning import randomness
+from bridge_client.lightning.internals import Internals
+from bridge_client.lightning.loaders import Tracked, has_persistent_workers
+
+
+class Data:
+    def __init__(self, trainer: Any, internals: Internals, replay: bool) -> None:
+        self._trainer = trainer
+        self._internals = internals
+        self._replay = replay
+        self._tracked: list[Tracked] = []
+        self._loaded: dict[str, Any] = {}
+        self._standing_by = False
+        self._before_fetch: dict[str, Any] | None = None
+        self._resuming: dict[str, Any] | None = None
+
+    def load_data(self, load: Callable[[], None]) -> None:
+        """Wraps the call of `train_dataloader()`, which may itself draw random numbers."""
+        if self._internals.data_is_due():
+            self._loaded = {"epoch": self._trainer.current_epoch, "random": randomness.take()}
+        load()
+
+    def loader_ready(self, load_states: Callable[[], None]) -> None:
+        load_states()
+        self._tracked = [Tracked(loader) for loader in self._internals.train_loaders()]
+        if self._standing_by:
+            for tracked in self._tracked:
+                tracked.stand_by()
+        self._internals.iterate_through(self._tracked, self._iterator_made, self._fetching)
+
+    def capture(self) -> dict[str, Any]:
+        validation = self._internals.validation_loaders()
+        return {
+            **(self._before_fetch or self._positions()),
+            "loaded": self._loaded,
+            "batch_sizes": self._batch_sizes(),
+            "now": [randomness.take(loader) for loader in (*self._internals.train_loaders(), *validation)],
+            # PyTorch keeps a persistent loader's workers in this attribute.
+            "validation_workers": [getattr(loader, "_iterator", None) is not None for loader in validation],
+        }
+
+    def prepare(self, saved: dict[str, Any]) -> None:
+        """Make the loaders as they were made before, but start nothing."""
+        self._internals.drop_loaders()
+        randomness.put(saved["loaded"]["random"])
+        self._standing_by = True
+        self._internals.load_data_as_in(saved["loaded"]["epoch"])
+        self._standing_by = False
+
+    def restore(self, saved: dict[str, Any], ranks_before: int) -> list[str]:
+        """Go to the saved place, and leave the random state as it was there. Returns what is approximate."""
+        notes = []
+        if (saved["batch_sizes"], ranks_before) != (self._batch_sizes(), self._trainer.world_size):
+            notes.append("the batch size or the number of ranks has changed, so the place in the epoch is an estimate")
+            saved = self._rescaled(saved, ranks_before)
+        validation = self._internals.validation_loaders(set_up=bool(saved["validation_workers"]))
+        for loader, running in zip(validation, saved["validation_workers"]):
+            if running and has_persistent_workers(loader):
+                iter(loader)
+        over = self._internals.epoch_is_over()
+        for tracked, position in zip(self._tracked, saved["positions"]):
+            tracked.go_to(position, self._replay, over)
+        self._resuming = saved
+        self._internals.restart_fetching()
+
+        found = randomness.take()
+        for loader, snapshot in zip((*self._internals.train_loaders(), *validation), saved["now"]):
+            randomness.put(snapshot, loader)
+        shared = randomness.differences(found, saved["now"][0])
+        for tracked, position in zip(self._tracked, saved["positions"]):
+            if tracked.drew_from & shared:
+                notes.append("a loader and the model draw from one global generator, so this epoch's order may differ")
+            if getattr(tracked.loader, "num_workers", 0) and not tracked.stateful:
+                if has_persistent_workers(tracked.loader) and position["born"] is not position["made"]:
+                    notes.append("random numbers drawn inside persistent workers, if any, start afresh")
+                elif tracked.skipped_by_index and position["count"]:
+                    notes.append("random augmentation inside workers, if any, differs in this epoch (see replay=True)")
+        return notes
+
+    def _batch_sizes(self) -> list[int | None]:
+        # Lightning rebuilds some loaders around their batch sampler.
+        samplers = [getattr(tracked.loader, "batch_sampler", None) for tracked in self._tracked]
+        return [getattr(sampler, "batch_size", None) for sampler in samplers]
+
+    def _rescaled(self, saved: dict[str, Any], ranks_before: int) -> dict[str, Any]:
+        """About as many samples as before count as done."""
+        trainer, internals = self._trainer, self._internals
+        before, now = (saved["batch_sizes"][0] or 1) * ranks_before, (self._batch_sizes()[0] or 1) * trainer.world_size
+        done = min(internals.batches_done() * before // now, trainer.num_training_batches)
+        done -= done % trainer.accumulate_grad_batches if done < trainer.num_training_batches else 0
+        internals.set_batches_done(done)
+        first = saved["positions"][0]
+        positions = [
+            {**position, "count": min(done, position["count"] * before // now), "state": None}
+            for position in (saved["positions"] + [first] * len(self._tracked))[: len(self._tracked)]
+        ]
+        return {**saved, "positions": positions, "cycle": {}, "prefetch_random": None}
+
+    def _positions(self) -> dict[str, Any]:
+        return {"positions": [tracked.position() for tracked in self._tracked], "cycle": self._internals.cycle()}
+
+    def _iterator_made(self) -> None:
+        self._before_fetch = None
+        if self._resuming is not None:
+            self._internals.set_cycle(self._resuming["cycle"])
+            randomness.put(self._resuming.get("prefetch_random") or {})
+            self._resuming = None
+
+    def _fetching(self) -> None:
+        # The batch that Lightning holds in hand is fetched again on resume.
+        if self._internals.prefetches():
+            stateful = any(tracked.stateful for tracked in self._tracked)
+            self._before_fetch = {**self._positions(), "prefetch_random": randomness.take() if stateful else None}

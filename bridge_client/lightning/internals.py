@@ -1,0 +1,318 @@
+"""Every private name of Lightning that the callback relies on. No other module uses one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any, Callable
+
+TESTED = ((2, 2), (2, 6))
+_SEAMS = {
+    "choose checkpoint": "_checkpoint_connector.resume_start",
+    "install handlers": "_signal_connector.register_signal_handlers",
+    "sanity check": "_run_sanity_check",
+    "fit": "fit_loop.run",
+    "load data": "fit_loop.setup_data",
+    "loader ready": "fit_loop._load_combined_loader_states",
+    "train batch": "fit_loop.epoch_loop.advance",
+    "validation": "fit_loop.epoch_loop.val_loop.run",
+}
+_PROGRESS = (
+    "fit_loop.epoch_progress",
+    "fit_loop.epoch_loop.batch_progress",
+    "fit_loop.epoch_loop.val_loop.batch_progress",
+)
+_VALUES = (
+    "should_stop",
+    "accumulate_grad_batches",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop.val_loop._has_run",
+    "fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader",
+    "_logger_connector._callback_metrics",
+)
+_ALSO_USED = (
+    *("fit_loop._combined_loader", "fit_loop._data_fetcher", "fit_loop._last_train_dl_reload_epoch"),
+    *("fit_loop._combined_loader_states_to_load", "fit_loop.on_advance_start", "fit_loop.epoch_loop.on_advance_end"),
+    *("fit_loop.epoch_loop._results", "_logger_connector._first_loop_iter"),
+)
+_CHECKPOINTER_VALUES = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+
+
+def nothing(*arguments: Any, **keywords: Any) -> None:
+    return None
+
+
+@contextlib.contextmanager
+def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """On this one object, have a method call `wrapper(method, ...)` instead."""
+    earlier = vars(owner).get(name)
+    vars(owner)[name] = functools.partial(wrapper, getattr(owner, name))
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        if earlier is not None:
+            vars(owner)[name] = earlier
+
+
+class Internals:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._fit = trainer.fit_loop
+
+    def package(self) -> Any:
+        """`lightning.pytorch` or `pytorch_lightning`, whichever the trainer is from."""
+        return sys.modules[type(self._fit).__module__.partition(".loops")[0]]
+
+    def has(self, *seams: str) -> bool:
+        return all(self._exists(_SEAMS[seam]) for seam in seams)
+
+    def complete(self) -> bool:
+        return all(map(self._exists, (*_SEAMS.values(), *_PROGRESS, *_VALUES, *_ALSO_USED)))
+
+    def wrap(self, seam: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+        return wrapped(*self._owner(_SEAMS[seam]), wrapper)
+
+    def _owner(self, path: str) -> tuple[Any, str]:
+        *parents, name = path.split(".")
+        return functools.reduce(getattr, parents, self._trainer), name
+
+    def _get(self, path: str) -> Any:
+        return getattr(*self._owner(path))
+
+    def _exists(self, path: str) -> bool:
+        try:
+            self._get(path)
+        except AttributeError:
+            return False
+        return True
+
+    # The trainer and its checkpoints
+
+    def only_tuning(self) -> bool:
+        """`Tuner` calls fit() for a few throw-away steps."""
+        return any(getattr(callback, "_early_exit", False) for callback in self._trainer.callbacks)
+
+    def is_stray(self, path: object) -> bool:
+        """Under Slurm, Lightning takes any hpc_ckpt_N in its root folder, whichever job wrote it."""
+        return "hpc_ckpt_" in str(path) and path == self._trainer._checkpoint_connector._hpc_resume_path
+
+    def load(self, resume_start: Callable[..., None], path: str) -> dict[str, Any]:
+        """We wrote this file and have verified it, so hyperparameters of any class may be unpickled."""
+        if "weights_only" in inspect.signature(resume_start).parameters:
+            resume_start(path, weights_only=False)
+        else:
+            before = dict(os.environ)
+            os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "Environment variable TORCH_FORCE_NO")
+                    resume_start(path)
+            finally:
+                if "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD" not in before:
+                    del os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"]
+        checkpoint: dict[str, Any] = self._trainer._checkpoint_connector._loaded_checkpoint
+        return checkpoint
+
+    def load_again(self, checkpoint: dict[str, Any]) -> None:
+        """Weights, optimizers, schedulers and the loops' counters."""
+        connector = self._trainer._checkpoint_connector
+        self._trainer.strategy.load_model_state_dict(checkpoint, strict=self._trainer.lightning_module.strict_loading)
+        connector._loaded_checkpoint = checkpoint
+        connector.restore_training_state()
+        connector._loaded_checkpoint = {}
+        self.forget_restart()
+
+    def wrap_checkpointer(self, callback: Any, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+        name = "_save_checkpoint"
+        return wrapped(callback, name, wrapper) if hasattr(callback, name) else contextlib.nullcontext()
+
+    def mark_saved(self, callback: Any, path: str) -> None:
+        """ModelCheckpoint does this after its save, too late to be in it."""
+        callback._last_global_step_saved, callback._last_checkpoint_saved = self._trainer.global_step, path
+
+    def current_hook(self) -> str | None:
+        hook: str | None = self._trainer.lightning_module._current_fx_name
+        return hook
+
+    def finish_async_saves(self) -> None:
+        executor = getattr(self._trainer.strategy.checkpoint_io, "_executor", None)
+        if executor is not None:
+            executor.submit(nothing).result()
+
+    # The loops
+
+    def forget_restart(self) -> None:
+        """Lightning's own resume guesses from the counters where it was. Ours knows."""
+        for loop in (self._fit, self._fit.epoch_loop, self._fit.epoch_loop.val_loop):
+            loop._restarting = False
+            getattr(loop, "on_iteration_done", nothing)()
+
+    def counters(self) -> dict[str, Any]:
+        checkpointers = {
+            callback.state_key: {name: value for name, value in vars(callback).items() if name in _CHECKPOINTER_VALUES}
+            for callback in self._trainer.checkpoint_callbacks
+        }
+        progress = {path: self._get(path).state_dict() for path in _PROGRESS}
+        # Lightning's names are the keys, so a later release can tell what it still has.
+        return {
+            "progress": progress,
+            "values": {path: self._get(path) for path in _VALUES},
+            "checkpointers": checkpointers,
+        }
+
+    def set_counters(self, counters: dict[str, Any]) -> None:
+        for path in _PROGRESS:
+            self._get(path).load_state_dict(counters["progress"][path])
+        for path in _VALUES:
+            setattr(*self._owner(path), counters["values"][path])
+        for callback in self._trainer.checkpoint_callbacks:
+            vars(callback).update(counters["checkpointers"].get(callback.state_key, {}))
+
+    def batches_done(self) -> int:
+        return int(self._fit.epoch_loop.batch_progress.current.ready)
+
+    def set_batches_done(self, count: int) -> None:
+        current = self._fit.epoch_loop.batch_progress.current
+        change = count - current.ready
+        current.load_state_dict({name: value + change for name, value in current.state_dict().items()})
+
+    def epoch_is_over(self) -> bool:
+        return bool(self._fit.epoch_loop._num_ready_batches_reached())
+
+    def logged_sums(self) -> dict[str, Any]:
+        """What `self.log` has gathered in this epoch."""
+        results: dict[str, Any] = self._fit.epoch_loop._results
+        return results
+
+    def begin_training(self) -> None:
+        self._fit.on_run_start()
+
+    def begin_epoch(self) -> None:
+        self._fit.on_advance_start()
+
+    def finish_epoch(self, place: str) -> None:
+        """Do what Lightning had left to do in the epoch when a checkpoint was made at `place`."""
+        trainer, loop, fetcher = self._trainer, self._fit.epoch_loop, self._fit._data_fetcher
+        if place == "on_train_epoch_end":
+            for progress in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
+                progress.processed -= 1
+            callbacks, trainer.callbacks = trainer.callbacks, []
+            try:
+                with wrapped(trainer.lightning_module, "on_train_epoch_end", nothing):
+                    self._fit.on_advance_end()
+            finally:
+                trainer.callbacks = callbacks
+            return
+        trainer._logger_connector._first_loop_iter = False if self.batches_done() else None
+        if place == "on_train_batch_end":
+            trainer._logger_connector.on_batch_end()
+            loop.batch_progress.increment_completed()
+            trainer._logger_connector.update_train_step_metrics()
+        if place != "fetch":
+            with self.wrap("validation", nothing) if place == "on_validation_end" else contextlib.nullcontext():
+                loop.on_advance_end(fetcher)
+        with contextlib.suppress(StopIteration):
+            while not loop.done:
+                loop.advance(fetcher)
+                loop.on_advance_end(fetcher)
+        self._fit.on_advance_end()
+
+    def finish_training(self, run: Callable[[], None]) -> None:
+        """The remaining epochs are Lightning's own."""
+        if self._fit.skip:
+            self._fit.on_run_end()
+        else:
+            with wrapped(self._fit, "on_run_start", nothing):
+                run()
+
+    def stop_workers(self) -> None:
+        self._fit.teardown()
+
+    # The loaders
+
+    def drop_loaders(self) -> None:
+        """Also the loader states that Lightning would restore, which are rank 0's."""
+        self._fit._combined_loader, self._fit._combined_loader_states_to_load = None, []
+
+    def data_is_due(self) -> bool:
+        return self._fit._combined_loader is None or bool(self._fit._should_reload_train_dl)
+
+    def load_data_as_in(self, epoch: int) -> None:
+        current = self._fit.epoch_progress.current
+        now, current.processed = current.processed, epoch
+        self._fit.setup_data()
+        current.processed = now
+
+    def train_loaders(self) -> list[Any]:
+        return list(self._fit._combined_loader.flattened)
+
+    def validation_loaders(self, set_up: bool = False) -> list[Any]:
+        loop = self._fit.epoch_loop.val_loop
+        if set_up and loop._combined_loader is None:
+            self._trainer.validating = True
+            loop.setup_data()
+            self._trainer.training = True
+        return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)
+
+    def iterate_through(self, stand_ins: list[Any], made: Callable[[], None], fetching: Callable[[], None]) -> None:
+        """Have Lightning iterate over `stand_ins`, while `trainer.train_dataloader` stays the user's."""
+        combined = self._fit._combined_loader
+        plain = vars(type(combined)).get("plain", type(combined))
+
+        def __iter__(self: Any) -> Any:
+            loaders, self._flattened = self._flattened, stand_ins
+            try:
+                plain.__iter__(self)
+            finally:
+                self._flattened = loaders
+            made()
+            return self
+
+        def __next__(self: Any) -> Any:
+            fetching()
+            return plain.__next__(self)
+
+        combined.__class__ = type(
+            plain.__name__, (plain,), {"plain": plain, "__iter__": __iter__, "__next__": __next__}
+        )
+
+    def release_loaders(self) -> None:
+        if (combined := self._fit._combined_loader) is not None:
+            combined.__class__ = vars(type(combined)).get("plain", type(combined))
+
+    def prefetches(self) -> bool:
+        """Where it knows no length, Lightning holds one batch in hand."""
+        return self._fit._data_fetcher.length is None and hasattr(self._fit._data_fetcher, "batches")
+
+    def cycle(self) -> dict[str, Any]:
+        """The state of the iterator that combines the loaders."""
+        iterator = self._fit._combined_loader._iterator
+        return {"_idx": iterator._idx, "_consumed": list(getattr(iterator, "_consumed", []))}
+
+    def set_cycle(self, state: dict[str, Any]) -> None:
+        vars(self._fit._combined_loader._iterator).update(state)
+
+    def restart_fetching(self) -> None:
+        loop, fetcher = self._fit.epoch_loop, self._fit._data_fetcher
+        iter(fetcher)
+        # As on Lightning's own resume, this counts the batches done and makes no second iterator.
+        loop._restarting = True
+        loop.on_run_start(fetcher)
+        loop._restarting = False
+
+
+def move_logger(logger: Any, root: str, version: Any) -> None:
+    """Point a CSVLogger or TensorBoardLogger at another folder."""
+    logger._experiment, logger._version, logger._root_dir = None, version, root
+    if hasattr(logger, "_save_dir"):
+        logger._save_dir = root
+
+
+def move_mlflow_logger(logger: Any, run_id: str) -> None:
+    logger._run_id = run_id

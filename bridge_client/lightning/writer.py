@@ -1,0 +1,41 @@
+"""Has Lightning write a checkpoint, completely, and fail on every rank or on none."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from bridge_client import checkpoints
+from bridge_client.lightning.internals import Internals, wrapped
+
+
+def is_asynchronous(trainer: Any) -> bool:
+    return isinstance(trainer.strategy.checkpoint_io, Internals(trainer).package().plugins.io.AsyncCheckpointIO)
+
+
+def write(trainer: Any, path: str) -> None:
+    internals, outer = Internals(trainer), trainer.strategy.checkpoint_io
+    inner = outer.checkpoint_io if is_asynchronous(trainer) else outer
+    stock = type(inner) is internals.package().plugins.io.TorchCheckpointIO
+    save = inner.save_checkpoint
+    failures: list[Exception] = []
+
+    def save_now(_: object, checkpoint: dict[str, Any], path: str, **options: Any) -> None:
+        try:
+            if stock and not checkpoints.is_url(os.fspath(path)):
+                # Lightning would make a copy in memory and another in $TMPDIR, and swallow a PermissionError.
+                with open(path, "wb") as file:
+                    torch.save(checkpoint, file)
+            else:
+                save(checkpoint, path, **options)
+        except Exception as error:
+            # Raised here, it would leave the other ranks in the barrier that follows.
+            failures.append(error)
+
+    internals.finish_async_saves()
+    with wrapped(outer, "save_checkpoint", save_now):
+        trainer.save_checkpoint(path, weights_only=False)
+    if failures:
+        raise failures[0]

@@ -1,0 +1,81 @@
+"""One loop's conversation with the agent, which outlives the agent's silence."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Any
+
+from bridge_client import wire
+from bridge_client.errors import BridgeError, Unreachable
+from bridge_client.text import say
+from bridge_client.wire import pb
+
+# How long a call that matters is tried again.
+_INSIST_SECONDS = 8.0
+
+
+class Link:
+    def __init__(self, stage: str, claim: str) -> None:
+        self._stage = stage
+        self._claim = claim
+        self._warned = False
+        self._unrecorded: dict[str, Any] | None = None
+
+    def start(self) -> dict[str, Any]:
+        """Raises where the agent is silent: without its answer, nobody knows where to resume."""
+        status = self._insist(
+            wire.get_status, stage=self._stage, claim=self._claim, activity=pb.ACTIVITY_STARTING, list_checkpoints=True
+        )
+        checkpoints = [wire.as_dict(checkpoint) for checkpoint in status.checkpoints]
+        return {"taken": status.stage_taken, "due": status.stop_due, "checkpoints": checkpoints}
+
+    def report(self, activity: str, **fields: Any) -> pb.Status | None:
+        """The agent's status once it knows the cause of any SIGTERM; None where it is silent."""
+        try:
+            while True:
+                status = wire.get_status(
+                    stage=self._stage, claim=self._claim, activity=f"ACTIVITY_{activity}", **fields
+                )
+                if not status.undecided:
+                    return status
+                time.sleep(0.05)
+        except BridgeError as error:
+            self._warn(error)
+            return None
+
+    def record(self, checkpoint: dict[str, Any]) -> bool:
+        """Whether the checkpoint is safely in the ledger."""
+        self._unrecorded = None
+        try:
+            return wire.record_checkpoint(self._stage, checkpoint).written
+        except Unreachable as error:
+            self._unrecorded = checkpoint
+            self._warn(error)
+            return False
+
+    def catch_up(self) -> None:
+        """Record what an agent that answers again has missed."""
+        if self._unrecorded is not None:
+            self.record(self._unrecorded)
+
+    def request(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        try:
+            reply = self._insist(wire.request_requeue, self._stage, checkpoint, self._claim)
+        except Unreachable as error:
+            return {"accepted": False, "written": False, "message": str(error)}
+        self._unrecorded = None
+        return {"accepted": reply.accepted, "written": reply.written, "message": reply.message}
+
+    def _insist(self, call: Any, *arguments: Any, **fields: Any) -> Any:
+        deadline = time.monotonic() + _INSIST_SECONDS - wire.DEADLINE_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(Unreachable):
+                return call(*arguments, **fields)
+            time.sleep(0.5)
+        return call(*arguments, **fields)
+
+    def _warn(self, error: BridgeError) -> None:
+        if not self._warned:
+            self._warned = True
+            say(f"warning: {error}; training goes on, and a warning signal still gets a checkpoint")

@@ -1,0 +1,147 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Activity(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ACTIVITY_UNSPECIFIED: _ClassVar[Activity]
+    ACTIVITY_STARTING: _ClassVar[Activity]
+    ACTIVITY_TRAINING: _ClassVar[Activity]
+    ACTIVITY_SAVING: _ClassVar[Activity]
+    ACTIVITY_DONE: _ClassVar[Activity]
+
+class Refusal(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    REFUSAL_UNSPECIFIED: _ClassVar[Refusal]
+    REFUSAL_CANCELLED: _ClassVar[Refusal]
+    REFUSAL_TERMINATED: _ClassVar[Refusal]
+    REFUSAL_TOO_MANY_REQUEUES: _ClassVar[Refusal]
+    REFUSAL_NO_PROGRESS: _ClassVar[Refusal]
+    REFUSAL_CANNOT_CONTINUE: _ClassVar[Refusal]
+ACTIVITY_UNSPECIFIED: Activity
+ACTIVITY_STARTING: Activity
+ACTIVITY_TRAINING: Activity
+ACTIVITY_SAVING: Activity
+ACTIVITY_DONE: Activity
+REFUSAL_UNSPECIFIED: Refusal
+REFUSAL_CANCELLED: Refusal
+REFUSAL_TERMINATED: Refusal
+REFUSAL_TOO_MANY_REQUEUES: Refusal
+REFUSAL_NO_PROGRESS: Refusal
+REFUSAL_CANNOT_CONTINUE: Refusal
+
+class Caller(_message.Message):
+    __slots__ = ("token", "job_id")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    token: str
+    job_id: str
+    def __init__(self, token: _Optional[str] = ..., job_id: _Optional[str] = ...) -> None: ...
+
+class Checkpoint(_message.Message):
+    __slots__ = ("path", "step", "final", "save_seconds", "fingerprint", "note")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    FINAL_FIELD_NUMBER: _ClassVar[int]
+    SAVE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    step: int
+    final: bool
+    save_seconds: float
+    fingerprint: str
+    note: str
+    def __init__(self, path: _Optional[str] = ..., step: _Optional[int] = ..., final: bool = ..., save_seconds: _Optional[float] = ..., fingerprint: _Optional[str] = ..., note: _Optional[str] = ...) -> None: ...
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ("caller", "stage", "activity", "signal_seen", "signal_is_warning", "claim", "first_step", "wait_seconds", "save_seconds", "list_checkpoints")
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    SIGNAL_SEEN_FIELD_NUMBER: _ClassVar[int]
+    SIGNAL_IS_WARNING_FIELD_NUMBER: _ClassVar[int]
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SAVE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LIST_CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    caller: Caller
+    stage: str
+    activity: Activity
+    signal_seen: int
+    signal_is_warning: bool
+    claim: str
+    first_step: int
+    wait_seconds: float
+    save_seconds: float
+    list_checkpoints: bool
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., signal_seen: _Optional[int] = ..., signal_is_warning: bool = ..., claim: _Optional[str] = ..., first_step: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., save_seconds: _Optional[float] = ..., list_checkpoints: bool = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("run_id", "attempt", "job_id", "stop_due", "stop_reason", "cancelled", "undecided", "seconds_left", "checkpoints", "stage_taken")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    STOP_DUE_FIELD_NUMBER: _ClassVar[int]
+    STOP_REASON_FIELD_NUMBER: _ClassVar[int]
+    CANCELLED_FIELD_NUMBER: _ClassVar[int]
+    UNDECIDED_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    STAGE_TAKEN_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    attempt: int
+    job_id: str
+    stop_due: bool
+    stop_reason: str
+    cancelled: bool
+    undecided: bool
+    seconds_left: float
+    checkpoints: _containers.RepeatedCompositeFieldContainer[Checkpoint]
+    stage_taken: bool
+    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., job_id: _Optional[str] = ..., stop_due: bool = ..., stop_reason: _Optional[str] = ..., cancelled: bool = ..., undecided: bool = ..., seconds_left: _Optional[float] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., stage_taken: bool = ...) -> None: ...
+
+class RecordCheckpointRequest(_message.Message):
+    __slots__ = ("caller", "stage", "checkpoint")
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    caller: Caller
+    stage: str
+    checkpoint: Checkpoint
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ...) -> None: ...
+
+class RecordCheckpointResponse(_message.Message):
+    __slots__ = ("written",)
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    written: bool
+    def __init__(self, written: bool = ...) -> None: ...
+
+class RequestRequeueRequest(_message.Message):
+    __slots__ = ("caller", "stage", "checkpoint", "claim")
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
+    caller: Caller
+    stage: str
+    checkpoint: Checkpoint
+    claim: str
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., claim: _Optional[str] = ...) -> None: ...
+
+class RequestRequeueResponse(_message.Message):
+    __slots__ = ("accepted", "refusal", "message", "written")
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    accepted: bool
+    refusal: Refusal
+    message: str
+    written: bool
+    def __init__(self, accepted: bool = ..., refusal: _Optional[_Union[Refusal, str]] = ..., message: _Optional[str] = ..., written: bool = ...) -> None: ...

@@ -1,0 +1,74 @@
+"""Calls to the agent. Importing this module loads gRPC, so the client does it only when there is an agent."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Any
+from urllib.parse import quote
+
+from bridge_client import environment, lent
+from bridge_client.errors import BridgeError, Unreachable
+
+with lent.fallback():
+    import grpc
+
+    from bridge_client.v1 import bridge_pb2 as pb
+    from bridge_client.v1 import bridge_pb2_grpc as rpc
+
+__all__ = ["get_status", "pb", "record_checkpoint", "request_requeue", "rpc"]
+
+DEADLINE_SECONDS = 3.0
+MAX_REQUEST_BYTES = 32 * 1024
+
+# gRPC does not survive a fork in mid-call. Each call has a channel of its own, and a fork waits for it to close.
+_calling = threading.Lock()
+os.register_at_fork(before=_calling.acquire, after_in_parent=_calling.release, after_in_child=_calling.release)
+
+
+def get_status(**fields: Any) -> pb.Status:
+    status: pb.Status = _call("GetStatus", pb.GetStatusRequest(**fields))
+    return status
+
+
+def record_checkpoint(stage: str, checkpoint: dict[str, Any]) -> pb.RecordCheckpointResponse:
+    request = pb.RecordCheckpointRequest(stage=stage, checkpoint=checkpoint)
+    response: pb.RecordCheckpointResponse = _call("RecordCheckpoint", request)
+    return response
+
+
+def request_requeue(stage: str, checkpoint: dict[str, Any], claim: str = "") -> pb.RequestRequeueResponse:
+    request = pb.RequestRequeueRequest(stage=stage, checkpoint=checkpoint, claim=claim)
+    response: pb.RequestRequeueResponse = _call("RequestRequeue", request)
+    return response
+
+
+def as_dict(checkpoint: pb.Checkpoint) -> dict[str, Any]:
+    """The fields that are set, under their names in the protocol."""
+    return {field.name: value for field, value in checkpoint.ListFields()}
+
+
+def _call(method: str, request: Any) -> Any:
+    path = environment.socket_path()
+    request.caller.token = os.environ.get(environment.TOKEN, "")
+    request.caller.job_id = environment.job_id()
+    if request.ByteSize() > MAX_REQUEST_BYTES:
+        raise BridgeError(f"the request has more than {MAX_REQUEST_BYTES} bytes; shorten the path or the note")
+    with _calling:
+        outcome = _send(path, method, request)
+    if not isinstance(outcome, tuple):
+        return outcome
+    code, details = outcome
+    if code in (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.INVALID_ARGUMENT):
+        raise BridgeError(f"the agent refused the call: {details}")
+    raise Unreachable(f"the agent at {path} does not answer ({code.name.lower().replace('_', ' ')})")
+
+
+def _send(path: str, method: str, request: Any) -> Any:
+    """The reply, or an error's code and text. The error itself would keep gRPC's threads alive."""
+    with grpc.insecure_channel(f"unix:{quote(path)}", options=[("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            return getattr(rpc.BridgeStub(channel), method)(request, timeout=DEADLINE_SECONDS)
+        except grpc.RpcError as error:
+            error.__traceback__ = None
+            return error.code(), error.details()

@@ -1,0 +1,174 @@
+"""The `bridge-agent` command."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+from typing import Any, Callable, NoReturn
+
+import click
+
+from bridge_client import __version__
+from bridge_client.signals import parse_signal
+from host_agent import errors, ledger, log
+from host_agent import settings as spellings
+from host_agent.errors import AgentError
+from host_agent.settings import Settings
+
+# Everything after the first word of the command is the command's.
+_RUNS_COMMAND = {"allow_interspersed_args": False}
+
+
+def _option(name: str, parse: Any, metavar: str, default: Any, description: str) -> Callable[[Any], Any]:
+    variable = "REQUEUE_BRIDGE_" + name.upper().replace("-", "_")
+    shown = default is not None
+    return click.option(
+        f"--{name}", type=parse, metavar=metavar, default=default, show_default=shown, envvar=variable, help=description
+    )
+
+
+def _via(value: str) -> str:
+    way = {"followup": "follow-up", "follow_up": "follow-up"}.get(value.strip().lower(), value.strip().lower())
+    if way not in ("auto", "requeue", "follow-up"):
+        raise ValueError(f"{value!r} is no way to continue; choose auto, requeue or follow-up")
+    return way
+
+
+_state_dir = _option(
+    "state-dir", str, "DIR", None, "The ledger's folder, shared by all nodes.  [default: .requeue-bridge]"
+)
+
+
+def _agent_options(function: Any) -> Any:
+    duration, count = spellings.parse_duration, click.IntRange
+    for option in reversed(
+        [
+            _option("warning-signal", parse_signal, "SIGNAL", "USR1", "The signal that asks for a stop."),
+            _option("min-margin", duration, "DURATION", "0s", "Stop at least this long before the time limit."),
+            _option(
+                "exit-grace", duration, "DURATION", "30s", "How long a workload that has stopped may take to exit."
+            ),
+            _option("max-requeues", count(0), "N", 100, "Give up after this many."),
+            _option("max-stalled-attempts", count(1), "N", 3, "Give up after this many in a row without progress."),
+            _option("via", _via, "WAY", "auto", "How to continue: auto, requeue or follow-up."),
+            _option(
+                "restart-delay",
+                spellings.parse_optional_duration,
+                "DURATION",
+                "10s",
+                "The wait after a requeue; off leaves Slurm's.",
+            ),
+            _option(
+                "requeue-on-exit",
+                spellings.parse_statuses,
+                "STATUSES",
+                None,
+                "Continue after these statuses, as in 3,99.",
+            ),
+            _option("notify-signal", parse_signal, "SIGNAL", None, "Send this to the workload when a stop falls due."),
+            _option("run-id", spellings.parse_run_id, "ID", None, "Continue this run, or start it under this name."),
+            _state_dir,
+            click.option(
+                "--hooks/--no-hooks",
+                default=True,
+                envvar="REQUEUE_BRIDGE_HOOKS",
+                help="Bring the client to the workload.  [default: on]",
+            ),
+            click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED),
+        ]
+    ):
+        function = option(function)
+    return function
+
+
+def _settings(options: dict[str, Any]) -> Settings:
+    return Settings(**{name: value for name, value in options.items() if value is not None})
+
+
+@click.group()
+@click.version_option(__version__, prog_name="bridge-agent")
+def agent() -> None:
+    """Keeps a Slurm job going over time limits and preemption."""
+
+
+@agent.command(context_settings=_RUNS_COMMAND)
+@_agent_options
+def run(command: tuple[str, ...], **options: Any) -> int:
+    """Run COMMAND in a batch job, and continue the job when it has to stop.
+
+    Each option is also a variable: --min-margin is REQUEUE_BRIDGE_MIN_MARGIN.
+    """
+    settings = _settings(options)
+    # Loading gRPC takes a moment, and a signal in that moment is kept for later.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {settings.warning_signal, signal.SIGTERM})
+    from host_agent.lifecycle import run_attempt
+    from host_agent.slurm import Slurm
+
+    return run_attempt(settings, Slurm(os.environ), command)
+
+
+@agent.command(context_settings=_RUNS_COMMAND)
+@_option(
+    "stop-after", spellings.parse_optional_duration, "DURATION", "10s", "Train this long before the stop, or never."
+)
+@click.option("--finish", is_flag=True, help="Let the restarted command run to its end.")
+@_agent_options
+def rehearse(command: tuple[str, ...], stop_after: float, finish: bool, **options: Any) -> int:
+    """Without Slurm: stop COMMAND, restart it, and report whether it saved and resumed."""
+    from host_agent import rehearsal
+
+    return rehearsal.rehearse(_settings(options), command, stop_after, finish)
+
+
+@agent.command()
+@click.argument("run_or_job", metavar="[RUN]", required=False)
+@click.option("--json", "as_json", is_flag=True, help="For scripts.")
+@_state_dir
+def history(run_or_job: str | None, as_json: bool, state_dir: str | None) -> None:
+    """List the runs, or the attempts of one run. A job id also names its run."""
+    from host_agent.history import show
+
+    click.echo(show(Path(os.path.expanduser(state_dir or ledger.DEFAULT_STATE_DIR)), run_or_job, as_json))
+
+
+@agent.command()
+@click.argument("python_version")
+def lend(python_version: str) -> None:
+    """Fetch grpcio and protobuf for images that have PYTHON_VERSION and lack them."""
+    from host_agent import kit
+
+    if not (version := re.fullmatch(r"(?:python)?(3\.\d+)(?:\.\d+)?", python_version.strip().lower())):
+        raise click.BadParameter(f"{python_version!r} is not a Python version; write it as in 3.12")
+    click.echo(f"Jobs will lend {kit.lend(version[1])} to images that need it.")
+
+
+@agent.command()
+def hook() -> None:
+    """Print the enroot hook, for a site to install for everyone."""
+    from host_agent import kit
+
+    click.echo((kit.HOOKS / kit.ENROOT_HOOK).read_text(), nl=False)
+
+
+def main() -> NoReturn:
+    status = errors.OWN_FAILURE
+    try:
+        status = agent.main(sys.argv[1:] or ["--help"], "bridge-agent", standalone_mode=False) or 0
+    except click.ClickException as error:
+        log.say(f"{error.format_message().rstrip('.')}; see `bridge-agent {''.join(sys.argv[1:2])} --help`")
+        status = errors.USAGE
+    except click.Abort:
+        status = 128 + signal.SIGINT
+    except AgentError as error:
+        log.say(str(error))
+        status = error.status
+    except OSError as error:
+        log.say(f"{error}; check that path and its permissions")
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    log.flush()
+    # A normal exit would wait for any thread that is stuck on a disk.
+    os._exit(status)

@@ -1,0 +1,69 @@
+"""The variables that bring the client to the workload: under enroot, under Apptainer and on bare metal."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from bridge_client import environment
+from host_agent import kit
+
+# What the variables were before, for the agent of a job that this one submits.
+_BEFORE = "REQUEUE_BRIDGE_BEFORE"
+_KIT = "REQUEUE_BRIDGE_KIT"
+_USERS_OWN = (environment.STAGE, environment.CALLBACK, environment.REPLAY)
+
+
+def without_outer_agent(inherited: Mapping[str, str]) -> dict[str, str]:
+    environ = dict(inherited)
+    for name, (before, after) in json.loads(environ.pop(_BEFORE, "{}")).items():
+        # What the submitting script changed since is its own.
+        if environ.get(name) == after:
+            environ[name] = before
+    return {name: value for name, value in environ.items() if value is not None}
+
+
+def equip(environ: Mapping[str, str], ours: Mapping[str, str], state_dir: Path | None) -> dict[str, str]:
+    """The workload's environment. With a `state_dir`, the hooks are on."""
+    ours = dict(ours)
+    hooks: dict[str, str] = {}
+    if state_dir is not None:
+        os.makedirs(ours[environment.RUN_FOLDER], exist_ok=True)
+        folder = kit.build(state_dir, environ)
+        ours.update({_KIT: str(folder), environment.LENT: str(folder / "lent")})
+        hooks["ENROOT_CONFIG_PATH"] = str(folder / "enroot")
+        hooks["PYTHONPATH"] = os.pathsep.join(filter(None, [environ.get("PYTHONPATH"), str(folder / "python")]))
+        mounts = _apptainer_mounts(folder, ours)
+        hooks["APPTAINER_MOUNT"] = "\n".join(filter(None, [environ.get("APPTAINER_MOUNT"), mounts]))
+    ours.update({name: environ[name] for name in _USERS_OWN if name in environ})
+    # These pass `--containall`. Apptainer expands `$` in their values.
+    ours.update({f"APPTAINERENV_{name}": value.replace("$", r"\$") for name, value in ours.items()})
+
+    exported = environ.get("SLURM_EXPORT_ENV", "ALL")
+    if "ALL" not in exported.upper().split(","):
+        # Under `#SBATCH --export=NONE` srun passes on only what is named. Names alone, as programs log SLURM_*.
+        names = [*ours, *hooks]
+        hooks["SLURM_EXPORT_ENV"] = ",".join(names if exported.upper() in ("NONE", "NIL") else [exported, *names])
+    before = {name: (environ.get(name), value) for name, value in hooks.items()}
+    return {**environ, **ours, **hooks, _BEFORE: json.dumps(before)}
+
+
+def _apptainer_mounts(folder: Path, ours: Mapping[str, str]) -> str:
+    """Apptainer has no hooks, and fails where a source is missing: so the socket's parent, which every node has."""
+    root, run_folder = environment.MOUNT, ours[environment.RUN_FOLDER]
+    read_only = {
+        folder: f"{root}/kit",
+        folder / "apptainer.sh": "/.singularity.d/env/99-requeue-bridge.sh",
+        **{link.resolve(): f"{root}/{link.relative_to(folder)}" for link in folder.glob("lent/*/*")},
+    }
+    writable = {Path(ours[environment.SOCKET]).parent.parent: f"{root}/shm", Path(run_folder): run_folder}
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        ["type=bind", f"source={source}", f"destination={target}", *(["ro"] if source in read_only else [])]
+        for source, target in {**read_only, **writable}.items()
+    )
+    return text.getvalue().rstrip("\n")

@@ -1,0 +1,16 @@
+"""The agent's exit statuses, and the error that carries one."""
+
+USAGE = 2
+REQUEUED = 75
+UNFINISHED = 124
+OWN_FAILURE = 125
+CANNOT_EXECUTE = 126
+NOT_FOUND = 127
+
+
+class AgentError(Exception):
+    """Ends the agent with one line, which gives the cause and the remedy."""
+
+    def __init__(self, message: str, status: int = OWN_FAILURE) -> None:
+        super().__init__(message)
+        self.status = status

@@ -1,0 +1,123 @@
+"""`bridge-agent history`: the ledger as tables, or as JSON."""
+
+from __future__ import annotations
+
+import json
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from bridge_client.text import printable
+from host_agent import ledger
+from host_agent.errors import AgentError
+from host_agent.run import AttemptRecords, Run
+from host_agent.settings import spell
+
+Row = dict[str, Any]
+_RUN_COLUMNS = ("run", "name", "job", "started", "attempts", "step", "state")
+_ATTEMPT_COLUMNS = (
+    "attempt",
+    "job",
+    "started",
+    "ended",
+    "stopped_by",
+    "first_step",
+    "last_step",
+    "save_seconds",
+    "lost_seconds",
+    "outcome",
+    "log",
+)
+
+
+def show(state_dir: Path, wanted: str | None, as_json: bool) -> str:
+    folder = state_dir / "runs"
+    if not folder.is_dir():
+        raise AgentError(f"{state_dir} holds no runs; go to the job's working directory, or give --state-dir", 1)
+    names = sorted(path.name for path in folder.iterdir() if path.is_dir())
+    if wanted is None:
+        rows = sorted((summary(Run.load(state_dir, name)) for name in names), key=lambda row: row["started"] or "")
+        return json.dumps(rows, indent=2) if as_json else _table(_RUN_COLUMNS, rows)
+    run = _find(state_dir, names, wanted)
+    whole = {**summary(run), "attempts": attempts(run)}
+    if as_json:
+        return json.dumps(whole, indent=2)
+    lines = [f"run {run.id}: {whole['state']}" + (f" ({whole['why']})" if whole["why"] else "")]
+    lines.append(f"checkpoint: {whole['checkpoint'] or 'none'}")
+    return "\n".join([*map(printable, lines), "", _table(_ATTEMPT_COLUMNS, whole["attempts"])])
+
+
+def _find(state_dir: Path, names: list[str], wanted: str) -> Run:
+    if wanted in names:
+        return Run.load(state_dir, wanted)
+    runs = [Run.load(state_dir, name) for name in names]
+    found = [run for run in runs if any(attempt.start.get("job") == wanted for attempt in run.attempts)]
+    if not found:
+        raise AgentError(f"{state_dir} has no run or job {wanted}; `bridge-agent history` lists them", 1)
+    return max(found, key=lambda run: summary(run)["started"] or "")
+
+
+def summary(run: Run) -> Row:
+    first, last = (run.attempts[0], run.attempts[-1]) if run.attempts else (AttemptRecords(0),) * 2
+    checkpoint = run.last_checkpoint()
+    return {
+        "run": run.id,
+        "name": last.start.get("name"),
+        "job": last.start.get("job"),
+        "started": first.start.get("time"),
+        "attempts": len(run.attempts),
+        "step": checkpoint.get("step"),
+        "checkpoint": checkpoint.get("path"),
+        "state": last.end.get("outcome", "running or killed"),
+        "why": last.end.get("why"),
+    }
+
+
+def attempts(run: Run) -> list[Row]:
+    rows = []
+    for attempt, following in zip(run.attempts, [*run.attempts[1:], None]):
+        checkpoint = attempt.last_checkpoint
+        path, kept = next(iter(attempt.start.get("logs", {}).items()), (None, None))
+        rows.append(
+            {
+                "attempt": attempt.number,
+                "job": attempt.start.get("job"),
+                "started": attempt.start.get("time"),
+                "ended": attempt.end.get("time"),
+                "stopped_by": attempt.stop.get("reason"),
+                "first_step": attempt.first.get("training", {}).get("step"),
+                "last_step": checkpoint.get("step"),
+                "checkpoint": checkpoint.get("path"),
+                "save_seconds": checkpoint.get("save_seconds"),
+                "lost_seconds": following and _lost(attempt, following),
+                "outcome": attempt.end.get("outcome", "killed" if following else "running or killed"),
+                "status": attempt.end.get("status"),
+                "log": kept if kept and os.path.exists(kept) else path,
+            }
+        )
+    return rows
+
+
+def _lost(attempt: AttemptRecords, following: AttemptRecords) -> float | None:
+    """From the last step that was kept until the next attempt trains."""
+    kept = attempt.last_checkpoint or attempt.first.get("training") or attempt.start
+    resumed = following.first.get("training") or following.start
+    if not (kept and resumed):
+        return None
+    return round(ledger.seconds(resumed) - ledger.seconds(kept) + float(kept.get("save_seconds") or 0), 3)
+
+
+def _table(columns: tuple[str, ...], rows: list[Row]) -> str:
+    cells = [[name.removesuffix("_seconds").replace("_", " ").upper() for name in columns]]
+    cells += [[_cell(name, row[name]) for name in columns] for row in rows]
+    widths = [max(len(line[at]) for line in cells) for at in range(len(columns))]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+
+
+def _cell(name: str, value: Any) -> str:
+    if value is None:
+        return "-"
+    if name in ("started", "ended"):
+        return datetime.fromtimestamp(ledger.seconds({"time": value})).strftime("%Y-%m-%d %H:%M:%S")
+    return spell(value) if name.endswith("_seconds") else printable(value)

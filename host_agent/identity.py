@@ -1,0 +1,111 @@
+"""Which run a job belongs to. Getting this wrong would load another job's weights."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import quote
+
+from host_agent import log
+from host_agent.errors import UNFINISHED, AgentError
+from host_agent.job import RUNNING_STATES, Job, Scheduler
+from host_agent.run import Run
+
+# "RUN PARENT", given to a follow-up job.
+FOLLOWS = "REQUEUE_BRIDGE_FOLLOWS"
+SECOND_AGENT = "this attempt has an agent already; start one for the whole script, with every srun inside it"
+
+
+def find_run(state_dir: Path, job: Job, scheduler: Scheduler, run_id: str | None, environ: Mapping[str, str]) -> Run:
+    """Also notes that this attempt has begun, which only one agent can do."""
+    starts = state_dir / "jobs" / quote(f"{environ.get('SLURM_CLUSTER_NAME', 'local')}-{job.target}", safe="")
+    marker = starts / f"{int(job.start):012}-{job.restarts:06}"
+    if marker.exists():
+        raise AgentError(SECOND_AGENT)
+    run = _restarted(state_dir, starts, job) or _followed(state_dir, job, scheduler, environ.get(FOLLOWS))
+    if run is None and run_id is not None:
+        run = _named(state_dir, job, scheduler, run_id)
+    if run is None:
+        if job.restarts:
+            log.say(
+                f"warning: Slurm has restarted this job, but {state_dir} knows no earlier attempt, so a new run begins; "
+                "if one did train, keep --state-dir the same in every attempt, and on a file system that all nodes share"
+            )
+        run = Run(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+    starts.mkdir(parents=True, exist_ok=True)
+    try:
+        with open(marker, "x") as file:
+            json.dump({"run": run.id, "restarts": job.restarts, "command": job.command}, file)
+            file.flush()
+            os.fsync(file.fileno())
+    except FileExistsError:
+        raise AgentError(SECOND_AGENT) from None
+    return run
+
+
+def _restarted(state_dir: Path, starts: Path, job: Job) -> Run | None:
+    markers = sorted(path for path in starts.glob("*-*") if path.stat().st_size)
+    if not (job.restarts and markers):
+        return None
+    last = json.loads(markers[-1].read_text())
+    # Job ids are reused, and a job may be restarted before its agent has ever run.
+    if last["restarts"] >= job.restarts or last["command"] != job.command:
+        return None
+    run = Run.load(state_dir, last["run"])
+    own = [attempt for attempt in run.attempts if attempt.start.get("job") == job.target]
+    if own and (own[-1].end.get("final") or own[-1].end.get("follow_up") or own[-1] is not run.attempts[-1]):
+        end = own[-1].end
+        raise AgentError(
+            f"Slurm restarted this job, but its part in run {run.id} has ended ({end.get('outcome', 'taken over')}); "
+            f"to go on with the run, submit a new job with REQUEUE_BRIDGE_RUN_ID={run.id}",
+            end.get("status", 0),
+        )
+    return run
+
+
+def _followed(state_dir: Path, job: Job, scheduler: Scheduler, follows: str | None) -> Run | None:
+    if not follows:
+        return None
+    run_id, parent = follows.split()
+    run = Run.load(state_dir, run_id)
+    ends = [attempt.end for attempt in run.attempts if attempt.start.get("job") == parent]
+    # A job that the follow-up's script submits inherits the variable.
+    if ends and ends[-1].get("follow_up", job.target) != job.target:
+        return None
+    if not ends:
+        raise AgentError(
+            f"{state_dir} has no record of run {run_id}; keep --state-dir on a file system that all nodes share"
+        )
+    if scheduler.state_of(parent) == "CANCELLED":
+        raise AgentError(f"job {parent}, which this one follows, was cancelled; so is run {run_id}", UNFINISHED)
+    return run
+
+
+def _named(state_dir: Path, job: Job, scheduler: Scheduler, run_id: str) -> Run:
+    run = Run.load(state_dir, run_id)
+    # Every task of an array is given the same name, and each is a run of its own.
+    if job.array_index and _last_job(run).partition("_")[2] != job.array_index:
+        run_id = f"{run_id}_{job.array_index}"
+        run = Run.load(state_dir, run_id)
+    last = _last_job(run)
+    if (
+        last
+        and last != job.target
+        and scheduler.state_of(last) in (*RUNNING_STATES, "PENDING", "COMPLETING", "REQUEUED")
+    ):
+        raise AgentError(
+            f"run {run_id} belongs to job {last}, which is still alive; cancel it, or submit with --dependency=afterany:{last}"
+        )
+    if not run.attempts:
+        log.say(f"run {run_id} is new in {state_dir}, so it starts from zero")
+    return run
+
+
+def _last_job(run: Run) -> str:
+    if not run.attempts:
+        return ""
+    return str(run.attempts[-1].end.get("follow_up") or run.attempts[-1].start.get("job", ""))

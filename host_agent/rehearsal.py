@@ -1,0 +1,119 @@
+"""`bridge-agent rehearse`: the real agent, socket and client, with a stand-in for Slurm."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from host_agent import errors, history, ledger, lifecycle, log
+from host_agent.job import Job, Site
+from host_agent.run import Run
+from host_agent.settings import Settings, spell
+
+# With no client by then, the rehearsal has its answer.
+_CLIENT_SECONDS = 300.0
+
+
+class Rehearsal:
+    """A scheduler with one job and no time limit."""
+
+    def __init__(self) -> None:
+        # Inside an interactive allocation, the workload's job id is that allocation's.
+        ids = (os.environ.get("SLURM_JOB_ID", "rehearsal"),)
+        self._job = Job(
+            f"rehearsal-{secrets.token_hex(3)}", ids, os.getuid(), os.getcwd(), time.time(), name="rehearsal"
+        )
+
+    def job(self) -> Job:
+        return self._job
+
+    def state_of(self, target: str) -> str | None:
+        return None
+
+    def site(self) -> Site:
+        return Site(requeue_wait=0, appends_logs=True)
+
+    def requeue(self, *, past_limit: bool = False) -> None:
+        self._job = dataclasses.replace(self._job, restarts=self._job.restarts + 1)
+
+    def start_in(self, seconds: float) -> None:
+        """The next attempt starts at once."""
+
+    def signal_steps(self, number: int) -> None:
+        """There are none."""
+
+
+def rehearse(settings: Settings, command: Sequence[str], stop_after: float, finish: bool) -> int:
+    """Stop the command once and restart it. Returns 0 if it saved and resumed."""
+    run_id = settings.run_id or f"rehearsal-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    settings = dataclasses.replace(settings, run_id=run_id, via="requeue")
+    state_dir = Path(os.path.expanduser(settings.state_dir or ledger.DEFAULT_STATE_DIR))
+    scheduler, status, count = Rehearsal(), errors.REQUEUED, 0
+    while status == errors.REQUEUED and (finish or count < 2):
+        count += 1
+        stops = stop_after and (count == 1 or not finish)
+        with _stopper(settings, state_dir, run_id, stop_after) if stops else contextlib.nullcontext():
+            before = scheduler.job().restarts
+            status = lifecycle.run_attempt(settings, scheduler, command)
+        if scheduler.job().restarts == before:
+            break
+    if not stop_after:
+        return status
+    passed = _report(Run.load(state_dir, run_id), count) and status in (0, errors.REQUEUED)
+    log.say(f"rehearsal {'passed' if passed else 'FAILED'}")
+    return 0 if passed else status or 1
+
+
+@contextlib.contextmanager
+def _stopper(settings: Settings, state_dir: Path, run_id: str, stop_after: float) -> Iterator[None]:
+    """Sends the agent its warning signal once the workload has trained for a while."""
+    over = threading.Event()
+    earlier = len(Run.load(state_dir, run_id).attempts)
+
+    def ready() -> bool:
+        records = [attempt.first for attempt in Run.load(state_dir, run_id).attempts[earlier:]]
+        # A loop announces itself long before it trains; a shell script's first call is all there is.
+        called = any("training" in first or first.get("client", {}).get("loop") is False for first in records)
+        return called or bool(records and settings.notify_signal)
+
+    def stop() -> None:
+        deadline = time.monotonic() + _CLIENT_SECONDS
+        while not ready() and time.monotonic() < deadline and not over.wait(0.1):
+            pass
+        if not over.wait(stop_after):
+            os.kill(os.getpid(), settings.warning_signal)
+
+    thread = threading.Thread(target=stop, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def _report(run: Run, count: int) -> bool:
+    first, *later = history.attempts(run)[-count:]
+    if not later:
+        if "client" not in run.attempts[-1].first:
+            log.say("no client connected; run `bridge-requeue status` in the command to see why")
+        elif first["outcome"] == "finished":
+            log.say("the command finished before it was stopped; lower --stop-after, or train for longer")
+        return False
+    if first["checkpoint"] is None:
+        log.say("the command was restarted, but recorded no checkpoint; whether it resumed, only its own output shows")
+        return first["stopped_by"] is not None and "client" not in run.attempts[-count].first
+    took = "" if first["save_seconds"] is None else f" in {spell(first['save_seconds'])}"
+    log.say(f"saved at step {first['last_step']}{took}: {first['checkpoint']}")
+    resumed = later[0]["first_step"]
+    if resumed is None:
+        log.say("restarted; the command does not report the step at which it resumed")
+        return True
+    log.say(f"resumed at step {resumed}, {spell(first['lost_seconds'])} after the last step")
+    return first["last_step"] in (None, resumed)

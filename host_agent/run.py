@@ -1,0 +1,113 @@
+"""What a run's records add up to."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from host_agent import ledger
+from host_agent.errors import AgentError
+from host_agent.ledger import Record
+from host_agent.policy import Measured
+
+# Of each stage, a client is offered this many checkpoints to fall back on.
+_OFFERED = 64
+_RECENT_SAVES = 5
+_RECENT_ATTEMPTS = 3
+
+
+@dataclass
+class AttemptRecords:
+    number: int
+    # The first record of each type.
+    first: dict[str, Record] = field(default_factory=dict)
+    # The last word on how it ended: the `end` record, else the `decision`.
+    end: Record = field(default_factory=dict)
+    last_checkpoint: Record = field(default_factory=dict)
+    stop: Record = field(default_factory=dict)
+    progressed: bool = False
+
+    @property
+    def start(self) -> Record:
+        return self.first.get("start", {})
+
+
+class Run:
+    def __init__(self, run_id: str) -> None:
+        self.id = run_id
+        self.attempts: list[AttemptRecords] = []
+        self.reports_steps = False
+        self._stages: dict[str, dict[str, Record]] = defaultdict(dict)
+        self._steps: dict[str, int] = {}
+        self._saves: list[float] = []
+
+    @classmethod
+    def load(cls, state_dir: Path, run_id: str) -> Run:
+        run = cls(run_id)
+        folder = ledger.run_folder(state_dir, run_id)
+        for number, records in ledger.read(folder):
+            run.attempts.append(AttemptRecords(number))
+            try:
+                for record in records:
+                    run.apply(record)
+            except (KeyError, TypeError) as error:
+                raise AgentError(
+                    f"attempt {number} in {folder} has a damaged record ({error}); restore that file or delete the line"
+                ) from None
+        return run
+
+    def apply(self, record: Record) -> None:
+        """Add a record of the latest attempt. Unknown types and fields change nothing."""
+        attempt, kind = self.attempts[-1], record["type"]
+        attempt.first.setdefault(kind, record)
+        if kind == "stop":
+            attempt.stop = record
+        if kind in ("decision", "end"):
+            attempt.end = {**attempt.end, **record}
+        if kind in ("checkpoint", "request") and record.get("step") is not None:
+            self.reports_steps = True
+            attempt.progressed |= record["step"] > self._steps.get(record["stage"], 0)
+            self._steps[record["stage"]] = record["step"]
+        if kind == "checkpoint":
+            newly_final = bool(record.get("final")) and not self.newest(record["stage"]).get("final")
+            attempt.progressed |= newly_final or record.get("step") is None
+            attempt.last_checkpoint = record
+            # A path that is written again holds only its newest content.
+            stage = self._stages[record["stage"]]
+            stage.pop(record["path"], None)
+            stage[record["path"]] = record
+            if len(stage) > _OFFERED:
+                del stage[next(iter(stage))]
+        if kind in ("checkpoint", "decision") and record.get("save_seconds") is not None:
+            self._saves.append(record["save_seconds"])
+
+    def checkpoints(self, stage: str) -> list[Record]:
+        """Newest first, by the ledger's order."""
+        return list(reversed(self._stages.get(stage, {}).values()))
+
+    def newest(self, stage: str) -> Record:
+        return next(reversed(self._stages.get(stage, {}).values()), {})
+
+    def last_checkpoint(self) -> Record:
+        return next((attempt.last_checkpoint for attempt in reversed(self.attempts) if attempt.last_checkpoint), {})
+
+    def measured(self) -> Measured:
+        ends = [attempt.end for attempt in self.attempts[-_RECENT_ATTEMPTS - 1 :]]
+        return Measured(
+            save=max(self._saves[-_RECENT_SAVES:], default=None),
+            wait=max((end.get("wait_seconds") or 0.0 for end in ends), default=0.0),
+            exit=max((end.get("exit_seconds") or 0.0 for end in ends), default=0.0),
+        )
+
+    def earlier_counts(self) -> tuple[int, int]:
+        """Requeues, and stalled attempts in a row, before this attempt. Both start again when a user restarts the run."""
+        requeues = stalled = 0
+        progressed = False
+        for attempt in reversed(self.attempts[:-1]):
+            if attempt.end.get("final"):
+                break
+            requeues += 1
+            progressed |= attempt.progressed
+            stalled += not progressed and bool(attempt.end.get("stalled"))
+        return requeues, stalled

@@ -1,0 +1,159 @@
+"""Runs Slurm's commands. No other module does."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import secrets
+import shutil
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from host_agent.errors import AgentError
+from host_agent.job import Job, Refused, SchedulerError, Site
+
+# Under rate limiting a command would retry for ever.
+_TIMEOUT_SECONDS = 15.0
+_FINAL_ERRORS = re.compile(
+    "presently disabled|permission denied|Only batch jobs|Invalid job id|Invalid \\w+ (name )?specifi"
+    "|not available|violates accounting|unrecognized option|mutually exclusive",
+    re.IGNORECASE,
+)
+_JOB_FIELDS = (
+    *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "UserID", "State", "Reason", "Requeue", "BatchFlag"),
+    *("RestartCnt", "StartTime", "EndTime", "PreemptTime", "WorkDir", "Name", "Command"),
+)
+
+
+class Slurm:
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._id = environ.get("SLURM_JOB_ID", "")
+        if not self._id.isdecimal():
+            raise AgentError(
+                "this is not a Slurm job; submit the script with sbatch, or try it here with `bridge-agent rehearse`"
+            )
+        for tool in ("scontrol", "squeue"):
+            if not shutil.which(tool):
+                raise AgentError(_no_slurm(tool, environ))
+        self._target = self._id
+        # A user's defaults for these commands would filter or redirect them.
+        self._environ = {
+            name: value
+            for name, value in environ.items()
+            if not re.match("SQUEUE_|SCONTROL_|SCANCEL_|SLURM_CLUSTERS", name)
+        }
+        self._environ["SLURM_TIME_FORMAT"] = "%s"
+
+    def job(self) -> Job:
+        rows = self.records(_JOB_FIELDS, f"--jobs={self._target}")
+        row = next((row for row in rows if row["JobID"] == self._id), None)
+        if row is None:
+            raise Refused(f"Slurm has no job {self._id}")
+        if row["ArrayTaskID"].isdecimal():
+            self._target = f"{row['ArrayJobID']}_{row['ArrayTaskID']}"
+        return Job(
+            target=self._target,
+            ids=(self._id, *(other["JobID"] for other in rows if other is not row and other["HetJobID"] == self._id)),
+            uid=int(row["UserID"]),
+            work_dir=row["WorkDir"],
+            start=_time(row["StartTime"]) or 0.0,
+            end=_time(row["EndTime"]),
+            state=row["State"],
+            reason=row["Reason"],
+            restarts=int(row["RestartCnt"]),
+            preempted_at=_time(row["PreemptTime"]),
+            requeueable=row["Requeue"] == "1",
+            batch=row["BatchFlag"] != "0",
+            name=row["Name"],
+            command=row["Command"],
+        )
+
+    def state_of(self, target: str) -> str | None:
+        """None for a job that Slurm has forgotten."""
+        try:
+            rows = self.records(["State"], f"--jobs={target}")
+        except Refused:
+            return None
+        return rows[0]["State"] if rows else None
+
+    def site(self) -> Site:
+        config = dict(re.findall(r"^(\w+) *= (.*)$", self._run("scontrol", "show", "config"), re.MULTILINE))
+        expiry = re.search(r"cred_expire=(\d+)", config.get("AuthInfo", ""))
+        return Site(
+            kill_wait=float(config.get("KillWait", "30").split()[0]),
+            requeue_wait=(int(expiry[1]) if expiry else 120) + 1,
+            sets_requeue_delay="requeue_delay=" in config.get("SchedulerParameters", "").lower(),
+            appends_logs=config.get("JobFileAppend", "").lower() in ("1", "yes"),
+        )
+
+    def requeue(self, *, past_limit: bool = False) -> None:
+        """Success proves nothing: only the restart count does.
+
+        Without `Incomplete`, this would revive a job that its user has just cancelled. A job that is
+        already ending for its time limit cannot be cancelled, and `Incomplete` would pass it over.
+        """
+        self._run("scontrol", "requeue", *([] if past_limit else ["Incomplete"]), self._target)
+
+    def start_in(self, seconds: float) -> None:
+        self._run("scontrol", "update", f"JobId={self._target}", f"StartTime=now+{math.ceil(seconds)}")
+
+    def signal_steps(self, number: int) -> None:
+        self._run("scancel", f"--signal={int(number)}", self._target)
+
+    def records(self, fields: Sequence[str], *filters: str) -> list[dict[str, str]]:
+        # squeue escapes nothing, so the separator is one that no job's name can hold.
+        mark = f"@{secrets.token_hex(8)}@"
+        layout = ",".join(f"{field}:{mark}" for field in fields)
+        values = self._run("squeue", "-h", "-a", "-r", "-t", "all", *filters, "-O", layout).split(mark)[:-1]
+        rows = [values[at : at + len(fields)] for at in range(0, len(values), len(fields))]
+        return [dict(zip(fields, [row[0].lstrip("\n"), *row[1:]])) for row in rows]
+
+    def batch_script(self) -> str:
+        return self._run("scontrol", "write", "batch_script", self._id, "-")
+
+    def submit_held(self, arguments: Sequence[str], environ: Mapping[str, str], cwd: str) -> None:
+        self._run("sbatch", "--hold", *arguments, environ=environ, cwd=cwd)
+
+    def release(self, target: str) -> None:
+        self._run("scontrol", "release", target)
+
+    def cancel_pending(self, target: str) -> None:
+        self._run("scancel", "--state=PENDING", target)
+
+    def _run(self, *argv: str, environ: Mapping[str, str] | None = None, cwd: str = "/") -> str:
+        # A requeue sends SIGTERM to the whole job before the command returns. The command inherits this mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
+        try:
+            done = subprocess.run(
+                argv,
+                env=environ or self._environ,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_TIMEOUT_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise SchedulerError(f"{argv[0]} gave no answer in {_TIMEOUT_SECONDS:.0f}s") from None
+        except OSError as error:
+            raise SchedulerError(f"{argv[0]} did not start: {error}") from None
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if done.returncode:
+            detail = " ".join(os.fsdecode(done.stderr or done.stdout).split())
+            raise (Refused if _FINAL_ERRORS.search(detail) else SchedulerError)(f"{argv[0]}: {detail}")
+        return os.fsdecode(done.stdout)
+
+
+def _time(value: str) -> float | None:
+    return float(value) if value.isdecimal() else None
+
+
+def _no_slurm(tool: str, environ: Mapping[str, str]) -> str:
+    if any(name.endswith(("pyxis_container_image", "pyxis_container_name")) for name in environ):
+        return (
+            "`#SBATCH --container-image` runs the whole script in the container, which has no Slurm; "
+            "move the --container-* options to the srun line"
+        )
+    return f"{tool} is not on this node's PATH; add Slurm's folder to PATH, and run the agent outside any container"
