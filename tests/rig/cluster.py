@@ -188,8 +188,17 @@ class Cluster:
         path = fresh / "job.sh"
         path.write_text(script)
         path.chmod(0o755)
+        env = {"WORKLOADS": self.shared / "workloads", "EXAMPLES": self.shared / "examples", **(env or {})}
         done = self.run("sbatch", "--parsable", *options, path, *args, user=user, env=env, cwd=cwd or fresh)
         return self.job(done.stdout.strip(), cwd or fresh)
+
+    def start(self, body: str, *options: object, agent: str = "", **more) -> Job:
+        """Submit `body` with the agent, given the options `agent`, as its interpreter."""
+        return self.submit(f"#!/usr/bin/env -S bridge-agent run {agent} -- bash\n{body}\n", *options, **more)
+
+    def preempt(self) -> Job:
+        """Take both nodes from the jobs in the partitions low and grace, for an instant."""
+        return self.submit("#!/bin/sh\n", "-p", "high", "-N2", "--exclusive", user="bob")
 
     def job(self, id: int | str, dir: Path) -> Job:
         job = Job(self, id, dir)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .agent import records
 from .wait import until
 
 if TYPE_CHECKING:
@@ -41,10 +44,32 @@ class Job:
 
     @property
     def log(self) -> str:
-        try:
-            return self.output().read_text(errors="replace")
-        except FileNotFoundError:
-            return ""
+        """Of all attempts: the agent moves the earlier ones aside."""
+        path = self.output()
+        earlier = sorted(path.parent.glob(f"{glob.escape(path.name)}.attempt-*"), key=lambda p: (len(p.name), p.name))
+        texts = []
+        for one in (*earlier, path):
+            with contextlib.suppress(FileNotFoundError):
+                texts.append(one.read_text(errors="replace"))
+        return "".join(texts)
+
+    def ledger(self, kind: str | None = None) -> list[dict]:
+        return records(self.dir, kind)
+
+    def outcomes(self) -> list[str]:
+        return [record["outcome"] for record in self.ledger("end")]
+
+    def signal(self, name: str = "USR1", *options: str) -> None:
+        """To the tasks, or with `--batch` to the agent."""
+        self.cluster.run("scancel", f"--signal={name}", *options, self.id)
+
+    def cancel(self) -> None:
+        self.cluster.run("scancel", self.id)
+
+    def ending(self, timeout: float = 300) -> tuple[str, int, int]:
+        """State, exit status and restart count, once the job has ended."""
+        record = self.wait_end(timeout)
+        return record["JobState"], int(record["ExitCode"].split(":")[0]), int(record["Restarts"])
 
     def wait_for(self, text: str, count: int = 1, timeout: float = 180) -> str:
         """Return the log once it holds `text` at least `count` times."""

@@ -1,0 +1,36 @@
+# Every target installs what it needs under $(TOOLS), outside the checkout.
+TOOLS := $(or $(REQUEUE_TEST_TOOLS),/var/tmp/requeue-bridge-tools-$(shell id -u))
+export PATH := $(TOOLS)/venv/bin:$(PATH)
+PROTOC := $(TOOLS)/stubs-venv/bin/python -m grpc_tools.protoc -Iproto proto/bridge_client/v1/bridge.proto
+# Most cluster tests wait for Slurm's clock, so there are more workers than cores.
+WORKERS ?= 8
+
+.PHONY: demo test lint stubs benchmarks campaign tools
+
+demo:
+	scripts/install-test-tools --venv-only
+	bridge-agent rehearse --stop-after 3s --finish -- python examples/train.py
+
+test: tools
+	pytest -n $(WORKERS) --dist worksteal
+	PYTHONPATH=$(TOOLS)/oldest-lightning TEST_LIGHTNING_PACKAGE=pytorch_lightning pytest -n 3 --dist worksteal tests/lightning
+
+lint: tools
+	ruff check .
+	ruff format --check .
+	mypy --strict
+	shellcheck .ci/run scripts/* pyxis_hooks/*.sh examples/*.sh --shell=bash examples/*.sbatch
+	out=$$(mktemp -d) && $(PROTOC) --python_out=$$out --pyi_out=$$out --grpc_python_out=$$out \
+		&& diff -r -x '__*' $$out/bridge_client/v1 bridge_client/v1 && rm -r $$out
+
+stubs: tools
+	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
+
+benchmarks: tools
+	python -m benchmarks
+
+campaign: tools
+	python -m benchmarks.campaign
+
+tools:
+	scripts/install-test-tools

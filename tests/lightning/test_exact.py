@@ -1,0 +1,111 @@
+"""A run that is stopped anywhere ends bit for bit as one that never was."""
+
+import os
+from unittest import mock
+
+import pytest
+
+from bridge_client import Interrupted
+from tests.workloads.models import CONFIGURATIONS, At, Fit
+
+BEST_TWO = {"monitor": "val", "save_top_k": 2, "save_last": True}
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill():
+    raise Killed
+
+
+def undisturbed(name, folder, **options):
+    """With no agent, so this is stock Lightning."""
+    counter = At(0)
+    with mock.patch.dict(os.environ, REQUEUE_BRIDGE_SOCKET=""):
+        fit = Fit(name, folder / "undisturbed", 0, counter, **options).run()
+    return fit.outcome(), fit.model.seen, counter.count
+
+
+def stopped(fit):
+    try:
+        fit.run()
+    except Interrupted:
+        return True
+    return False
+
+
+@pytest.mark.parametrize("name", CONFIGURATIONS)
+def test_stopped_at_every_batch(agent, tmp_path, name):
+    options = {"checkpointing": BEST_TWO} if "val" in CONFIGURATIONS[name]() and name != "swapped weights" else {}
+    options["num_sanity_val_steps"] = int(name == "persistent workers") * 2
+    expected, samples, batches = undisturbed(name, tmp_path, **options)
+    stops = 0
+    for n in range(1 + (name == "persistent workers"), batches + 1):
+        fit = Fit(name, tmp_path / str(n), 0, At(n), stage=str(n), **options)
+        seen = fit.model.seen
+        if not stopped(fit):
+            # The signal came after the last safe point; the next stage would hear it.
+            assert fit.outcome() == expected
+            agent.next_attempt(99)
+            continue
+        stops += 1
+        agent.next_attempt()
+        fit = Fit(name, tmp_path / str(n), 1000 + n, stage=str(n), **options).run()
+        assert seen + fit.model.seen == samples, f"stopped at batch {n}"
+        assert fit.outcome() == expected, f"stopped at batch {n}"
+    assert stops >= batches - 4
+
+
+@pytest.mark.parametrize("name", ["shuffle and dropout", "accumulation", "persistent workers", "iterable", "stateful iterable", "several loaders", "reloaded loaders"])
+def test_a_chain_of_stops(agent, tmp_path, name):
+    expected, samples, _ = undisturbed(name, tmp_path, num_sanity_val_steps=0)
+    seen = []
+    for attempt in range(40):
+        # Long enough for a validation, which starts again after a stop.
+        fit = Fit(name, tmp_path / "chain", attempt, At(1 + attempt % 3), num_sanity_val_steps=0)
+        interrupted = stopped(fit)
+        seen += fit.model.seen
+        if not interrupted:
+            break
+        agent.next_attempt()
+    assert attempt >= 3
+    assert (seen, fit.outcome()) == (samples, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "checkpointing"),
+    [
+        ("shuffle and dropout", {"every_n_train_steps": 1}),
+        ("max_steps", {"every_n_train_steps": 2}),
+        ("iterable", {"every_n_train_steps": 1}),
+        ("stateful", {"every_n_train_steps": 1}),
+        ("stateful iterable", {"every_n_train_steps": 1}),
+        ("val_check_interval", {"save_on_train_epoch_end": False}),
+        ("plateau on validation", {"save_on_train_epoch_end": False, **BEST_TWO}),
+        ("plateau on validation", {"save_on_train_epoch_end": True}),
+        ("plateau on training", {}),
+        ("early stopping", {}),
+        ("persistent workers", {}),
+        ("stateful", {}),
+        ("stateful iterable", {}),
+        ("own generator", {}),
+        ("reloaded loaders", {}),
+    ],
+    ids=str,
+)
+def test_killed_at_every_batch_and_resumed_from_the_users_checkpoint(agent, tmp_path, name, checkpointing):
+    options = {"checkpointing": checkpointing, "num_sanity_val_steps": 0}
+    expected, samples, batches = undisturbed(name, tmp_path, **options)
+    resumed = 0
+    for n in range(2, batches + 1):
+        with pytest.raises(Killed):
+            Fit(name, tmp_path / str(n), 0, At(n, kill), stage=str(n), **options).run()
+        saved = [record["step"] for record in agent.records("checkpoint") if record["stage"] == str(n)]
+        agent.next_attempt(99)
+        if saved:
+            resumed += 1
+            fit = Fit(name, tmp_path / str(n), 1000 + n, stage=str(n), **options).run()
+            assert fit.model.seen == samples[saved[-1] :], f"killed at batch {n}"
+            assert fit.outcome() == expected, f"killed at batch {n}"
+    assert resumed >= 4
