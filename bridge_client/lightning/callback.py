@@ -70,6 +70,9 @@ class RequeueCallback(_Callback):
             # So does an image without gRPC, before the data and the model are loaded.
             importlib.import_module("bridge_client.wire")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_session": None}
+
     @property
     def state_key(self) -> str:
         # Lightning refuses two callbacks with one key. Nothing is stored under it.

@@ -28,11 +28,21 @@ class Data:
 
     def loader_ready(self, load_states: Callable[[], None]) -> None:
         load_states()
+        self._drop_iterators()
         self._tracked = [Tracked(loader) for loader in self._internals.train_loaders()]
         if self._standing_by:
             for tracked in self._tracked:
                 tracked.stand_by()
         self._internals.iterate_through(self._tracked, self._iterator_made, self._fetching)
+
+    def release(self) -> None:
+        self._drop_iterators()
+        self._internals.release_loaders()
+
+    def _drop_iterators(self) -> None:
+        # Left to the garbage collector, each worker would take five seconds to end.
+        for tracked in self._tracked:
+            tracked.stand_by()
 
     def capture(self) -> dict[str, Any]:
         validation = self._internals.validation_loaders()
@@ -115,5 +125,6 @@ class Data:
     def _fetching(self) -> None:
         # The batch that Lightning holds in hand is fetched again on resume.
         if self._internals.prefetches():
-            stateful = any(tracked.stateful for tracked in self._tracked)
-            self._before_fetch = {**self._positions(), "prefetch_random": randomness.take() if stateful else None}
+            # A single plain loader gets back to this random state by skipping ahead, which saves a copy each step.
+            needed = len(self._tracked) > 1 or self._tracked[0].stateful
+            self._before_fetch = {**self._positions(), "prefetch_random": randomness.take() if needed else None}

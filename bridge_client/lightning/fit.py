@@ -108,7 +108,7 @@ class FitSession(Session):
             self._wrap("loader ready", self._exact.data.loader_ready)
             self._wrap("train batch", self._train_batch)
             self._wrap("validation", self._validation)
-            self._cleanup.callback(self._internals.release_loaders)
+            self._cleanup.callback(self._exact.data.release)
 
     def _fit(self, run: Callable[[], None]) -> None:
         self._depth += 1
@@ -167,7 +167,8 @@ class FitSession(Session):
         # A stop in mid-validation saves this state, so that the validation runs again from its start.
         self._before_validation = self._exact.capture("validation", True) if self._between_steps() else None
         self._weights = exact.weights_probe(self._trainer.lightning_module)
-        result = run()
+        with loggers.held_back(self._trainer, lambda: self._batches_left > 0):
+            result = run()
         self._before_validation, self._weights, self._unsaved = None, None, True
         return result
 

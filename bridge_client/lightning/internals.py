@@ -40,18 +40,27 @@ _ALSO_USED = (
     *("fit_loop._combined_loader_states_to_load", "fit_loop.on_advance_start", "fit_loop.epoch_loop.on_advance_end"),
     *("fit_loop.epoch_loop._results", "_logger_connector._first_loop_iter"),
 )
-_CHECKPOINTER_VALUES = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+_CHECKPOINTER_VALUES = (
+    *("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation"),
+    "current_score",
+)
 
 
 def nothing(*arguments: Any, **keywords: Any) -> None:
     return None
 
 
+class _Wrapper(functools.partial[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned worker may be sent the whole trainer, through a data module's method. It gets the plain one.
+        return functools.partial, (self.args[0],)
+
+
 @contextlib.contextmanager
 def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """On this one object, have a method call `wrapper(method, ...)` instead."""
     earlier = vars(owner).get(name)
-    vars(owner)[name] = functools.partial(wrapper, getattr(owner, name))
+    vars(owner)[name] = _Wrapper(wrapper, getattr(owner, name))
     try:
         yield
     finally:
@@ -233,6 +242,8 @@ class Internals:
 
     def stop_workers(self) -> None:
         self._fit.teardown()
+        if (validation := self._fit.epoch_loop.val_loop._combined_loader) is not None:
+            validation.reset()
 
     # The loaders
 
@@ -245,9 +256,9 @@ class Internals:
 
     def load_data_as_in(self, epoch: int) -> None:
         current = self._fit.epoch_progress.current
-        now, current.processed = current.processed, epoch
+        now, current.completed = current.completed, epoch
         self._fit.setup_data()
-        current.processed = now
+        current.completed = now
 
     def train_loaders(self) -> list[Any]:
         return list(self._fit._combined_loader.flattened)
@@ -278,9 +289,11 @@ class Internals:
             fetching()
             return plain.__next__(self)
 
-        combined.__class__ = type(
-            plain.__name__, (plain,), {"plain": plain, "__iter__": __iter__, "__next__": __next__}
-        )
+        def __reduce__(self: Any) -> tuple[Any, ...]:
+            return plain, (self.iterables, self._mode)
+
+        methods = {"__iter__": __iter__, "__next__": __next__, "__reduce__": __reduce__}
+        combined.__class__ = type(plain.__name__, (plain,), {"plain": plain, **methods})
 
     def release_loaders(self) -> None:
         if (combined := self._fit._combined_loader) is not None:

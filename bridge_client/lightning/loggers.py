@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import functools
 import io
 import os
 import warnings
 import zlib
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Callable
 
 from bridge_client import checkpoints
 from bridge_client.lightning import internals
@@ -80,6 +82,27 @@ def restore_csv_tables(trainer: Any, tables: list[bytes]) -> None:
             system, path = checkpoints.remote(writer.metrics_file_path)
             system.pipe_file(path, table)
             writer.metrics_keys = next(csv.reader(io.StringIO(table.decode())))
+
+
+@contextlib.contextmanager
+def held_back(trainer: Any, may_stop: Callable[[], bool]) -> Iterator[None]:
+    """Log a validation's steps only once it is sure to end. One that is stopped runs, and logs, again."""
+    held: list[Callable[[], None]] = []
+
+    def flush() -> None:
+        while held:
+            held.pop(0)()
+
+    def log(log_now: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        held.append(functools.partial(log_now, *arguments, **keywords))
+        if not may_stop():
+            flush()
+
+    with contextlib.ExitStack() as stack:
+        for logger in trainer.loggers:
+            stack.enter_context(internals.wrapped(logger, "log_metrics", log))
+        yield
+    flush()
 
 
 def finish(trainer: Any) -> None:

@@ -131,7 +131,9 @@ def test_the_cap_and_the_no_progress_guard_hold_across_attempts(any_cluster):
 
 
 def test_requeue_on_exit(any_cluster):
-    job = any_cluster.start('srun -n2 bash -c "exit $((44 - REQUEUE_BRIDGE_ATTEMPT))"', "-n2", agent="--requeue-on-exit 42,43")
+    job = any_cluster.start(
+        'srun -n2 bash -c "exit $((44 - REQUEUE_BRIDGE_ATTEMPT))"', "-n2", agent="--requeue-on-exit 42,43"
+    )
     assert (job.ending(), job.outcomes()) == (("FAILED", 41, 2), ["requeued", "requeued", "failed"])
 
 

@@ -57,7 +57,18 @@ def test_stopped_at_every_batch(agent, tmp_path, name):
     assert stops >= batches - 4
 
 
-@pytest.mark.parametrize("name", ["shuffle and dropout", "accumulation", "persistent workers", "iterable", "stateful iterable", "several loaders", "reloaded loaders"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "shuffle and dropout",
+        "accumulation",
+        "persistent workers",
+        "iterable",
+        "stateful iterable",
+        "several loaders",
+        "reloaded loaders",
+    ],
+)
 def test_a_chain_of_stops(agent, tmp_path, name):
     expected, samples, _ = undisturbed(name, tmp_path, num_sanity_val_steps=0)
     seen = []

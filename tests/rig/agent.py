@@ -37,7 +37,15 @@ class Agent:
         self.folder, self.attempt = folder, 1
         with open(folder / "agent.log", "a") as log:
             self.process = subprocess.Popen(
-                [BIN / "bridge-agent", "rehearse", "--stop-after=never", "--finish", *options, "--", *map(str, command)],
+                [
+                    BIN / "bridge-agent",
+                    "rehearse",
+                    "--stop-after=never",
+                    "--finish",
+                    *options,
+                    "--",
+                    *map(str, command),
+                ],
                 cwd=folder,
                 env={**CLEAN, **(env or {})},
                 stdin=subprocess.PIPE,

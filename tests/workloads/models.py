@@ -173,8 +173,18 @@ def own_generator():
 
 CONFIGURATIONS = {
     "shuffle and dropout": lambda: {"train": loader(augment=True), "val": loader(4)},
-    "accumulation": lambda: {"train": loader(14), "val": loader(4), "accumulate_grad_batches": 3, "val_check_interval": 2},
-    "val_check_interval": lambda: {"train": loader(), "val": loader(4), "val_check_interval": 2, "model": Model("epoch")},
+    "accumulation": lambda: {
+        "train": loader(14),
+        "val": loader(4),
+        "accumulate_grad_batches": 3,
+        "val_check_interval": 2,
+    },
+    "val_check_interval": lambda: {
+        "train": loader(),
+        "val": loader(4),
+        "val_check_interval": 2,
+        "model": Model("epoch"),
+    },
     "max_steps": lambda: {
         "train": loader(),
         "val": loader(4),
@@ -229,7 +239,11 @@ class Fit:
         options = {"max_epochs": 2, **CONFIGURATIONS[name](), **more}
         self.model = options.pop("model", None) or Model()
         self.train, self.val = options.pop("train"), options.pop("val", None)
-        own = [*options.pop("callbacks", []), *callbacks, RequeueCallback(stage=stage, replay=options.pop("replay", False))]
+        own = [
+            *options.pop("callbacks", []),
+            *callbacks,
+            RequeueCallback(stage=stage, replay=options.pop("replay", False)),
+        ]
         if checkpointing is not None:
             own.append(pl.callbacks.ModelCheckpoint(**checkpointing))
         self.trainer = pl.Trainer(
@@ -248,7 +262,9 @@ class Fit:
 
     def outcome(self):
         trainer = self.trainer
-        callbacks = {callback.state_key: callback.state_dict() for callback in trainer.callbacks if callback.state_dict()}
+        callbacks = {
+            callback.state_key: callback.state_dict() for callback in trainer.callbacks if callback.state_dict()
+        }
         table = os.path.join(trainer.logger.log_dir, "metrics.csv")
         return plain(
             {
