@@ -15,3 +15,23 @@ def continued_from_its_save(job):
 def nothing_is_left(cluster):
     until(lambda: not cluster.processes(), 30, lambda: f"these to end: {cluster.processes()}")
     return not [path for node in cluster.nodes for path in cluster.node_path(node, "/dev/shm").glob("requeue-bridge-*")]
+
+
+def wrappers(cluster, **scripts):
+    """The head of a script, which puts shell text in front of Slurm's commands. In it, `real` is the real one."""
+    folder = cluster.folder()
+    for name, text in scripts.items():
+        (folder / name).write_text(f'#!/bin/bash\nreal() {{ /usr/bin/{name} "$@"; }}\n{text}\n')
+        (folder / name).chmod(0o755)
+    return f"#!/bin/bash\nexport PATH={folder}:$PATH\n"
+
+
+def warned(job, *options):
+    job.wait_for("counting")
+    job.signal("USR1", *options)
+    return job
+
+
+def follow_up_of(job):
+    [target] = re.findall(r"job (\S+) continues the run", job.wait_for("continues the run"))
+    return job.cluster.job(target, job.dir)

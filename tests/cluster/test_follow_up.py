@@ -1,0 +1,101 @@
+"""Continuing a run in another job: the agent's follow-ups, and --run-id."""
+
+import pytest
+
+from tests.cluster.jobs import COUNT, follow_up_of, warned, wrappers
+from tests.rig.wait import until
+
+SAME = ("JobName", "WorkDir", "Partition", "TimeLimit", "NumNodes", "NumTasks", "NumCPUs", "CPUs/Task", "Comment")
+
+
+def saved_step(job):
+    return job.ledger("checkpoint")[0]["step"]
+
+
+def jobs(cluster, *states):
+    return cluster.run("squeue", "-h", "-t", ",".join(states), "-o", "%i", "-u", "alice").stdout.split()
+
+
+def test_a_follow_up_is_the_same_job_and_the_same_run(any_cluster):
+    words = ["two words", "it's $HOME; `id`", "--flag"]
+    options = ("--no-requeue", "-N2", "--ntasks-per-node=2", "-c2", "--mem=300M", "--time=50", "-J", "a b", "-p", "low")
+    body = f'#SBATCH --comment=kept\nprintf "<%s>" "$@" "$MINE"; echo; srun -N1 -n1 -w "$SLURMD_NODENAME" {COUNT}'
+    job = any_cluster.start(body, *options, args=words, env={"MINE": "variable"})
+    assert "continues by follow-up job" in job.wait_for("counting")
+    follow_up = follow_up_of(warned(job))
+    assert job.ending() == follow_up.ending() == ("COMPLETED", 0, 0), follow_up.log
+    first, second = job.record(), follow_up.record()
+    assert [first[name] for name in (*SAME, "MinMemoryNode")] == [second[name] for name in (*SAME, "MinMemoryNode")]
+    assert "".join(f"<{word}>" for word in (*words, "variable")) in follow_up.log
+    assert f"counted to {saved_step(job)}\n" in follow_up.log
+    assert job.outcomes() == ["followed", "finished"]
+
+
+def test_follow_ups_of_an_array_task_keep_its_index_and_its_log(any_cluster):
+    options = ("--array=7", "--output=task-%a.log")
+    job = any_cluster.start(f"srun {COUNT} --attempts 3", *options, agent="--via follow-up")
+    until(lambda: job.ledger("training"), 120, "the task")
+    for count in (1, 2):
+        job.wait_for("counting", count)
+        any_cluster.run("scancel", "--signal=USR1", "--state=RUNNING", "--user=alice")
+    job.wait_for("counted to")
+    assert [record["job"].partition("_")[2] for record in job.ledger("start")] == ["7"] * 3
+    assert len({record["run"] for record in job.ledger("start")}) == 1
+
+
+def test_an_sbatch_that_times_out_makes_one_follow_up(cluster):
+    head = wrappers(cluster, sbatch='real "$@"; echo "Socket timed out on send/recv operation" >&2; exit 1')
+    job = cluster.submit(f"{head}exec bridge-agent run -- srun {COUNT}", "--no-requeue")
+    assert follow_up_of(warned(job)).ending() == ("COMPLETED", 0, 0)
+    assert len(jobs(cluster, "PENDING", "RUNNING", "COMPLETING", "COMPLETED", "FAILED")) == 2
+
+
+@pytest.mark.parametrize("moment", ["sbatch", "scontrol"])
+def test_a_follow_up_does_not_outlive_a_cancel_of_its_parent(cluster, moment):
+    """The cancel comes just after the follow-up is submitted, or just after it is released."""
+    cancel = 'real "$@" || exit; [[ -e $SLURM_SUBMIT_DIR/armed && $1 =~ hold|release ]] && scancel $SLURM_JOB_ID; :'
+    job = cluster.submit(f"{wrappers(cluster, **{moment: cancel})}exec bridge-agent run -- srun {COUNT}", "--no-requeue")
+    job.wait_for("counting")
+    (job.dir / "armed").touch()
+    assert warned(job).ending()[0] == "CANCELLED"
+    until(lambda: not jobs(cluster, "PENDING", "RUNNING", "COMPLETING"), 120, "an empty queue")
+    assert len(job.ledger("start")) == 1
+
+
+def test_a_preempted_job_that_cannot_be_requeued_is_followed(any_cluster):
+    started = [any_cluster.start(f"srun {COUNT}", "--no-requeue", "-p", partition) for partition in ("low", "grace")]
+    for job in started:
+        job.wait_for("counting")
+    any_cluster.preempt()
+    for job in started:
+        follow_up = follow_up_of(job)
+        assert follow_up.ending() == ("COMPLETED", 0, 0), follow_up.log
+        assert f"counted to {saved_step(job)}\n" in follow_up.log
+
+
+def test_what_cannot_be_reproduced_is_said_at_the_start(cluster):
+    arguments = cluster.submit('#!/bin/bash\nexec bridge-agent run --via follow-up -- echo trained "$1"', args=["x"])
+    options = cluster.start("echo trained", "--contiguous", agent="--via follow-up")
+    off = cluster.start("echo trained", "--no-requeue", agent="--via requeue")
+    auto = cluster.start(COUNT, "--no-requeue", "--contiguous")
+    for job, remedy in ((arguments, "make its first line"), (options, "as #SBATCH lines"), (off, "#SBATCH --requeue")):
+        assert job.ending() == ("FAILED", 125, 0)
+        assert remedy in job.log and "trained" not in job.log
+    assert "continues by nothing: it will save and stop" in auto.wait_for("counting")
+    assert warned(auto, "--batch").ending() == ("FAILED", 125, 0)
+    assert auto.ledger("checkpoint")[0]["path"] in auto.log
+    assert not jobs(cluster, "PENDING")
+
+
+def test_run_id_continues_a_run_once_its_job_is_gone(cluster):
+    first = cluster.start(f"{COUNT} --periodic", agent="--run-id mine")
+    first.wait_for("counting")
+    early = cluster.start(COUNT, agent="--run-id mine", cwd=first.dir)
+    assert early.ending() == ("FAILED", 125, 0)
+    assert f"belongs to job {first.id}, which is still alive" in early.log
+    stranger = cluster.start(f"{COUNT} --attempts 1", cwd=first.dir)
+    assert "counted to 0\n" in stranger.wait_for("counted to")
+    later = cluster.start(COUNT, f"--dependency=afterany:{first.id}", env={"REQUEUE_BRIDGE_RUN_ID": "mine"}, cwd=first.dir)
+    first.cancel()
+    assert later.ending() == ("COMPLETED", 0, 0)
+    assert "counted to 1\n" in later.log
