@@ -16,6 +16,8 @@ from host_agent.job import Job, Refused, SchedulerError, Site
 
 # Under rate limiting a command would retry for ever.
 _TIMEOUT_SECONDS = 15.0
+# Slurm gives a job without a limit an end one year away.
+_UNLIMITED_SECONDS = 364 * 86400
 _FINAL_ERRORS = re.compile(
     "presently disabled|permission denied|Only batch jobs|Invalid job id|Invalid \\w+ (name )?specifi"
     "|not available|violates accounting|unrecognized option|mutually exclusive",
@@ -53,13 +55,14 @@ class Slurm:
             raise Refused(f"Slurm has no job {self._id}")
         if row["ArrayTaskID"].isdecimal():
             self._target = f"{row['ArrayJobID']}_{row['ArrayTaskID']}"
+        start, end = _time(row["StartTime"]) or 0.0, _time(row["EndTime"])
         return Job(
             target=self._target,
             ids=(self._id, *(other["JobID"] for other in rows if other is not row and other["HetJobID"] == self._id)),
             uid=int(row["UserID"]),
             work_dir=row["WorkDir"],
-            start=_time(row["StartTime"]) or 0.0,
-            end=_time(row["EndTime"]),
+            start=start,
+            end=end if end is not None and end - start < _UNLIMITED_SECONDS else None,
             state=row["State"],
             reason=row["Reason"],
             restarts=int(row["RestartCnt"]),

@@ -53,10 +53,12 @@ def test_an_sbatch_that_times_out_makes_one_follow_up(cluster):
 @pytest.mark.parametrize("moment", ["sbatch", "scontrol"])
 def test_a_follow_up_does_not_outlive_a_cancel_of_its_parent(cluster, moment):
     """The cancel comes just after the follow-up is submitted, or just after it is released."""
-    cancel = 'real "$@" || exit; [[ -e $SLURM_SUBMIT_DIR/armed && $1 =~ hold|release ]] && scancel $SLURM_JOB_ID; :'
-    job = cluster.submit(f"{wrappers(cluster, **{moment: cancel})}exec bridge-agent run -- srun {COUNT}", "--no-requeue")
+    cancel = 'real "$@" || exit; [[ -e $HOME/armed && $1 =~ hold|release ]] && scancel 1; :'
+    job = cluster.submit(
+        f"{wrappers(cluster, **{moment: cancel})}exec bridge-agent run -- srun {COUNT}", "--no-requeue"
+    )
     job.wait_for("counting")
-    (job.dir / "armed").touch()
+    (cluster.home() / "armed").touch()
     assert warned(job).ending()[0] == "CANCELLED"
     until(lambda: not jobs(cluster, "PENDING", "RUNNING", "COMPLETING"), 120, "an empty queue")
     assert len(job.ledger("start")) == 1
@@ -95,7 +97,9 @@ def test_run_id_continues_a_run_once_its_job_is_gone(cluster):
     assert f"belongs to job {first.id}, which is still alive" in early.log
     stranger = cluster.start(f"{COUNT} --attempts 1", cwd=first.dir)
     assert "counted to 0\n" in stranger.wait_for("counted to")
-    later = cluster.start(COUNT, f"--dependency=afterany:{first.id}", env={"REQUEUE_BRIDGE_RUN_ID": "mine"}, cwd=first.dir)
+    later = cluster.start(
+        COUNT, f"--dependency=afterany:{first.id}", env={"REQUEUE_BRIDGE_RUN_ID": "mine"}, cwd=first.dir
+    )
     first.cancel()
     assert later.ending() == ("COMPLETED", 0, 0)
     assert "counted to 1\n" in later.log

@@ -33,7 +33,7 @@ def test_other_users_other_jobs_and_earlier_attempts_are_refused(cluster):
 
 
 def test_the_token_shows_nowhere_and_no_port_is_open(cluster):
-    job = cluster.start(f"{PUBLISH}\nsrun env | grep ^SLURM\n{COUNT}", "-w", "node1", "--export=NONE,PATH,WORKLOADS")
+    job = cluster.start(f"{PUBLISH}\nsrun env | grep ^SLURM\n{COUNT}", "-w", "node1", "--export=PATH,WORKLOADS")
     job.wait_for("counting")
     token = variables(job, 1)["REQUEUE_BRIDGE_TOKEN"]
     assert "SLURM_EXPORT_ENV" in job.log

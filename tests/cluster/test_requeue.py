@@ -22,7 +22,7 @@ def test_only_the_warned_task_of_an_array_is_requeued(any_cluster):
 
 
 def test_a_heterogeneous_job_is_requeued_whole(any_cluster):
-    job = any_cluster.start(f"#SBATCH -w node2\n#SBATCH hetjob\n#SBATCH -w node2\nsrun --het-group=1 {COUNT}")
+    job = any_cluster.start(f"#SBATCH -n1\n#SBATCH hetjob\n#SBATCH -n1\nsrun --het-group=0 {COUNT}")
     warned(job, "--batch").wait_end()
     assert [(part["JobState"], part["Restarts"]) for part in job.records()] == [("COMPLETED", "1")] * 2, job.log
     assert continued_from_its_save(job)
@@ -104,8 +104,8 @@ def test_a_full_state_disk_does_not_block_the_requeue(cluster):
     disk = cluster.small_disk("4M")
     job = cluster.start(
         "[ $REQUEUE_BRIDGE_ATTEMPT = 1 ] || exit 0\n"
-        f"cat /dev/zero > {disk}/filler\n"
-        "for i in 1 2 3; do bridge-requeue --checkpoint . --note $(printf %04000d $i) --step $i; done",
+        f"for i in 1 2 3; do cat /dev/zero >> {disk}/filler; sync {disk}/filler; done\n"
+        "for i in {1..9}; do bridge-requeue --checkpoint . --note $(printf %04000d $i) --step $i; done",
         agent=f"--state-dir {disk}",
     )
     job.wait_for("may start again")

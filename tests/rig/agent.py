@@ -62,12 +62,15 @@ class Agent:
         until(lambda: self.log.count(text) >= count, timeout, lambda: f"{text!r} in:\n{self.log}")
 
     @property
-    def environ(self) -> dict[str, str]:
-        """What the agent has set for the current attempt."""
+    def whole_environ(self) -> dict[str, str]:
         path = self.folder / f"env-{self.attempt}"
         until(path.exists, 60, lambda: f"attempt {self.attempt}:\n{self.log}")
-        pairs = (entry.split("=", 1) for entry in path.read_text().split("\0") if entry)
-        return {name: value for name, value in pairs if name.startswith("REQUEUE_BRIDGE_")}
+        return dict(entry.split("=", 1) for entry in path.read_text().split("\0") if entry)
+
+    @property
+    def environ(self) -> dict[str, str]:
+        """What the agent has set for the current attempt."""
+        return {name: value for name, value in self.whole_environ.items() if name.startswith("REQUEUE_BRIDGE_")}
 
     def call(self, *words, env=None) -> subprocess.CompletedProcess[str]:
         return run("bridge-requeue", *words, cwd=self.folder, env={**self.environ, **(env or {})})

@@ -1,0 +1,43 @@
+"""Plain PyTorch DDP. Start it with `torchrun --nproc-per-node=2 ddp.py 100`."""
+
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+from bridge_client import Interrupted
+from bridge_client.distributed import DistributedBridge
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 1))
+optimizer = torch.optim.Adam(model.parameters())
+step, steps = 0, int(sys.argv[1])
+
+
+def save(path):
+    if dist.get_rank() == 0:
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
+
+
+with DistributedBridge() as bridge:
+    if checkpoint := bridge.resume_checkpoint():
+        state, step = torch.load(checkpoint.path), checkpoint.step
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+    while step < steps:
+        if bridge.stop_requested():
+            bridge.request_requeue(bridge.save_checkpoint(save, step), step)
+            raise Interrupted
+        # The step decides the batch, so the checkpoint needs no loader's state.
+        inputs = torch.randn(8, 16, generator=torch.Generator().manual_seed(step * 1000 + dist.get_rank()))
+        optimizer.zero_grad()
+        (model(inputs) - inputs.sum(1, keepdim=True)).pow(2).mean().backward()
+        optimizer.step()
+        time.sleep(0.05)  # in place of a large model
+        step += 1
+
+if dist.get_rank() == 0:
+    print(f"finished at step {step}: weights {model.module.weight.double().sum().item()}")
+dist.destroy_process_group()

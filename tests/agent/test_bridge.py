@@ -1,0 +1,143 @@
+"""`Bridge` against the real agent."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from bridge_client import Bridge, BridgeError
+from tests.rig.agent import run
+from tests.rig.wait import until
+
+
+def save(bridge, step):
+    return Path(bridge.save_checkpoint(lambda path: Path(path).write_text(f"step {step}"), step))
+
+
+def resumed_step(**options):
+    with Bridge(**options) as bridge:
+        return bridge.resume_checkpoint().step
+
+
+def test_with_no_agent_it_does_nothing(tmp_path):
+    before = signal.getsignal(signal.SIGTERM)
+    with Bridge(dirpath=tmp_path / "checkpoints") as bridge:
+        assert signal.getsignal(signal.SIGTERM) == before
+        assert (bridge.resume_checkpoint(), bridge.stop_requested(), bridge.request_requeue()) == (None, False, False)
+        assert bridge.save_checkpoint(pytest.fail, 1) is None
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_users_handlers_still_run_and_are_restored(agent):
+    heard = []
+    before = signal.signal(signal.SIGUSR2, mine := lambda number, _: heard.append(number))
+    with Bridge(signal="usr2") as bridge:
+        assert not bridge.stop_requested()
+        signal.raise_signal(signal.SIGUSR2)
+        assert bridge.stop_requested()
+    assert signal.signal(signal.SIGUSR2, before) is mine
+    assert (heard, signal.getsignal(signal.SIGUSR1)) == ([signal.SIGUSR2], signal.SIG_DFL)
+
+
+def test_only_its_own_old_checkpoints_are_pruned(agent):
+    with Bridge(dirpath="saves") as bridge:
+        folder = save(bridge, 1).parent
+        (folder / "best.ckpt").touch()
+        bridge.record_checkpoint(folder / "best.ckpt", 1)
+        newest = [save(bridge, step) for step in (2, 3, 4)][1:]
+    assert sorted(folder.iterdir()) == [*newest, folder / "best.ckpt"]
+
+
+def test_a_damaged_checkpoint_falls_back_and_none_left_is_an_error(agent, capsys):
+    with Bridge(keep=3) as bridge:
+        first, second, third = (save(bridge, step) for step in (1, 2, 3))
+    third.unlink()
+    second.write_text("step 9")
+    assert resumed_step() == 1
+    warnings = capsys.readouterr().err
+    assert "it is gone" in warnings and "it has changed" in warnings
+    first.unlink()
+    with pytest.raises(BridgeError, match="all 3 recorded checkpoints"):
+        resumed_step()
+
+
+def test_a_kill_in_mid_save_leaves_the_checkpoint_before(agent):
+    code = """if True:
+        import os, pathlib, bridge_client
+        with bridge_client.Bridge() as bridge:
+            bridge.save_checkpoint(lambda path: pathlib.Path(path).write_text("whole"), 1)
+            bridge.save_checkpoint(lambda path: (pathlib.Path(path).write_text("wh"), os.kill(os.getpid(), 9)), 2)
+    """
+    assert run(sys.executable, "-c", code, env=agent.environ).returncode == -9
+    agent.next_attempt(99)
+    with Bridge() as bridge:
+        whole = Path(bridge.resume_checkpoint().path)
+        assert whole.read_text() == "whole"
+        assert [whole, save(bridge, 2)] == sorted(whole.parent.iterdir())
+
+
+def test_runs_and_stages_that_share_a_folder_stay_apart(start_agent, tmp_path):
+    for name in ("one", "two"):
+        start_agent(folder=tmp_path / name).join()
+        for stage in ("", "main", "a/b", "a%2Fb", ".."):
+            with Bridge(stage, dirpath=tmp_path / "shared") as bridge:
+                assert bridge.resume_checkpoint() is None
+                save(bridge, 1)
+    assert len({path.parent for path in (tmp_path / "shared").glob("*/*/*.ckpt")}) == 10
+
+
+@pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL], ids=["frozen", "dead"])
+def test_a_silent_agent_costs_one_warning_and_no_checkpoint(agent, capfd, fate):
+    said = []
+    with Bridge(dirpath="saves") as bridge:
+        save(bridge, 1)
+        agent.process.send_signal(fate)
+        until(lambda: said.append(capfd.readouterr().err) or "does not answer" in "".join(said))
+        assert not bridge.stop_requested()
+        signal.raise_signal(signal.SIGUSR1)
+        assert bridge.stop_requested()
+        path = save(bridge, 2)
+        assert not bridge.request_requeue(path, 2)
+    assert ("".join(said) + capfd.readouterr().err).count("warning:") == 1
+    if fate == signal.SIGSTOP:
+        agent.process.send_signal(signal.SIGCONT)
+        assert resumed_step(dirpath="saves") == 2
+
+
+def test_a_fork_finds_no_thread_and_no_socket_of_grpc(agent):
+    code = """if True:
+        import os, threading, time
+        from bridge_client import wire
+
+        def sockets():
+            return [fd for fd in os.listdir("/proc/self/fd") if "socket" in os.path.realpath(f"/proc/self/fd/{fd}")]
+
+        def call():
+            while forks < 100:
+                wire.get_status()
+                time.sleep(0.001)
+
+        forks, seen = 0, set()
+        thread = threading.Thread(target=call)
+        thread.start()
+        while forks < 100:
+            forks += 1
+            if not (pid := os.fork()):
+                found = sockets()
+                wire.get_status()
+                os._exit(len(found))
+            seen.add(os.waitpid(pid, 0)[1])
+        thread.join()
+        print(seen, len(os.listdir("/proc/self/task")))
+    """
+    done = run(sys.executable, "-c", code, env={**agent.environ, "GRPC_ENABLE_FORK_SUPPORT": "1"}, timeout=300)
+    assert (done.stdout, done.stderr) == ("{0} 1\n", "")
+
+
+def test_a_job_that_inherited_the_variables_has_no_agent(agent):
+    os.environ["SLURM_JOB_ID"] = "12345"
+    with Bridge() as bridge:
+        assert not bridge.request_requeue()
+    assert not agent.records("client")

@@ -1,0 +1,206 @@
+"""Jobs in a real container runtime, with no Slurm in the image."""
+
+import json
+import os
+import re
+import shlex
+
+import pytest
+
+from tests.cluster.jobs import continued_from_its_save, nothing_is_left, warned
+from tests.rig import images, tools
+from tests.rig.wait import until
+
+OPTIONS = {
+    "apptainer": ["", "--containall", "--cleanenv", "--contain --no-eval"],
+    "pyxis": [
+        "",
+        "--container-readonly",
+        "--container-remap-root",
+        "--container-name=mine",
+        "--container-unshare=ipc",
+        "--container-env=PYTHONPATH",
+    ],
+}
+
+
+def in_container(cluster, runtime, command, variant="plain", options="", **more):
+    return f"srun {cluster.container(runtime, variant, *options.split(), **more)} {command}"
+
+
+@pytest.mark.parametrize("variant", ["client", "bare"])
+def test_the_two_node_example_ends_with_the_weights_of_an_undisturbed_run(cluster, runtime, variant):
+    """The image has the client installed, or not even gRPC."""
+    script = (tools.CHECKOUT / "examples/train.sbatch").read_text()
+    script = script.replace("--container-image=./train.sqsh", cluster.container(runtime, variant))
+    script = script.replace("python train.py", 'python3 "$EXAMPLES/train.py"')
+    env = {"REQUEUE_BRIDGE_HOOKS": variant == "bare"}
+    job = cluster.submit(script, args=["--steps=100"], env=env)
+    job.wait_for("step 20:")
+    job.signal("USR1", "--full")
+    assert (job.ending(), job.outcomes()) == (("COMPLETED", 0, 1), ["requeued", "finished"]), job.log
+    step = job.ledger("checkpoint")[0]["step"]
+    assert 20 < step < 100
+    assert re.search(f"resumed at step {step} from .*, exactly", job.log)
+    assert nothing_is_left(cluster)
+
+    def undisturbed(folder):
+        command = f'srun {tools.VENV}/bin/python "$EXAMPLES/train.py" --steps=100 --step-seconds=0'
+        (folder / "log").write_text(cluster.submit(f"#!/bin/sh\n{command}", "-N2").wait_for("finished at"))
+
+    reference = tools.cached("undisturbed", (tools.CHECKOUT / "examples/train.py").read_text(), undisturbed)
+    assert re.search("finished at .*", (reference / "log").read_text())[0] in job.log
+
+
+def test_the_client_is_brought_along_under_every_option(cluster, runtime):
+    count = shlex.quote(str(cluster.shared / "workloads/count.py"))
+    jobs = {
+        options: cluster.start(in_container(cluster, runtime, f"python3 {count}", "bare", options, mount_shared=False))
+        for options in OPTIONS[runtime]
+    }
+    plain = in_container(cluster, runtime, f"python3 {count}", mount_shared=False)
+    jobs["export"] = cluster.submit(
+        f"#!/bin/bash\n#SBATCH --export=NONE\nexec {cluster.venv}/bin/bridge-agent run -- {plain}"
+    )
+    odd = cluster.folder() / "a b,c $HOME 'd'"
+    jobs["odd folder"] = cluster.start(plain, env={"REQUEUE_BRIDGE_STATE_DIR": odd})
+    for job in jobs.values():
+        warned(job, "--batch")
+    for name, job in jobs.items():
+        assert job.ending() == ("COMPLETED", 0, 1), (name, job.log)
+        assert continued_from_its_save(job), (name, job.log)
+    assert nothing_is_left(cluster)
+
+
+def test_status_from_inside_on_both_nodes(cluster, runtime):
+    command = "bash -c 'bridge-requeue status --json > $SLURMD_NODENAME.json; echo status $?'"
+    job = cluster.start(in_container(cluster, runtime, command, "bare"), "-N2")
+    assert job.ending() == ("COMPLETED", 0, 0), job.log
+    first, second = (json.loads((job.dir / f"{node}.json").read_text()) for node in cluster.nodes)
+    assert (first["agent"], first["container"], first["callback"]) == ("ok", True, "adds itself")
+    assert first["grpc"].startswith("/.requeue-bridge/lent/")
+    assert "call from the job's first node" in second["agent"]
+    assert sorted(re.findall(r"status (\d+)", job.log)) == ["0", "69"]
+
+
+def test_the_images_own_packages_and_the_users_paths_come_first(cluster, runtime):
+    probe = "import os, sys, mine; from bridge_client import wire; print('found', wire.grpc.__file__)"
+    job_dir = cluster.folder()
+    (job_dir / "lib").mkdir()
+    (job_dir / "lib/mine.py").touch()
+    own = in_container(cluster, runtime, f"python3 -c {shlex.quote(probe)}")
+    hidden = "from bridge_client import wire; import importlib.util as u; print('click', u.find_spec('click'))"
+    lent = in_container(cluster, runtime, f"python3 -c {shlex.quote(hidden)}", "bare")
+    job = cluster.start(f"set -e\n{own}\n{lent}", env={"PYTHONPATH": job_dir / "lib"}, cwd=job_dir)
+    assert job.ending() == ("COMPLETED", 0, 0), job.log
+    assert f"found {images.DIST_PACKAGES}/grpc/" in job.log
+    assert "click None" in job.log
+
+
+def test_another_python_with_no_grpc_gets_the_command_that_fixes_it(cluster, runtime):
+    flag = "--container-mounts=" if runtime == "pyxis" else "--bind="
+    command = f"{tools.PYTHON_39}/bin/python {cluster.shared}/workloads/count.py --attempts 1"
+    body = in_container(cluster, runtime, command, "bare", f"{flag}{tools.PYTHON_39}:{tools.PYTHON_39}")
+    failed = cluster.start(body)
+    assert failed.ending()[0] == "FAILED"
+    [remedy] = re.findall(r"submit again: (bridge-agent lend 3\.9)$", failed.log, re.MULTILINE)
+    # The cluster has no network, so the command runs outside it.
+    home = {"XDG_DATA_HOME": str(cluster.home() / ".local/share")}
+    tools.call(tools.VENV / "bin/bridge-agent", *remedy.split()[1:], env={**os.environ, **home})
+    job = cluster.start(body)
+    assert job.ending() == ("COMPLETED", 0, 0), job.log
+
+
+def test_a_folder_that_dies_with_the_container_is_an_error_at_the_start(cluster, runtime):
+    code = "from bridge_client import Bridge; Bridge(dirpath='/dev/shm/mine').__enter__()"
+    job = cluster.start(in_container(cluster, runtime, f"python3 -c {shlex.quote(code)}"))
+    assert job.ending()[0] == "FAILED"
+    assert "dies with the container" in job.log
+    assert "--container-mounts=/dev/shm/mine:/dev/shm/mine" in job.log
+
+
+def test_the_stand_in_scontrol(cluster, runtime):
+    inside = """
+        [ $REQUEUE_BRIDGE_ATTEMPT = 1 ] || exit 0
+        echo hosts $(scontrol show hostnames "gpu[01-02],x") $(scontrol show hostnames)
+        scontrol requeue 99999; echo other job $?
+        scontrol show config; echo other command $?
+        scontrol requeue $SLURM_JOB_ID && scontrol requeue ${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID && echo accepted
+        exec sleep 3600
+    """
+    body = in_container(cluster, runtime, f"bash -c {shlex.quote(inside)}", "bare")
+    job = cluster.start(body, "--array=4", "-w", "node1", "--output=log", agent="--exit-grace 5s")
+    assert (job.ending(), job.outcomes()) == (("COMPLETED", 0, 1), ["requeued", "finished"]), job.log
+    for line in ("hosts gpu01 gpu02 x node1", "other job 1", "other command 1", "accepted"):
+        assert f"\n{line}\n" in job.log
+
+
+def test_submitit_comes_back_through_the_stand_in(cluster, runtime):
+    folder = cluster.folder()
+    submit = (tools.VENV / "bin/python", cluster.shared / "workloads/submitit_job.py")
+    job = cluster.job(cluster.run(*submit, cluster.container(runtime, "plain"), cwd=folder).stdout.strip(), folder)
+    log = folder / f"logs/{job.id}_0_log.out"
+    until(lambda: log.exists() and "counting" in log.read_text(), 120, lambda: job.log)
+    job.signal("USR2")
+    assert job.ending() == ("COMPLETED", 0, 1), job.log
+    [saved] = re.findall(r"saving step (\d+)", log.read_text())
+    assert f"counting from {saved}\n" in log.read_text()
+
+
+def test_stock_lightning_comes_back_through_the_stand_in(cluster, runtime):
+    body = in_container(cluster, runtime, 'python3 "$WORKLOADS/stock.py"')
+    job = cluster.start(body, agent="--exit-grace 2s", env={"REQUEUE_BRIDGE_CALLBACK": "off"})
+    job.wait_for("step 5 ")
+    job.signal()
+    assert job.ending() == ("COMPLETED", 0, 1), job.log
+    assert int(re.search(r"resumed from (\d+)", job.log)[1]) >= 5
+    assert not job.ledger("checkpoint")
+
+
+def test_the_users_enroot_files_keep_working(cluster):
+    config = cluster.home() / ".config/enroot"
+    for name, text in {
+        "hooks.d/10-mine.sh": '#!/bin/sh\necho HOOKED=$(cat "$ENROOT_CONFIG_PATH/.credentials") >> "$ENROOT_ENVIRON"',
+        "environ.d/mine.env": "SET=yes",
+        "mounts.d/mine.fstab": "/etc/slurm /mine none x-create=dir,bind,ro",
+        ".credentials": "secret",
+    }.items():
+        (config / name).parent.mkdir(parents=True, exist_ok=True)
+        (config / name).write_text(f"{text}\n")
+        (config / name).chmod(0o755)
+    job = cluster.start(
+        in_container(cluster, "pyxis", "sh -c 'echo $HOOKED $SET /mine/slurm.*; bridge-requeue status'")
+    )
+    assert job.ending() == ("COMPLETED", 0, 0), job.log
+    assert "secret yes /mine/slurm.conf" in job.log
+
+
+def test_a_saved_image_holds_nothing_of_ours(cluster):
+    job = cluster.start(
+        in_container(cluster, "pyxis", "bridge-requeue status", options="--container-save=./saved.sqsh")
+    )
+    assert job.ending() == ("COMPLETED", 0, 0), job.log
+    names = tools.call("unsquashfs", "-l", job.dir / "saved.sqsh")
+    assert "/usr/bin/python3" in names
+    assert not re.findall(r".*(?:requeue.bridge|bridge-requeue|scontrol).*", names)
+    assert "REQUEUE" not in tools.call("unsquashfs", "-cat", job.dir / "saved.sqsh", "etc/environment")
+
+
+def test_the_hook_installed_by_a_site(cluster):
+    probe = in_container(cluster, "pyxis", "sh -c 'bridge-requeue status; echo status $?'")
+    hook = cluster.enroot_sysconf / "hooks.d/90-requeue-bridge.sh"
+    hook.write_text(cluster.run("bridge-agent", "hook").stdout)
+    hook.chmod(0o755)
+    jobs = [
+        cluster.submit(f"#!/bin/sh\n{probe}"),
+        cluster.start(probe),
+        cluster.start(f"ENROOT_CONFIG_PATH=/none {probe}"),
+    ]
+    assert [re.search(r"status (\d+)", job.wait_for("\nstatus "))[1] for job in jobs] == ["127", "0", "0"]
+
+
+def test_a_whole_script_in_the_container_is_explained(cluster):
+    options = shlex.split(cluster.container("pyxis", "client").replace('"$PWD"', "/"))
+    job = cluster.start("true", *options)
+    assert job.ending() == ("FAILED", 125, 0), job.log
+    assert "move the --container-* options to the srun line" in job.log
