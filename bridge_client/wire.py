@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import threading
 from typing import Any
 from urllib.parse import quote
 
-from bridge_client import environment, lent
+from bridge_client import environment, forks, lent
 from bridge_client.errors import BridgeError, Unreachable
 
 with lent.fallback():
@@ -20,10 +19,6 @@ __all__ = ["get_status", "pb", "record_checkpoint", "request_requeue", "rpc"]
 
 DEADLINE_SECONDS = 3.0
 MAX_REQUEST_BYTES = 32 * 1024
-
-# gRPC does not survive a fork in mid-call. Each call has a channel of its own, and a fork waits for it to close.
-_calling = threading.Lock()
-os.register_at_fork(before=_calling.acquire, after_in_parent=_calling.release, after_in_child=_calling.release)
 
 
 def get_status(**fields: Any) -> pb.Status:
@@ -54,7 +49,7 @@ def _call(method: str, request: Any) -> Any:
     request.caller.job_id = environment.job_id()
     if request.ByteSize() > MAX_REQUEST_BYTES:
         raise BridgeError(f"the request has more than {MAX_REQUEST_BYTES} bytes; shorten the path or the note")
-    with _calling:
+    with forks.kept_out():
         outcome = _send(path, method, request)
     if not isinstance(outcome, tuple):
         return outcome

@@ -37,8 +37,7 @@ def equip(environ: Mapping[str, str], ours: Mapping[str, str], state_dir: Path |
         ours.update({_KIT: str(folder), environment.LENT: str(folder / "lent")})
         hooks["ENROOT_CONFIG_PATH"] = str(folder / "enroot")
         hooks["PYTHONPATH"] = os.pathsep.join(filter(None, [environ.get("PYTHONPATH"), str(folder / "python")]))
-        mounts = _apptainer_mounts(folder, ours)
-        hooks["APPTAINER_MOUNT"] = "\n".join(filter(None, [environ.get("APPTAINER_MOUNT"), mounts]))
+        hooks["APPTAINER_MOUNT"] = _apptainer_mounts(environ.get("APPTAINER_MOUNT", ""), folder, ours)
     ours.update({name: environ[name] for name in _USERS_OWN if name in environ})
     # These pass `--containall`. Apptainer expands `$` in their values.
     ours.update({f"APPTAINERENV_{name}": value.replace("$", r"\$") for name, value in ours.items()})
@@ -52,7 +51,7 @@ def equip(environ: Mapping[str, str], ours: Mapping[str, str], state_dir: Path |
     return {**environ, **ours, **hooks, _BEFORE: json.dumps(before)}
 
 
-def _apptainer_mounts(folder: Path, ours: Mapping[str, str]) -> str:
+def _apptainer_mounts(users: str, folder: Path, ours: Mapping[str, str]) -> str:
     """Apptainer has no hooks, and fails where a source is missing: so the socket's parent, which every node has."""
     root, run_folder = environment.MOUNT, ours[environment.RUN_FOLDER]
     read_only = {
@@ -61,9 +60,10 @@ def _apptainer_mounts(folder: Path, ours: Mapping[str, str]) -> str:
         **{link.resolve(): f"{root}/{link.relative_to(folder)}" for link in folder.glob("lent/*/*")},
     }
     writable = {Path(ours[environment.SOCKET]).parent.parent: f"{root}/shm", Path(run_folder): run_folder}
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        ["type=bind", f"source={source}", f"destination={target}", *(["ro"] if source in read_only else [])]
-        for source, target in {**read_only, **writable}.items()
-    )
+    rows = list(filter(None, csv.reader(io.StringIO(users))))
+    rows += ([f"source={source}", f"destination={target}", "ro"] for source, target in read_only.items())
+    rows += ([f"source={source}", f"destination={target}"] for source, target in writable.items())
+    # Apptainer wants every row equally long, and a field may be repeated.
+    text, width = io.StringIO(), max(map(len, rows)) + 1
+    csv.writer(text, lineterminator="\n").writerows(row + ["type=bind"] * (width - len(row)) for row in rows)
     return text.getvalue().rstrip("\n")

@@ -106,34 +106,32 @@ def test_a_silent_agent_costs_one_warning_and_no_checkpoint(agent, capfd, fate):
         assert resumed_step(dirpath="saves") == 2
 
 
-def test_a_fork_finds_no_thread_and_no_socket_of_grpc(agent):
+@pytest.mark.parametrize("fork_support", ["0", "1"])
+def test_a_fork_finds_no_thread_of_grpc(agent, fork_support):
     code = """if True:
-        import os, threading, time
+        import os, threading
+
+        threads = []
+        # Registered first, so it runs last.
+        os.register_at_fork(before=lambda: threads.append(len(os.listdir("/proc/self/task"))))
         from bridge_client import wire
 
-        def sockets():
-            return [fd for fd in os.listdir("/proc/self/fd") if "socket" in os.path.realpath(f"/proc/self/fd/{fd}")]
-
         def call():
-            while forks < 100:
+            while not over.wait(0.001):
                 wire.get_status()
-                time.sleep(0.001)
 
-        forks, seen = 0, set()
-        thread = threading.Thread(target=call)
-        thread.start()
-        while forks < 100:
-            forks += 1
+        over = threading.Event()
+        threading.Thread(target=call).start()
+        for _ in range(100):
             if not (pid := os.fork()):
-                found = sockets()
-                wire.get_status()
-                os._exit(len(found))
-            seen.add(os.waitpid(pid, 0)[1])
-        thread.join()
-        print(seen, len(os.listdir("/proc/self/task")))
+                os._exit(wire.get_status().attempt)
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
+        over.set()
+        print(set(threads))
     """
-    done = run(sys.executable, "-c", code, env={**agent.environ, "GRPC_ENABLE_FORK_SUPPORT": "1"}, timeout=300)
-    assert (done.stdout, done.stderr) == ("{0} 1\n", "")
+    env = {**agent.environ, "GRPC_ENABLE_FORK_SUPPORT": fork_support}
+    done = run(sys.executable, "-c", code, env=env, timeout=300)
+    assert (done.stdout, done.stderr) == ("{2}\n", "")
 
 
 def test_a_job_that_inherited_the_variables_has_no_agent(agent):

@@ -79,6 +79,7 @@ def test_users_text_stays_text(agent):
     name = "a \"b\" 'c' $(touch made)\nbridge-agent: forged \x1b[2J"
     Path(name).touch()
     agent.warn()
+    agent.call("due")
     done = agent.call("--checkpoint", name, "--note", name, "--stage", name)
     agent.next_attempt()
     [record] = agent.records("checkpoint")

@@ -46,7 +46,9 @@ def test_the_two_node_example_ends_with_the_weights_of_an_undisturbed_run(cluste
 
     def undisturbed(folder):
         command = f'srun {tools.VENV}/bin/python "$EXAMPLES/train.py" --steps=100 --step-seconds=0'
-        (folder / "log").write_text(cluster.submit(f"#!/bin/sh\n{command}", "-N2").wait_for("finished at"))
+        (folder / "log").write_text(
+            cluster.submit(f"#!/bin/sh\n{command}", "-N2", "--ntasks-per-node=1").wait_for("finished at")
+        )
 
     reference = tools.cached("undisturbed", (tools.CHECKOUT / "examples/train.py").read_text(), undisturbed)
     assert re.search("finished at .*", (reference / "log").read_text())[0] in job.log
@@ -62,6 +64,9 @@ def test_the_client_is_brought_along_under_every_option(cluster, runtime):
     jobs["export"] = cluster.submit(
         f"#!/bin/bash\n#SBATCH --export=NONE\nexec {cluster.venv}/bin/bridge-agent run -- {plain}"
     )
+    if runtime == "apptainer":
+        mine = {"APPTAINER_MOUNT": "type=bind,src=/etc/slurm,dst=/mine"}
+        jobs["own mount"] = cluster.start(f"set -e\n{in_container(cluster, runtime, 'ls /mine')}\n{plain}", env=mine)
     odd = cluster.folder() / "a b,c $HOME 'd'"
     jobs["odd folder"] = cluster.start(plain, env={"REQUEUE_BRIDGE_STATE_DIR": odd})
     for job in jobs.values():

@@ -36,9 +36,9 @@ def test_follow_ups_of_an_array_task_keep_its_index_and_its_log(any_cluster):
     job = any_cluster.start(f"srun {COUNT} --attempts 3", *options, agent="--via follow-up")
     until(lambda: job.ledger("training"), 120, "the task")
     for count in (1, 2):
-        job.wait_for("counting", count)
+        until(lambda count=count: job.log.count("counting") == count, 120, lambda: job.log)
         any_cluster.run("scancel", "--signal=USR1", "--state=RUNNING", "--user=alice")
-    job.wait_for("counted to")
+    until(lambda: "counted to" in job.log, 120, lambda: job.log)
     assert [record["job"].partition("_")[2] for record in job.ledger("start")] == ["7"] * 3
     assert len({record["run"] for record in job.ledger("start")}) == 1
 

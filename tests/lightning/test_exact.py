@@ -1,38 +1,11 @@
 """A run that is stopped anywhere ends bit for bit as one that never was."""
 
-import os
-from unittest import mock
-
 import pytest
 
-from bridge_client import Interrupted
+from tests.lightning.fits import Killed, kill, stopped, undisturbed
 from tests.workloads.models import CONFIGURATIONS, At, Fit
 
 BEST_TWO = {"monitor": "val", "save_top_k": 2, "save_last": True}
-
-
-class Killed(BaseException):
-    pass
-
-
-def kill():
-    raise Killed
-
-
-def undisturbed(name, folder, **options):
-    """With no agent, so this is stock Lightning."""
-    counter = At(0)
-    with mock.patch.dict(os.environ, REQUEUE_BRIDGE_SOCKET=""):
-        fit = Fit(name, folder / "undisturbed", 0, counter, **options).run()
-    return fit.outcome(), fit.model.seen, counter.count
-
-
-def stopped(fit):
-    try:
-        fit.run()
-    except Interrupted:
-        return True
-    return False
 
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)

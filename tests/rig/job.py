@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import itertools
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -74,14 +75,27 @@ class Job:
     def wait_for(self, text: str, count: int = 1, timeout: float = 180) -> str:
         """Return the log once it holds `text` at least `count` times."""
         what = f"{text!r} to appear {count} time(s)"
-        return until(lambda: (log := self.log).count(text) >= count and log, timeout, lambda: self._report(what))
+        polls = itertools.count(1)
+
+        def appeared() -> str | None:
+            # Seldom, since it asks the controller.
+            ended = next(polls) % 20 == 0 and self.cluster.controller_is_up and self._has_ended()
+            if (log := self.log).count(text) >= count:
+                return log
+            assert not ended, self._report(what)
+            return None
+
+        return until(appeared, timeout, lambda: self._report(what))
+
+    def _has_ended(self) -> bool:
+        return all(record["JobState"] in FINAL for record in self.records())
 
     def wait_end(self, timeout: float = 300) -> dict[str, str]:
         """Return the record once the job, with all its tasks, has ended for good."""
-        until(lambda: all(r["JobState"] in FINAL for r in self.records()), timeout, lambda: self._report("the end"))
+        until(self._has_ended, timeout, lambda: self._report("the end"))
         return self.record()
 
     def _report(self, what: str) -> str:
         record = self.record() if self.cluster.controller_is_up else {}
         state = " ".join(f"{key}={record.get(key)}" for key in ("JobState", "Reason", "Restarts", "ExitCode"))
-        return f"{what}\n--- job {self.id}: {state}\n{self.log[-8000:]}\n{self.cluster.daemon_logs()}"
+        return f"{what}\n--- job {self.id}: {state}\n{self.log[-8000:]}\n{self.cluster.daemon_logs(8)}"

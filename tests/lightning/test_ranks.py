@@ -1,0 +1,58 @@
+"""Two ranks, stopped in one pair of processes and resumed in a fresh one."""
+
+import json
+import pickle
+from pathlib import Path
+
+from tests.lightning.fits import PLAIN
+from tests.rig import tools
+from tests.rig.agent import OFFLINE, TORCHRUN, run
+from tests.workloads.models import Fit
+
+SCRIPT = tools.CHECKOUT / "tests/workloads/two_ranks.py"
+# Each rank has half of the batches, and these are the starts of a training or validation batch in all.
+BATCHES = {PLAIN: 8, "accumulation": 12, "stateful": 8}
+
+
+def run_pair(cases):
+    """For each case, both ranks' results."""
+    Path("plan").write_text(json.dumps(cases))
+    done = run(*OFFLINE, *TORCHRUN, SCRIPT, "plan")
+    assert done.returncode == 0, done.stderr[-6000:]
+    return list(zip(*(pickle.loads(Path(f"plan.{rank}").read_bytes()) for rank in (0, 1))))
+
+
+def test_two_ranks(start_agent, tmp_path, capsys):
+    agents = []
+
+    def case(name=PLAIN, **more):
+        agents.append(agent := start_agent(folder=tmp_path / str(len(agents))))
+        return {"name": name, "folder": str(agent.folder), "seed": 0, "environ": agent.environ, **more}
+
+    # One rank is signalled, in turn; in every third case, rank 1 alone can see the socket.
+    stops = [
+        case(name, stop=n, signalled=n % 2, blind=[0] * (n % 3 == 0))
+        for name, batches in BATCHES.items()
+        for n in range(1, batches - 2)
+    ]
+    stops.append(case(stop=2, sharded=True))
+    shrinks, unseen = case(stop=2), case(blind=[0, 1])
+    alone = [{"name": name, "folder": name, "seed": 0, "environ": {"REQUEUE_BRIDGE_SOCKET": ""}} for name in BATCHES]
+    results = run_pair([*stops, shrinks, unseen, *alone])
+    expected = dict(zip(BATCHES, results[-len(alone) :]))
+    assert {name: ranks[0]["batches"] for name, ranks in expected.items()} == BATCHES
+    assert all("no rank can see the agent's socket" in rank["outcome"] for rank in results[len(stops) + 1])
+
+    for agent in agents[: len(stops) + 1]:
+        agent.exit(75)
+    resumed = run_pair([{**one, "stop": 0, "seed": 99, "environ": agent.environ} for one, agent in zip(stops, agents)])
+    for one, agent, before, after in zip(stops, agents, results, resumed):
+        step = agent.records("request")[0]["step"]
+        assert [rank["outcome"] for rank in before] == [f"stopped at {step}"] * 2, one
+        for first, second, whole in zip(before, after, expected[one["name"]]):
+            assert first["seen"] + second["seen"] == whole["seen"], one
+            assert second["outcome"] == whole["outcome"], one
+
+    agent = agents[len(stops)].join()
+    assert Fit(PLAIN, agent.folder, 5).run().trainer.current_epoch == 2
+    assert "the number of ranks has changed" in capsys.readouterr().err

@@ -1,0 +1,47 @@
+"""One rank of several fits in a row, each under an agent of its own. The plan comes as JSON."""
+
+import json
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as shards
+from models import At, Fit, pl
+
+from bridge_client import BridgeError, Interrupted
+
+
+class Sharded(pl.strategies.DDPStrategy):
+    """Every rank writes into one folder, as FSDP and DeepSpeed do."""
+
+    def save_checkpoint(self, checkpoint, filepath, storage_options=None):
+        shards.save({"weights": checkpoint["state_dict"]}, checkpoint_id=filepath)
+        torch.save(checkpoint, f"{filepath}/rank-{self.global_rank}.pt")
+
+    def load_checkpoint(self, path, weights_only=None):
+        checkpoint = torch.load(f"{path}/rank-{self.global_rank}.pt", weights_only=False)
+        shards.load({"weights": checkpoint["state_dict"]}, checkpoint_id=path)
+        return checkpoint
+
+
+torch.set_num_threads(1)
+rank, results = int(os.environ["RANK"]), []
+for case in json.loads(Path(sys.argv[1]).read_text()):
+    os.environ.update(case["environ"])
+    if rank in case.get("blind", []):
+        os.environ["REQUEUE_BRIDGE_SOCKET"] = "elsewhere/agent.sock"
+    strategy = Sharded() if case.get("sharded") else "ddp"
+    at = At(case.get("stop", 0), rank=case.get("signalled", 0))
+    fit = Fit(
+        case["name"], case["folder"], case["seed"] + rank, at, devices=2, strategy=strategy, num_sanity_val_steps=0
+    )
+    try:
+        outcome = fit.run().outcome()
+    except Interrupted:
+        outcome = f"stopped at {fit.trainer.global_step}"
+    except BridgeError as error:
+        outcome = str(error)
+    results.append({"outcome": outcome, "seen": fit.model.seen, "batches": at.count})
+Path(f"{sys.argv[1]}.{rank}").write_bytes(pickle.dumps(results))
