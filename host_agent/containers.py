@@ -36,7 +36,8 @@ def equip(environ: Mapping[str, str], ours: Mapping[str, str], state_dir: Path |
         folder = kit.build(state_dir, environ)
         ours.update({_KIT: str(folder), environment.LENT: str(folder / "lent")})
         hooks["ENROOT_CONFIG_PATH"] = str(folder / "enroot")
-        hooks["PYTHONPATH"] = os.pathsep.join(filter(None, [environ.get("PYTHONPATH"), str(folder / "python")]))
+        paths = [environ.get("PYTHONPATH"), str(folder / "python"), f"{environment.MOUNT}/kit/python"]
+        hooks["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         hooks["APPTAINER_MOUNT"] = _apptainer_mounts(environ.get("APPTAINER_MOUNT", ""), folder, ours)
     ours.update({name: environ[name] for name in _USERS_OWN if name in environ})
     # These pass `--containall`. Apptainer expands `$` in their values.

@@ -1,5 +1,16 @@
 #!/bin/sh
 # Apptainer reads this inside the container, after the image's own environment. Last in each path, so that
 # the image's own commands and packages win.
-export PYTHONPATH="${PYTHONPATH:+${PYTHONPATH}:}/.requeue-bridge/kit/python"
-export PATH="${PATH}:/.requeue-bridge/kit/bin"
+if [ ! -f /.singularity.d/env/99-base.sh ]; then
+    # In a bare folder Apptainer would have done this itself, had it not found this script.
+    # shellcheck source=/dev/null
+    . /.inject-apptainer-env.sh
+fi
+export PATH="${PATH:-$(fixpath)}:/.requeue-bridge/kit/bin"
+# Apptainer has put the job's variables aside, and brings back only those that stay unset. The job's own
+# PYTHONPATH names the kit already.
+case ${PYTHONPATH:+set}${__exported_env__-} in
+    set*) export PYTHONPATH="${PYTHONPATH}:/.requeue-bridge/kit/python" ;;
+    *PYTHONPATH=*/.requeue-bridge/kit/python*) ;;
+    *) export PYTHONPATH=/.requeue-bridge/kit/python ;;
+esac

@@ -51,16 +51,19 @@ def nothing(*arguments: Any, **keywords: Any) -> None:
 
 
 class _Wrapper(functools.partial[Any]):
+    place: tuple[Any, str]
+
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned worker may be sent the whole trainer, through a data module's method. It gets the plain one.
-        return functools.partial, (self.args[0],)
+        return getattr, self.place
 
 
 @contextlib.contextmanager
 def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """On this one object, have a method call `wrapper(method, ...)` instead."""
     earlier = vars(owner).get(name)
-    vars(owner)[name] = _Wrapper(wrapper, getattr(owner, name))
+    vars(owner)[name] = method = _Wrapper(wrapper, getattr(owner, name))
+    method.place = owner, name
     try:
         yield
     finally:
@@ -106,6 +109,11 @@ class Internals:
     def only_tuning(self) -> bool:
         """`Tuner` calls fit() for a few throw-away steps."""
         return any(getattr(callback, "_early_exit", False) for callback in self._trainer.callbacks)
+
+    def requeue_signal(self) -> int | None:
+        """Of `SLURMEnvironment`. A strategy for one device does not show its environment."""
+        connector = getattr(self._trainer, "_accelerator_connector", None)
+        return getattr(getattr(connector, "cluster_environment", None), "requeue_signal", None)
 
     def is_stray(self, path: object) -> bool:
         """Under Slurm, Lightning takes any hpc_ckpt_N in its root folder, whichever job wrote it."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from bridge_client.lightning import randomness
 from bridge_client.lightning.randomness import Snapshot
@@ -18,6 +17,13 @@ Position = dict[str, Any]
 
 def is_stateful(loader: object) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def _keeps_its_place(loader: Any) -> bool:
+    """The sampler that Lightning adds for DDP hides the state of the one inside, and the loader would reshuffle."""
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+    hidden = isinstance(sampler, DistributedSampler) and not (is_stateful(sampler) or is_stateful(loader.dataset))
+    return is_stateful(loader) and not hidden
 
 
 def has_persistent_workers(loader: object) -> bool:
@@ -33,7 +39,7 @@ class Tracked:
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
-        self.stateful = is_stateful(loader)
+        self.stateful = _keeps_its_place(loader)
         # Generators that the loader drew from while it skipped ahead.
         self.drew_from: set[str] = set()
         self.skipped_by_index = False
@@ -84,22 +90,21 @@ class Tracked:
             return
         by_index = (
             isinstance(loader, DataLoader)
-            and type(loader).__iter__ is DataLoader.__iter__
+            and type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
             and not isinstance(loader.dataset, IterableDataset)
             and not (replay and loader.num_workers)
         )
-        with _Skipping.within(loader, self) if by_index else contextlib.nullcontext() as skipping:
-            if has_persistent_workers(loader) and (epoch_over or self._born is not self._made):
-                randomness.put(self._born or {}, loader)
-                iter(loader)
-            if epoch_over:
-                if skipping:
-                    skipping.count = 0
-                return
-            randomness.put(self._made or {}, loader)
-            if skipping:
-                skipping.count, self.skipped_by_index = self._count, True
-            self._iterator = iter(loader)
+        skipping = _Skipping(loader, self) if by_index else None
+        start = skipping.start if skipping else loader.__iter__
+        if has_persistent_workers(loader) and (epoch_over or self._born is not self._made):
+            randomness.put(self._born or {}, loader)
+            start()
+        if skipping:
+            skipping.count, self.skipped_by_index = (0, False) if epoch_over else (self._count, True)
+        if epoch_over:
+            return
+        randomness.put(self._made or {}, loader)
+        self._iterator = start()
         randomness.put(self._first or {}, loader)
         if skipping:
             skipping.skip()
@@ -117,23 +122,25 @@ class Tracked:
 class _Skipping:
     """A loader's index sampler that leaves out its first `count` entries, once. With no count, it is empty."""
 
-    def __init__(self, sampler: Any, owner: Tracked) -> None:
+    def __init__(self, loader: Any, owner: Tracked) -> None:
         self.count: int | None = None
-        self._sampler = sampler
+        self._field = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self._sampler = vars(loader)[self._field]
         self._owner = owner
         self._latest: Iterator[Any] = iter(())
 
-    @classmethod
-    @contextlib.contextmanager
-    def within(cls, loader: Any, owner: Tracked) -> Iterator[_Skipping]:
-        # DataLoader forbids assignment to these. Its iterator keeps what it finds.
-        field = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        sampler = vars(loader)[field]
-        vars(loader)[field] = skipping = cls(sampler, owner)
+    def start(self) -> Iterator[Any]:
+        """An iterator of the loader that draws its indices from here."""
+        # DataLoader forbids assignment to this field. Its iterator keeps what it finds.
+        fields = vars(self._owner.loader)
+        fields[self._field] = self
         try:
-            yield skipping
+            return iter(self._owner.loader)
         finally:
-            vars(loader)[field] = sampler
+            fields[self._field] = self._sampler
+
+    def __bool__(self) -> bool:
+        return True
 
     def __len__(self) -> int:
         return len(self._sampler)

@@ -21,7 +21,7 @@ class Session(DistributedBridge):
         self._trainer = trainer
         self._internals = Internals(trainer)
         self._batches_left = 0.0
-        if signal := getattr(getattr(trainer.strategy, "cluster_environment", None), "requeue_signal", None):
+        if signal := self._internals.requeue_signal():
             self._signals.append(parse_signal(signal))
         self._listen()
 

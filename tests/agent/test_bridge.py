@@ -130,7 +130,7 @@ def test_a_fork_finds_no_thread_of_grpc(agent, fork_support):
         print(set(threads))
     """
     env = {**agent.environ, "GRPC_ENABLE_FORK_SUPPORT": fork_support}
-    done = run(sys.executable, "-c", code, env=env, timeout=300)
+    done = run(sys.executable, "-c", code, env=env, timeout=120)
     assert (done.stdout, done.stderr) == ("{2}\n", "")
 
 

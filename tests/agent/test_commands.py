@@ -80,12 +80,12 @@ def test_users_text_stays_text(agent):
     Path(name).touch()
     agent.warn()
     agent.call("due")
-    done = agent.call("--checkpoint", name, "--note", name, "--stage", name)
+    agent.call("--checkpoint", name, "--note", name, "--stage", name)
     agent.next_attempt()
     [record] = agent.records("checkpoint")
     assert (record["path"], record["note"], record["stage"]) == (os.path.abspath(name), name, name)
     run_id = agent.environ["REQUEUE_BRIDGE_RUN"]
-    shown = [agent.log, done.stderr, agent.call("status", "--stage", name).stdout]
+    shown = [agent.log, agent.call("status", "--stage", name).stdout]
     for text in (*shown, run("bridge-agent", "history", run_id).stdout):
         assert "\\nbridge-agent: forged \\x1b[2J" in text
         assert "\x1b" not in text

@@ -85,7 +85,7 @@ def test_status_from_inside_on_both_nodes(cluster, runtime):
     assert (first["agent"], first["container"], first["callback"]) == ("ok", True, "adds itself")
     assert first["grpc"].startswith("/.requeue-bridge/lent/")
     assert "call from the job's first node" in second["agent"]
-    assert sorted(re.findall(r"status (\d+)", job.log)) == ["0", "69"]
+    assert sorted(re.findall(r"^status (\d+)", job.log, re.MULTILINE)) == ["0", "69"]
 
 
 def test_the_images_own_packages_and_the_users_paths_come_first(cluster, runtime):
@@ -100,6 +100,18 @@ def test_the_images_own_packages_and_the_users_paths_come_first(cluster, runtime
     assert job.ending() == ("COMPLETED", 0, 0), job.log
     assert f"found {images.DIST_PACKAGES}/grpc/" in job.log
     assert "click None" in job.log
+
+
+def test_an_apptainer_image_with_its_own_environment(cluster):
+    """The test image is a bare folder. One that Apptainer has built has these scripts."""
+    folder = cluster.folder()
+    (folder / "90-environment.sh").write_text("export PYTHONPATH=/code PATH=/tools:$PATH")
+    (folder / "99-base.sh").touch()
+    binds = ",".join(f"{path}:/.singularity.d/env/{path.name}" for path in folder.iterdir())
+    probe = "sh -c 'echo paths $PYTHONPATH $PATH; bridge-requeue status'"
+    job = cluster.start(in_container(cluster, "apptainer", probe, options=f"--bind={binds} --containall"))
+    assert job.ending() == ("COMPLETED", 0, 0), job.log
+    assert "paths /code:/.requeue-bridge/kit/python /tools:" in job.log
 
 
 def test_another_python_with_no_grpc_gets_the_command_that_fixes_it(cluster, runtime):
@@ -187,12 +199,14 @@ def test_a_saved_image_holds_nothing_of_ours(cluster):
     assert job.ending() == ("COMPLETED", 0, 0), job.log
     names = tools.call("unsquashfs", "-l", job.dir / "saved.sqsh")
     assert "/usr/bin/python3" in names
-    assert not re.findall(r".*(?:requeue.bridge|bridge-requeue|scontrol).*", names)
+    # As with any mount, the empty folders above the mount point stay.
+    above = [f"squashfs-root{job.dir}/.requeue-bridge{below}" for below in ("", "/checkpoints")]
+    assert re.findall(r".*(?:requeue.bridge|bridge-requeue|scontrol).*", names) == above
     assert "REQUEUE" not in tools.call("unsquashfs", "-cat", job.dir / "saved.sqsh", "etc/environment")
 
 
 def test_the_hook_installed_by_a_site(cluster):
-    probe = in_container(cluster, "pyxis", "sh -c 'bridge-requeue status; echo status $?'")
+    probe = in_container(cluster, "pyxis", "sh -c 'bridge-requeue status'")
     hook = cluster.enroot_sysconf / "hooks.d/90-requeue-bridge.sh"
     hook.write_text(cluster.run("bridge-agent", "hook").stdout)
     hook.chmod(0o755)
@@ -201,7 +215,7 @@ def test_the_hook_installed_by_a_site(cluster):
         cluster.start(probe),
         cluster.start(f"ENROOT_CONFIG_PATH=/none {probe}"),
     ]
-    assert [re.search(r"status (\d+)", job.wait_for("\nstatus "))[1] for job in jobs] == ["127", "0", "0"]
+    assert [job.ending()[1] for job in jobs] == [127, 0, 0]
 
 
 def test_a_whole_script_in_the_container_is_explained(cluster):

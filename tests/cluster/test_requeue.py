@@ -23,7 +23,10 @@ def test_only_the_warned_task_of_an_array_is_requeued(any_cluster):
 
 def test_a_heterogeneous_job_is_requeued_whole(any_cluster):
     job = any_cluster.start(f"#SBATCH -n1\n#SBATCH hetjob\n#SBATCH -n1\nsrun --het-group=0 {COUNT}")
-    warned(job, "--batch").wait_end()
+    warned(job, "--batch").wait_for("may start again")
+    # Only backfill starts such a job, and on an idle cluster backfill sleeps until some job changes.
+    until(lambda: any_cluster.submit("#!/bin/sh").wait_end() and "counted to" in job.log, 120, "the next attempt")
+    job.wait_end()
     assert [(part["JobState"], part["Restarts"]) for part in job.records()] == [("COMPLETED", "1")] * 2, job.log
     assert continued_from_its_save(job)
 

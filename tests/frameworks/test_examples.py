@@ -1,7 +1,6 @@
 """The examples of other frameworks and launchers, stopped once and run to their end."""
 
 import json
-import os
 import re
 import sys
 
@@ -47,6 +46,6 @@ def test_the_callback_adds_itself_behind_wrappers(tmp_path):
 def test_mlflow_and_wandb_continue_the_same_run(tmp_path):
     env = {**WITH_EXTRAS, "MLFLOW_ALLOW_FILE_STORE": "true", "HOME": str(tmp_path)}
     done = rehearse(tmp_path, sys.executable, tools.CHECKOUT / "tests/workloads/trackers.py", env=env, stop="never")
-    assert [sorted(steps) for steps in json.loads(done.stdout.splitlines()[-1])] == [list(range(10))]
+    assert [sorted(steps) for steps in json.loads(re.search(r"^\[\[.*", done.stdout, re.M)[0])] == [list(range(10))]
     [run_id] = {record["run"] for record in records(tmp_path, "start")}
     assert [path.name for path in tmp_path.glob("wandb/offline-run-*/*.wandb")] == [f"run-{run_id}.wandb"] * 2

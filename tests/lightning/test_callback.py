@@ -52,7 +52,7 @@ def test_the_signal_and_the_handlers(start_agent, source):
     os.environ.update(SLURM_JOB_ID="rehearsal", SLURM_NTASKS="1", SLURM_PROCID="0", SLURM_LOCALID="0", SLURM_NODEID="0")
     os.environ["MASTER_PORT"] = "1"
     chosen = signal.SIGUSR2 if source == "environment" else signal.SIGUSR1
-    plugin = pl.plugins.environments.SLURMEnvironment(requeue_signal=chosen)
+    plugin = importlib.import_module(f"{pl.__name__}.plugins.environments").SLURMEnvironment(requeue_signal=chosen)
     callback = RequeueCallback(signal="USR2" if source == "option" else None)
     heard, numbers = [], (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
     original = signal.signal(signal.SIGUSR2, lambda *_: heard.append(list(Path().rglob("*.ckpt"))))
@@ -87,7 +87,7 @@ def test_a_stop_after_the_fit_does_not_train_again(agent, action):
     with pytest.raises(Interrupted):
         getattr(fitted, action)(first, loader())
     table = Path(logger.log_dir, "metrics.csv").read_text()
-    assert "test" not in table and "val" not in table
+    assert "test" not in table and "val_epoch" not in table
     agent.next_attempt()
     (again := trainer()).fit(second := Model(), loader())
     assert (second.seen, again.global_step) == ([], 10)

@@ -75,6 +75,9 @@ def write_etc(etc: Path, homes: Path, conf: dict[str, object], cgroup_plugin: st
 
 def write_enroot_sysconf(folder: Path) -> None:
     shutil.copytree(ENROOT_SYSCONF, folder)
+    # The nodes run no system log, and enroot insists on its socket under --container-unshare=ipc.
+    devices = folder / "hooks.d/10-devices.sh"
+    devices.write_text("".join(line for line in devices.read_text().splitlines(True) if "/dev/log" not in line))
     with (folder / "enroot.conf").open("a") as conf:
         for kind in ("RUNTIME", "CACHE", "DATA"):
             conf.write(f"ENROOT_{kind}_PATH /run/enroot/{kind.lower()}-${{UID}}\n")

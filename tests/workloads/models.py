@@ -8,7 +8,15 @@ import signal
 import numpy
 import torch
 import torchmetrics
-from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler, get_worker_info
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    WeightedRandomSampler,
+    get_worker_info,
+)
 
 pl = importlib.import_module(os.environ.get("TEST_LIGHTNING_PACKAGE", "lightning.pytorch"))
 ROWS = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
@@ -202,6 +210,11 @@ CONFIGURATIONS = {
         "callbacks": [pl.callbacks.EarlyStopping("val", min_delta=9, patience=2)],
     },
     "own generator": lambda: {"train": loader(generator=own_generator()), "val": loader(4, generator=own_generator())},
+    "batch sampler": lambda: {
+        "train": DataLoader(
+            Rows(8), batch_sampler=BatchSampler(RandomSampler(range(8), generator=own_generator()), 2, False)
+        )
+    },
     "weighted sampler": lambda: {"train": loader(sampler=WeightedRandomSampler(range(1, 11), 10))},
     "workers": lambda: {"train": loader(8, num_workers=2)},
     "persistent workers": lambda: {

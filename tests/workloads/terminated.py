@@ -1,7 +1,6 @@
 """SIGTERM goes to the whole process group, workers included."""
 
-import os
-import signal
+import subprocess
 import sys
 
 import torch
@@ -19,7 +18,7 @@ class Data(pl.LightningDataModule):
 
 
 def terminate():
-    os.killpg(0, signal.SIGTERM)
+    subprocess.run(["bash", "-c", "kill -TERM 0"])
 
 
 if __name__ == "__main__":
