@@ -143,7 +143,8 @@ class Bridge:
             return False
         described = Checkpoint("", step) if checkpoint is None else self._describe(checkpoint, step, final=False)
         unheard = {"accepted": False, "message": self._unreachable}
-        reply = self._tell(lambda link: link.request(dataclasses.asdict(described))) or unheard
+        terminated = any(self._ranks.gather(self._listen().terminated))
+        reply = self._tell(lambda link: link.request(dataclasses.asdict(described), terminated)) or unheard
         kept = described.path or (self._known[0].path if self._known else "")
         outcome = "requeue accepted" if reply["accepted"] else f"no requeue: {reply['message']}"
         self._say(f"{outcome}; the checkpoint is {kept}" if kept else f"{outcome}; there is no checkpoint yet")

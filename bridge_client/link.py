@@ -11,8 +11,9 @@ from bridge_client.errors import BridgeError, Unreachable
 from bridge_client.text import say
 from bridge_client.wire import pb
 
-# How long a call that matters is tried again.
-_INSIST_SECONDS = 8.0
+# How long these two calls are tried again. Without an answer at the start, the job fails.
+_START_SECONDS = 60.0
+_REQUEST_SECONDS = 8.0
 
 
 class Link:
@@ -24,9 +25,8 @@ class Link:
 
     def start(self) -> dict[str, Any]:
         """Raises where the agent is silent: without its answer, nobody knows where to resume."""
-        status = self._insist(
-            wire.get_status, stage=self._stage, claim=self._claim, activity=pb.ACTIVITY_STARTING, list_checkpoints=True
-        )
+        fields = {"stage": self._stage, "claim": self._claim, "activity": pb.ACTIVITY_STARTING}
+        status = self._insist(_START_SECONDS, wire.get_status, list_checkpoints=True, **fields)
         checkpoints = [wire.as_dict(checkpoint) for checkpoint in status.checkpoints]
         return {"taken": status.stage_taken, "due": status.stop_due, "checkpoints": checkpoints}
 
@@ -59,16 +59,21 @@ class Link:
         if self._unrecorded is not None:
             self.record(self._unrecorded)
 
-    def request(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    def request(self, checkpoint: dict[str, Any], terminated: bool) -> dict[str, Any]:
+        """`terminated` says that a SIGTERM came, of which a silent agent may know nothing."""
         try:
-            reply = self._insist(wire.request_requeue, self._stage, checkpoint, self._claim)
+            reply = self._insist(_REQUEST_SECONDS, wire.request_requeue, self._stage, checkpoint, self._claim)
         except Unreachable as error:
+            if not terminated:
+                wire.leave_request(
+                    self._stage, checkpoint if checkpoint["path"] else self._unrecorded or checkpoint, self._claim
+                )
             return {"accepted": False, "written": False, "message": str(error)}
         self._unrecorded = None
         return {"accepted": reply.accepted, "written": reply.written, "message": reply.message}
 
-    def _insist(self, call: Any, *arguments: Any, **fields: Any) -> Any:
-        deadline = time.monotonic() + _INSIST_SECONDS - wire.DEADLINE_SECONDS
+    def _insist(self, seconds: float, call: Any, *arguments: Any, **fields: Any) -> Any:
+        deadline = time.monotonic() + seconds - wire.DEADLINE_SECONDS
         while time.monotonic() < deadline:
             with contextlib.suppress(Unreachable):
                 return call(*arguments, **fields)

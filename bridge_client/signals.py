@@ -36,6 +36,10 @@ class Listener:
         self._previous: dict[int, Any] = {}
         self._passing_on = False
 
+    @property
+    def terminated(self) -> bool:
+        return self.seen == signal.SIGTERM and self.seen not in self.warnings
+
     def install(self) -> None:
         """Safe to repeat, which takes back a signal that other code has claimed since."""
         if threading.current_thread() is not threading.main_thread():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -19,6 +21,7 @@ __all__ = ["get_status", "pb", "record_checkpoint", "request_requeue", "rpc"]
 
 DEADLINE_SECONDS = 3.0
 MAX_REQUEST_BYTES = 32 * 1024
+LEFT_REQUEST = "request.pb"
 
 
 def get_status(**fields: Any) -> pb.Status:
@@ -38,16 +41,27 @@ def request_requeue(stage: str, checkpoint: dict[str, Any], claim: str = "") -> 
     return response
 
 
+def leave_request(stage: str, checkpoint: dict[str, Any], claim: str) -> None:
+    """For an agent that is only frozen, which looks here once the workload has exited."""
+    request = pb.RequestRequeueRequest(stage=stage, checkpoint=checkpoint, claim=claim)
+    with contextlib.suppress(OSError):
+        Path(environment.socket_path()).with_name(LEFT_REQUEST).write_bytes(_signed(request).SerializeToString())
+
+
 def as_dict(checkpoint: pb.Checkpoint) -> dict[str, Any]:
     """The fields that are set, under their names in the protocol."""
     return {field.name: value for field, value in checkpoint.ListFields()}
 
 
-def _call(method: str, request: Any) -> Any:
-    path = environment.socket_path()
+def _signed(request: Any) -> Any:
     request.caller.token = os.environ.get(environment.TOKEN, "")
     request.caller.job_id = environment.job_id()
-    if request.ByteSize() > MAX_REQUEST_BYTES:
+    return request
+
+
+def _call(method: str, request: Any) -> Any:
+    path = environment.socket_path()
+    if _signed(request).ByteSize() > MAX_REQUEST_BYTES:
         raise BridgeError(f"the request has more than {MAX_REQUEST_BYTES} bytes; shorten the path or the note")
     with forks.kept_out():
         outcome = _send(path, method, request)

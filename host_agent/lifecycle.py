@@ -33,8 +33,10 @@ def run_attempt(settings: Settings, scheduler: Scheduler, command: Sequence[str]
             token, socket = secrets.token_hex(16), folder / private.SOCKET_NAME
             environ = _workload_environ(attempt, state_dir, socket, token)
             supervisor = Supervisor(attempt, signals.events)
-            with service.serve(socket, token, attempt.job.ids, supervisor.submit):
-                facts, measured = supervisor.run(command, environ)
+            with service.serve(socket, token, attempt.job.ids, supervisor.submit) as collect:
+                supervisor.run(command, environ)
+                collect()
+                facts, measured = supervisor.facts()
         except AgentError as error:
             return ending.finish(attempt, Decision("not started", error.status, str(error)))
         return ending.conclude(attempt, facts, **measured)

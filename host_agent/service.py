@@ -13,9 +13,10 @@ from typing import Any, Callable
 from urllib.parse import quote
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from bridge_client.environment import MAX_STAGE_BYTES
-from bridge_client.wire import DEADLINE_SECONDS, MAX_REQUEST_BYTES, pb, rpc
+from bridge_client.wire import DEADLINE_SECONDS, LEFT_REQUEST, MAX_REQUEST_BYTES, pb, rpc
 from host_agent import ledger
 
 MAX_CALLS = 256
@@ -36,15 +37,8 @@ class _Service:
         self._second = self._records = 0
 
     def _answer(self, request: Any, context: grpc.ServicerContext) -> Any:
-        if not hmac.compare_digest(request.caller.token.encode(), self._token):
-            context.abort(grpc.StatusCode.PERMISSION_DENIED, "wrong token; the caller is not part of this attempt")
-        if request.caller.job_id not in ("", *self._job_ids):
-            context.abort(
-                grpc.StatusCode.PERMISSION_DENIED,
-                "the caller runs in another job, which only inherited this agent's variables; give that job its own agent",
-            )
-        if problem := _problem(request):
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
+        if refusal := self.refusal(request):
+            context.abort(*refusal)
         if self._floods(request):
             context.abort(
                 grpc.StatusCode.RESOURCE_EXHAUSTED, f"over {MAX_RECORDS_PER_SECOND} records a second; slow down"
@@ -58,6 +52,15 @@ class _Service:
         return reply
 
     GetStatus = RecordCheckpoint = RequestRequeue = _answer
+
+    def refusal(self, request: Any) -> tuple[grpc.StatusCode, str] | None:
+        denied = grpc.StatusCode.PERMISSION_DENIED
+        if not hmac.compare_digest(request.caller.token.encode(), self._token):
+            return denied, "wrong token; the caller is not part of this attempt"
+        if request.caller.job_id not in ("", *self._job_ids):
+            return denied, "the caller runs in another job, which only inherited these variables; give it its own agent"
+        problem = _problem(request)
+        return (grpc.StatusCode.INVALID_ARGUMENT, problem) if problem else None
 
     def _floods(self, request: Any) -> bool:
         if not isinstance(request, pb.RecordCheckpointRequest):
@@ -86,16 +89,25 @@ def _problem(message: Any) -> str | None:
 
 
 @contextlib.contextmanager
-def serve(socket: Path, token: str, job_ids: Sequence[str], submit: Submit) -> Iterator[None]:
+def serve(socket: Path, token: str, job_ids: Sequence[str], submit: Submit) -> Iterator[Callable[[], None]]:
+    """Gives a function that submits the request which a client has left while the agent was frozen, if any."""
+    service = _Service(token, job_ids, submit)
+
+    def collect() -> None:
+        with contextlib.suppress(OSError, DecodeError), open(socket.with_name(LEFT_REQUEST), "rb") as file:
+            request = pb.RequestRequeueRequest.FromString(file.read(MAX_REQUEST_BYTES))
+            if not service.refusal(request):
+                submit(request)
+
     server = grpc.server(
         ThreadPoolExecutor(8),
         maximum_concurrent_rpcs=MAX_CALLS,
         options=[("grpc.max_receive_message_length", MAX_REQUEST_BYTES)],
     )
-    rpc.add_BridgeServicer_to_server(_Service(token, job_ids, submit), server)
+    rpc.add_BridgeServicer_to_server(service, server)
     server.add_insecure_port(f"unix:{quote(str(socket))}")
     server.start()
     try:
-        yield
+        yield collect
     finally:
         server.stop(None)

@@ -50,6 +50,7 @@ class Supervisor:
         self._suspected: Cause | None = None
         self._suspected_until = 0.0
         self._status: int | None = None
+        self._stopped: tuple[int | None, float] = None, 0.0
         self._reply: pb.RequestRequeueResponse | None = None
         self._notified = False
         self._grace_from: float | None = None
@@ -63,8 +64,7 @@ class Supervisor:
         self._events.put(lambda: outcome.set_result(self._on_call(request)))
         return outcome
 
-    def run(self, command: Sequence[str], environ: Mapping[str, str]) -> tuple[Ending, dict[str, float | None]]:
-        """Returns the facts of the ending, and what was measured, as fields for the ledger."""
+    def run(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
         log.say(self._plan())
         log.flush()
         self._workload = workload = Workload(command, environ)
@@ -75,9 +75,14 @@ class Supervisor:
                 # Short, since a signal that lands on another thread does not end this wait.
                 with contextlib.suppress(queue.Empty):
                     self._handle(self._events.get(timeout=0.25))
-            status, stopped_at = self._status, time.monotonic()
+            # What it exits with once we end it means nothing.
+            self._stopped = self._status, time.monotonic()
         finally:
             workload.end(self._job.ids)
+
+    def facts(self) -> tuple[Ending, dict[str, float | None]]:
+        """After `run`: the facts of the ending, and what was measured, as fields for the ledger."""
+        status, stopped_at = self._stopped
         for _ in range(self._events.qsize()):
             self._handle(self._events.get())
         self._on_job(self._ask_slurm(), asked_at=math.inf)

@@ -135,7 +135,8 @@ class _Skipping:
         fields = vars(self._owner.loader)
         fields[self._field] = self
         try:
-            return iter(self._owner.loader)
+            iterator: Iterator[Any] = iter(self._owner.loader)
+            return iterator
         finally:
             fields[self._field] = self._sampler
 

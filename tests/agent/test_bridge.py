@@ -103,6 +103,7 @@ def test_a_silent_agent_costs_one_warning_and_no_checkpoint(agent, capfd, fate):
     assert ("".join(said) + capfd.readouterr().err).count("warning:") == 1
     if fate == signal.SIGSTOP:
         agent.process.send_signal(signal.SIGCONT)
+        agent.next_attempt()
         assert resumed_step(dirpath="saves") == 2
 
 

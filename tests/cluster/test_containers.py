@@ -170,7 +170,7 @@ def test_stock_lightning_comes_back_through_the_stand_in(cluster, runtime):
     job.wait_for("step 5 ")
     job.signal()
     assert job.ending() == ("COMPLETED", 0, 1), job.log
-    assert int(re.search(r"resumed from (\d+)", job.log)[1]) >= 5
+    assert int(re.search(r"began at step (\d+)", job.log)[1]) >= 5
     assert not job.ledger("checkpoint")
 
 

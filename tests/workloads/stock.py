@@ -1,4 +1,4 @@
-"""Stock Lightning's own requeue: its handler saves an hpc_ckpt and calls scontrol."""
+"""One epoch of a script that knows nothing of requeue-bridge. Only the first attempt is slow."""
 
 import time
 
@@ -13,11 +13,9 @@ class Model(L.LightningModule):
         self.first = None
 
     def training_step(self, batch, batch_idx):
-        if self.first is None:
-            self.first = self.global_step
-            self.trainer.should_stop = self.first > 0
+        self.first = self.global_step if self.first is None else self.first
         print(f"step {self.global_step} of sample {int(batch)} at {time.time():.3f}", flush=True)
-        time.sleep(0.05)
+        time.sleep(0 if self.first else 0.05)
         return self.net(batch.float()).sum()
 
     def configure_optimizers(self):
@@ -26,5 +24,5 @@ class Model(L.LightningModule):
 
 model = Model()
 trainer = L.Trainer(max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
-trainer.fit(model, torch.utils.data.DataLoader(range(100_000)))
-print(f"resumed from {model.first}")
+trainer.fit(model, torch.utils.data.DataLoader(range(600)))
+print(f"began at step {model.first}")

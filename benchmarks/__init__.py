@@ -1,0 +1,1 @@
+"""The benchmarks and the fault campaign. Both run on the tests' rig."""

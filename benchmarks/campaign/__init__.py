@@ -1,0 +1,1 @@
+"""Seeded faults against real jobs, and the promises that must hold after them."""

@@ -1,0 +1,103 @@
+"""Each fault acts on a running trial, and returns once it is over. False says that it found no target."""
+
+import contextlib
+import os
+import signal
+import time
+
+from tests.rig.wait import until
+
+
+def _send(trial, pids, number):
+    if not pids:
+        return False
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(trial.draw.choice(pids), number)
+    return True
+
+
+def warning(trial):
+    # scancel says that there is no step to signal by failing.
+    scope = trial.draw.choice(["--batch", "--full"] + ["--verbose"] * bool(trial.ranks()))
+    return not trial.cluster.run("scancel", "--signal=USR1", scope, trial.job.id, check=False).returncode
+
+
+def repeated_warnings(trial):
+    targets = trial.agents() + trial.ranks()
+    for _ in range(8):
+        _send(trial, targets, signal.SIGUSR1)
+        time.sleep(trial.draw.uniform(0, 0.2))
+    return bool(targets)
+
+
+def warning_to_one_rank(trial):
+    return _send(trial, trial.ranks(), signal.SIGUSR1)
+
+
+def preemption(trial):
+    trial.cluster.preempt().wait_end()
+    return True
+
+
+def scancel(trial):
+    """Half of them race with a requeue."""
+    if trial.draw.random() < 0.5:
+        _send(trial, trial.agents(), signal.SIGUSR1)
+        time.sleep(trial.draw.uniform(0, 2))
+    # By name, which also reaches a follow-up that is already queued.
+    trial.cluster.run("scancel", f"--name={trial.name}")
+    trial.cancelled_at = time.time()
+    return True
+
+
+def sigkill_of_a_rank(trial):
+    return _send(trial, trial.ranks(), signal.SIGKILL)
+
+
+def sigkill_of_the_agent(trial):
+    trial.agent_was_killed = True
+    return _send(trial, trial.agents(), signal.SIGKILL)
+
+
+def frozen_agent(trial):
+    """A rank is warned meanwhile."""
+    agents, ranks = trial.agents(), trial.ranks()
+    if not (ranks and _send(trial, agents, signal.SIGSTOP)):
+        return False
+    _send(trial, ranks, signal.SIGUSR1)
+    time.sleep(trial.draw.uniform(1, 25))
+    return _send(trial, agents, signal.SIGCONT)
+
+
+def controller_away(trial):
+    """The agent is warned meanwhile."""
+    trial.cluster.stop_controller()
+    warned = _send(trial, trial.agents(), signal.SIGUSR1)
+    time.sleep(trial.draw.uniform(1, 20))
+    trial.cluster.start_controller()
+    return warned
+
+
+def node_failure(trial):
+    nodes = trial.cluster.nodes if trial.workload == "ddp" else [trial.job.record()["BatchHost"]]
+    node = trial.draw.choice(nodes)
+    trial.cluster.fail_node(node)
+    trial.cluster.revive_node(node)
+    return True
+
+
+def full_disk(trial):
+    """The checkpoints' disk is full when a warning comes, and until that attempt ends."""
+    filler, agents = trial.disk / "filler", trial.agents()
+    with contextlib.suppress(OSError), open(filler, "wb", buffering=0) as file:
+        while file.write(bytes(1024)):
+            pass
+    warned = _send(trial, agents, signal.SIGUSR1)
+    until(lambda: not set(agents) & set(trial.agents()), 180, lambda: trial.job.log)
+    filler.unlink()
+    return warned
+
+
+# After these, the design says that the run goes on by itself.
+CONTINUED = (warning, repeated_warnings, warning_to_one_rank, preemption, frozen_agent, controller_away, node_failure)
+ALL = (*CONTINUED, full_disk, scancel, sigkill_of_a_rank, sigkill_of_the_agent)

@@ -1,0 +1,131 @@
+"""One run on a cluster of its own, from its submission through its faults to its result."""
+
+import random
+import re
+import shutil
+import time
+from pathlib import Path
+
+from benchmarks.campaign import faults
+from bridge_client import Checkpoint, checkpoints
+from host_agent import ledger
+from tests.cluster.jobs import nothing_is_left
+from tests.rig import tools
+from tests.rig.cluster import FLAVORS, Cluster
+from tests.rig.wait import until
+
+WORKLOADS = tools.CHECKOUT / "benchmarks/workloads"
+# Long enough that most faults hit training, and the rest start-up.
+WINDOW_SECONDS = {"ddp": 20, "loop": 3}
+
+
+class Trial:
+    def __init__(self, seed, workload):
+        self.seed, self.workload, self.name = seed, workload, f"trial-{seed}"
+        self.draw = random.Random(seed)
+        self.cluster = Cluster(self.draw.choice(FLAVORS))
+        self.partition = self.draw.choice(["low", "low", "grace"])
+        self.via = self.draw.choice(["auto", "auto", "follow-up"])
+        # Each fault's name, and whether the run went on by itself.
+        self.interruptions = []
+        self.broken = []
+        self.cancelled_at = None
+        self.agent_was_killed = False
+
+    def run(self, chosen):
+        """Returns the run's result."""
+        with self.cluster:
+            self.folder, self.disk = self.cluster.folder(), self.cluster.small_disk("8M")
+            shutil.copy(WORKLOADS / f"victim_{self.workload}.py", self.folder / "victim.py")
+            self._submit()
+            try:
+                for fault in chosen:
+                    self._interrupt(fault)
+                return self._finish()
+            except (TimeoutError, AssertionError, RuntimeError) as error:
+                self.broken.append(f"{type(error).__name__}: {error}")
+                return None
+            finally:
+                logs = sorted(self.folder.glob("slurm-*"), key=lambda path: path.stat().st_mtime)
+                self.log = "".join(f"--- {path.name}\n{path.read_text()}" for path in logs)
+
+    def agents(self):
+        return self._pids(r"\S*python\S* \S*bridge-agent run")
+
+    def ranks(self):
+        return self._pids(r"\S*python3 victim.py")
+
+    def _pids(self, pattern):
+        return [pid for pid, _, words in self.cluster.processes() if re.match(pattern, words)]
+
+    def _submit(self):
+        nodes = 2 if self.workload == "ddp" else 1
+        self.job = self.cluster.start(
+            f"set -e\nsrun {self.cluster.container('apptainer', 'plain')} python3 victim.py {self.disk}",
+            *(f"--nodes={nodes}", "--ntasks-per-node=1", f"--partition={self.partition}", f"--job-name={self.name}"),
+            agent=f"--run-id {self.name} --via {self.via} --max-stalled-attempts 99 --exit-grace 10s",
+            cwd=self.folder,
+        )
+
+    def _queue(self, states="PD,R,CG,CF,RQ,RH,SI"):
+        return self.cluster.run("squeue", "-h", "-t", states, "-n", self.name, "-O", "JobID,RestartCnt").stdout.split()
+
+    def _starts(self):
+        """How often Slurm has started, or is about to start, the script."""
+        rows = self.cluster.run("squeue", "-h", "-t", "all", "-n", self.name, "-O", "RestartCnt,State,NodeList").stdout
+        # The follow-up that the agent only tries out never gets a node.
+        return sum(1 + int(row[0]) for row in map(str.split, rows.splitlines()) if row[1:] != ["CANCELLED"])
+
+    def _await_attempt(self, after):
+        """Whether an attempt beyond the first `after` has begun; False once the queue is empty."""
+        until(lambda: len(self.job.ledger("start")) > after or not self._queue(), 300, "the next attempt")
+        starts = self.job.ledger("start")
+        self.job = self.cluster.job(starts[-1]["job"], self.folder)
+        return len(starts) > after
+
+    def _interrupt(self, fault):
+        assert self._await_attempt(0), "the job never began"
+        until(self.agents, 300, "the agent")
+        time.sleep(self.draw.uniform(0, WINDOW_SECONDS[self.workload]))
+        attempts, starts = len(self.job.ledger("start")), self._starts()
+        until(lambda: fault(self), 120, f"a target for {fault.__name__}")
+        if fault is faults.scancel:
+            until(lambda: not self._queue(), 120, "the cancelled job to end")
+            time.sleep(8)  # A revived job would have started by now.
+            late = [one for one in self.job.ledger("training") if ledger.seconds(one) > self.cancelled_at + 2]
+            self._check(not (late or self._queue()), "a cancelled job was revived")
+            went_on = False
+        else:
+            went_on = self._await_attempt(attempts)
+            # Slurm 24.11 counts a preempted job's restart twice.
+            allowed = 2 if fault is faults.preemption and self.cluster.version == "24.11" else 1
+            self._check(self._starts() <= starts + allowed, f"continued twice after {fault.__name__}")
+        self.interruptions.append((fault.__name__, went_on))
+        self._check_checkpoints()
+        if not went_on:
+            attempts = len(self.job.ledger("start"))
+            self._submit()
+            assert self._await_attempt(attempts), "the run could not be taken up again"
+
+    def _finish(self):
+        (self.folder / "hurry").touch()
+        until(lambda: not self._queue(), 600, "the run to finish")
+        self._check(self.job.outcomes()[-1:] == ["finished"], "the run did not finish")
+        self._check_checkpoints()
+        for node in self.cluster.nodes if self.agent_was_killed else []:
+            # What a SIGKILL left is swept by the next agent on that node.
+            self.cluster.start("true", "-w", node).wait_end()
+        self._check(nothing_is_left(self.cluster), "a socket was left")
+        text = "".join(path.read_text() for path in self.folder.glob("slurm-*"))
+        return set(re.findall(r"^result (\S+)", text, re.MULTILINE))
+
+    def _check_checkpoints(self):
+        recorded = {one["path"]: one.get("fingerprint", "") for one in self.job.ledger("checkpoint")}
+        for path in map(str, self.disk.rglob("attempt-*.ckpt")):
+            problem = checkpoints.damage(Checkpoint(path, fingerprint=recorded.get(path, "")))
+            # The running attempt may have pruned it meanwhile.
+            self._check(not (problem and Path(path).exists()), f"{path}: {problem}")
+
+    def _check(self, holds, otherwise):
+        if not holds:
+            self.broken.append(otherwise)

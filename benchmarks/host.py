@@ -1,0 +1,80 @@
+"""Figures of the agent and its commands, as installed from the wheel."""
+
+import contextlib
+import json
+import random
+import re
+import signal
+import statistics
+import time
+
+from benchmarks.figure import Figure
+from host_agent import ledger
+from tests.rig import tools
+from tests.rig.agent import Agent, run
+
+
+def seconds(times, *argv, **options):
+    """The median time of a command that must succeed."""
+    taken = []
+    for _ in range(times):
+        began = time.perf_counter()
+        run(*argv, **options).check_returncode()
+        taken.append(time.perf_counter() - began)
+    return statistics.median(taken)
+
+
+def stop_latency(folder):
+    """The warning goes to the agent, so the loop has to learn of it by asking."""
+    draw, count = random.Random(0), 20
+    loop = ("python", tools.CHECKOUT / "tests/workloads/count.py", f"--attempts={count + 1}")
+    with contextlib.closing(Agent(folder, command=loop)) as agent:
+        for attempt in range(1, count + 1):
+            agent.wait_for("counting", attempt)
+            time.sleep(draw.random())
+            agent.process.send_signal(signal.SIGUSR1)
+        agent.wait()
+    saves = map(float, re.findall(r"last step at ([\d.]+)", agent.log))
+    worst = max(save - ledger.seconds(stop) for save, stop in zip(saves, agent.records("stop")))
+    name = f"A stop falls due, to the start of the save; worst of {count}"
+    yield Figure(name, f"{worst:.2f} s", "one step: 0.05 s", "one step + 2 s", worst <= 2.05)
+
+
+def command(folder):
+    programs = tools.host_venv() / "bin"
+    with contextlib.closing(Agent(folder, "--no-hooks")) as agent:
+        ours = 1000 * seconds(20, programs / "bridge-requeue", "--checkpoint", folder, env=agent.environ)
+    bare = 1000 * seconds(20, programs / "python", "-c", "")
+    yield Figure(
+        "`bridge-requeue`, whole process", f"{ours:.0f} ms", f"bare Python: {bare:.0f} ms", "250 ms", ours <= 250
+    )
+
+
+def long_ledger(folder):
+    agent = tools.host_venv() / "bin/bridge-agent"
+    commands = {
+        "Agent start": ("rehearse", "--stop-after=never", "--run-id=long", "--", "true"),
+        "`history`": ("history", "long"),
+    }
+    for attempts in (250, 1000):
+        _write_ledger(folder / str(attempts), attempts)
+    for name, words in commands.items():
+        short, long = (seconds(3, agent, *words, cwd=folder / str(attempts)) for attempts in (250, 1000))
+        name += ", 1,000 attempts of 100 checkpoints"
+        yield Figure(name, f"{long:.2f} s", f"250 attempts: {short:.2f} s", "2 s; linear", long <= min(2, 4 * short))
+
+
+def _write_ledger(folder, attempts):
+    """Copies of the records of a real attempt."""
+    folder.mkdir()
+    script = "bridge-requeue record --checkpoint . --step 1 --note $(printf %0100d 0); exit 3"
+    run("bridge-agent", "rehearse", "--stop-after=never", "--run-id=long", "--", "bash", "-c", script, cwd=folder)
+    runs = ledger.run_folder(folder / ledger.DEFAULT_STATE_DIR, "long")
+    [(_, records)] = ledger.read(runs)
+    for attempt in range(1, attempts + 1):
+        steps = range(100 * attempt, 100 * attempt + 100)
+        lines = []
+        for record in records:
+            copies = [{"step": n, "path": f"{folder}/{n}.ckpt"} for n in steps] if "path" in record else [{}]
+            lines += [json.dumps({**record, **changes}) + "\n" for changes in copies]
+        (runs / f"attempt-{attempt:04}.jsonl").write_text("".join(lines))

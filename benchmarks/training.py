@@ -1,0 +1,41 @@
+"""What the client costs the training."""
+
+import json
+import math
+import statistics
+import sys
+
+from benchmarks.figure import Figure
+from tests.rig import tools
+from tests.rig.agent import OFFLINE, run
+
+
+def result(folder, script, *arguments):
+    """What a workload prints last, under a real agent."""
+    command = (sys.executable, tools.CHECKOUT / "benchmarks/workloads" / script, *arguments)
+    done = run(*OFFLINE, "bridge-agent", "rehearse", "--stop-after=never", "--finish", "--", *command, cwd=folder)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def step_overhead(folder):
+    for ranks in (1, 2):
+        pairs = result(folder, "steps.py", ranks)
+        added = [ours - stock for ours, stock in pairs]
+        mean, error = statistics.mean(added), statistics.stdev(added) / math.sqrt(len(added))
+        stock = f"stock step: {statistics.mean(stock for _, stock in pairs):.0f} µs"
+        name = f"Time added to a step, {ranks} rank{'s' * (ranks > 1)}"
+        yield Figure(name, f"{mean:.1f} ± {error:.1f} µs", stock, "20 µs", mean <= 20)
+
+
+def calls(folder):
+    one, many = (result(folder, "calls.py", ranks) for ranks in (1, 16))
+    # The last call may fall on either side of the end.
+    yield Figure("Calls to the agent in 20 s, 16 ranks", str(many), f"1 rank: {one}", "the same", abs(many - one) <= 1)
+
+
+def deep_resume(folder):
+    ours, stock = result(folder, "resume.py")
+    name = "Trained samples loaded on a resume at 4,000 of 10,000"
+    yield Figure(name, str(ours), f"stock: {stock}", "0", not ours)
