@@ -61,7 +61,7 @@ def _restarted(state_dir: Path, starts: Path, job: Job) -> Run | None:
         end = own[-1].end
         raise AgentError(
             f"Slurm restarted this job, but its part in run {run.id} has ended ({end.get('outcome', 'taken over')}); "
-            f"to go on with the run, submit a new job with REQUEUE_BRIDGE_RUN_ID={run.id}",
+            f"`bridge-agent history {run.id}` names its logs, and a new job with REQUEUE_BRIDGE_RUN_ID={run.id} goes on",
             end.get("status", 0),
         )
     return run

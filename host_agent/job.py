@@ -41,6 +41,8 @@ class Site:
     requeue_wait: float = 121.0
     sets_requeue_delay: bool = False
     appends_logs: bool = False
+    # After a preemption with grace, newer versions start the script once more when it has ended.
+    restarts_after_grace: bool = False
 
 
 class SchedulerError(Exception):

@@ -137,8 +137,9 @@ def decide(ending: Ending, settings: Settings) -> Decision:
     if not ending.accepted and (cause is Cause.TERMINATED or (cause is Cause.TASK_TERMINATED and stopped)):
         return Decision("terminated", errors.UNFINISHED, "a SIGTERM came that was neither a warning nor a preemption")
 
-    # A task that has no handler yet dies of the warning.
-    died_of_warning = status == 128 + settings.warning_signal
+    # A task that has no handler yet dies of the warning. Slurm then ends the others, and srun may report one of those.
+    ended_with_it = cause is Cause.WARNING and status in (128 + signal.SIGTERM, 128 + signal.SIGKILL)
+    died_of_warning = status == 128 + settings.warning_signal or ended_with_it
     if ending.requested or cause in PREEMPTIONS:
         why = cause.value if cause else Cause.REQUEST.value
     elif status in settings.requeue_on_exit:

@@ -9,7 +9,7 @@ from pathlib import Path
 from host_agent import ledger
 from host_agent.errors import AgentError
 from host_agent.ledger import Record
-from host_agent.policy import Measured
+from host_agent.policy import Cause, Measured
 
 # Of each stage, a client is offered this many checkpoints to fall back on.
 _OFFERED = 64
@@ -27,6 +27,7 @@ class AttemptRecords:
     last_checkpoint: Record = field(default_factory=dict)
     stop: Record = field(default_factory=dict)
     progressed: bool = False
+    had_grace: bool = False
 
     @property
     def start(self) -> Record:
@@ -63,6 +64,7 @@ class Run:
         attempt.first.setdefault(kind, record)
         if kind == "stop":
             attempt.stop = record
+            attempt.had_grace |= record.get("reason") == Cause.PREEMPTED.value
         if kind in ("decision", "end"):
             attempt.end = {**attempt.end, **record}
         if kind in ("checkpoint", "request") and record.get("step") is not None:

@@ -89,6 +89,7 @@ class Slurm:
             requeue_wait=(int(expiry[1]) if expiry else 120) + 1,
             sets_requeue_delay="requeue_delay=" in config.get("SchedulerParameters", "").lower(),
             appends_logs=config.get("JobFileAppend", "").lower() in ("1", "yes"),
+            restarts_after_grace=config.get("SLURM_VERSION", "") >= "23",
         )
 
     def requeue(self, *, past_limit: bool = False) -> None:

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
+from pathlib import Path
 
 from tests.rig.wait import until
 
@@ -16,14 +18,24 @@ def _send(trial, pids, number):
     return True
 
 
+def _listening(trial):
+    found = []
+    for pid in trial.ranks():
+        with contextlib.suppress(OSError):
+            caught = int(re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[1], 16)
+            found += [pid] * (caught >> (signal.SIGUSR1 - 1) & 1)
+    return found
+
+
 def warning(trial):
-    # scancel says that there is no step to signal by failing.
-    scope = trial.draw.choice(["--batch", "--full"] + ["--verbose"] * bool(trial.ranks()))
-    return not trial.cluster.run("scancel", "--signal=USR1", scope, trial.job.id, check=False).returncode
+    """To the agent, to the tasks, or to both."""
+    scope = trial.draw.choice([["--batch"], ["--full"]] + [[]] * bool(trial.ranks()))
+    return not trial.cluster.run("scancel", "--signal=USR1", *scope, trial.job.id, check=False).returncode
 
 
 def repeated_warnings(trial):
     targets = trial.agents() + trial.ranks()
+    _send(trial, trial.agents(), signal.SIGUSR1)
     for _ in range(8):
         _send(trial, targets, signal.SIGUSR1)
         time.sleep(trial.draw.uniform(0, 0.2))
@@ -31,6 +43,11 @@ def repeated_warnings(trial):
 
 
 def warning_to_one_rank(trial):
+    return _send(trial, _listening(trial), signal.SIGUSR1)
+
+
+def warning_to_one_rank_at_any_time(trial):
+    """One that is still importing dies of it, which looks like any crash."""
     return _send(trial, trial.ranks(), signal.SIGUSR1)
 
 
@@ -61,7 +78,7 @@ def sigkill_of_the_agent(trial):
 
 def frozen_agent(trial):
     """A rank is warned meanwhile."""
-    agents, ranks = trial.agents(), trial.ranks()
+    agents, ranks = trial.agents(), _listening(trial)
     if not (ranks and _send(trial, agents, signal.SIGSTOP)):
         return False
     _send(trial, ranks, signal.SIGUSR1)
@@ -100,4 +117,4 @@ def full_disk(trial):
 
 # After these, the design says that the run goes on by itself.
 CONTINUED = (warning, repeated_warnings, warning_to_one_rank, preemption, frozen_agent, controller_away, node_failure)
-ALL = (*CONTINUED, full_disk, scancel, sigkill_of_a_rank, sigkill_of_the_agent)
+ALL = (*CONTINUED, warning_to_one_rank_at_any_time, full_disk, scancel, sigkill_of_a_rank, sigkill_of_the_agent)

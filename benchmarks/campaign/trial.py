@@ -97,9 +97,10 @@ class Trial:
             went_on = False
         else:
             went_on = self._await_attempt(attempts)
-            # Slurm 24.11 counts a preempted job's restart twice.
-            allowed = 2 if fault is faults.preemption and self.cluster.version == "24.11" else 1
-            self._check(self._starts() <= starts + allowed, f"continued twice after {fault.__name__}")
+            # After grace, Slurm 24.11 itself starts the script once more, which must not become an attempt.
+            spare = self.partition == "grace" and self.cluster.version == "24.11"
+            once = self._starts() <= starts + 1 + spare and len(self.job.ledger("start")) <= attempts + 1
+            self._check(once, f"continued twice after {fault.__name__}")
         self.interruptions.append((fault.__name__, went_on))
         self._check_checkpoints()
         if not went_on:
