@@ -8,12 +8,13 @@ import os
 import socket
 import time
 from collections.abc import Iterator
+from signal import SIGTERM
 from typing import TYPE_CHECKING, Any, Callable, TypeVar, Union
 
-from bridge_client import checkpoints, environment
+from bridge_client import checkpoints, claims, environment
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import BridgeError, Interrupted
-from bridge_client.folder import Folder
+from bridge_client.folder import Folder, default_place
 from bridge_client.ranks import Ranks
 from bridge_client.signals import Listener, parse_signal
 from bridge_client.text import say
@@ -28,6 +29,8 @@ PathLike = Union[str, "os.PathLike[str]"]
 
 class Bridge:
     """One stage of a run, seen from one process. With no agent around, it does nothing.
+
+    The first one in an attempt owns its stage; a second with the same stage warns and does nothing.
 
     Args:
         stage: names this loop, where a run has several. The default is `$REQUEUE_BRIDGE_STAGE`.
@@ -53,7 +56,6 @@ class Bridge:
         self._signals = [] if signal is None else [parse_signal(signal)]
         self._cleanup = contextlib.ExitStack()
         self._ranks = Ranks()
-        self._claim = ""
         self._listener: Listener | None = None
         self._watch: Watch | None = None
         self._link: Link | None = None
@@ -80,8 +82,8 @@ class Bridge:
             return None
         if self._unreachable:
             raise BridgeError(self._unreachable)
-        if self._folder is not None:
-            self._known = self._folder.unrecorded(self._known) + self._known
+        if self._folder is not None or self._ranks.on(0, lambda: os.path.isdir(default_place(self.stage))):
+            self._known = self._own_folder().unrecorded(self._known) + self._known
         recorded = len(self._known)
         while self._known:
             newest = self._known[0]
@@ -166,30 +168,50 @@ class Bridge:
         self._listener.install()
         return self._listener
 
+    def _stand_aside(self) -> None:
+        """The loop cannot save, so a warning leaves it the time that remains, and SIGTERM ends it as usual."""
+        listener = self._listen()
+        self._cleanup.close()
+        self.active = False
+        listener.signals -= {SIGTERM}
+        listener.install()
+        self._cleanup.callback(listener.restore)
+
     def _open(self) -> Watch | None:
         if self._watch is not None or not self.active:
             return self._watch
         listener = self._listen()
         self._ranks = self._join()
-        start = self._greet() or {"taken": False, "due": False, "checkpoints": []}
-        if start["taken"]:
-            self._say(
-                f"warning: an earlier loop owns {f'stage {self.stage!r}' if self.stage else 'the unnamed stage'}, so this one "
-                "neither resumes, records nor requeues; give each its own name with stage= or REQUEUE_BRIDGE_STAGE"
-            )
+        start = self._greet() or {}
+        if not self._owns_stage(start):
             self._ranks.leave()
-            self._cleanup.close()
-            self.active = False
+            self._stand_aside()
             return None
-        self._known = [Checkpoint(**fields) for fields in start["checkpoints"]]
-        self._watch = Watch(self._ranks, listener, self._link, start["due"])
+        self._known = [Checkpoint(**fields) for fields in start.get("checkpoints", [])]
+        self._watch = Watch(self._ranks, listener, self._link, start.get("stop_due", False))
         self._cleanup.callback(self._watch.close)
         if self._dirpath is not None:
             self._own_folder()
         return self._watch
 
+    def _owns_stage(self, start: dict[str, Any]) -> bool:
+        stage = f"stage {self.stage!r}" if self.stage else "the unnamed stage"
+        remedy = "give each loop its own name with stage= or REQUEUE_BRIDGE_STAGE"
+        if start.get("stage_in_doubt"):
+            raise BridgeError(f"several loops have used {stage}, so its checkpoints may be another model's; {remedy}")
+        if start.get("other_command"):
+            self._say(f"warning: another command line saved {stage}; if that was another model, {remedy}")
+        if start.get("stage_taken"):
+            self._say(
+                f"warning: another loop owns {stage}, so this one neither resumes, records nor requeues; {remedy}"
+            )
+        return not start.get("stage_taken")
+
     def _join(self) -> Ranks:
         return Ranks()
+
+    def _claim(self) -> tuple[str, str]:
+        return claims.make(self.stage, alone=self._ranks.size == 1)
 
     def _greet(self) -> dict[str, Any] | None:
         """Choose the rank that talks to the agent, and have it announce this loop."""
@@ -204,10 +226,11 @@ class Bridge:
             )
             return None
         self._leader = sees.index(True)
+        claim, identity = self._claim()
         if self._ranks.rank == self._leader:
-            self._link = Link(self.stage, self._claim)
+            self._link = Link(self.stage, claim)
         try:
-            start: dict[str, Any] = self._tell(lambda link: link.start())
+            start: dict[str, Any] = self._tell(lambda link: link.start(identity))
         except BridgeError as error:
             self._unreachable = (
                 f"{error}, so the checkpoint to resume from is unknown; see the agent's lines in the log"

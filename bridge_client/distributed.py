@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import secrets
 from typing import Any
 
 import torch.distributed as dist
@@ -19,13 +18,9 @@ _loops = itertools.count()
 
 
 class DistributedBridge(Bridge):
-    """Enter it after the process group exists. Every rank makes the same calls, and gets the same answers.
-
-    The first one in an attempt owns its stage; a second with the same stage warns and does nothing.
-    """
+    """Enter it after the process group exists. Every rank makes the same calls, and gets the same answers."""
 
     def _join(self) -> Ranks:
-        self._claim = secrets.token_hex(8)
         self._cleanup.enter_context(workers.shielded(self._listen().signals))
         if not self._has_peers():
             return Ranks()

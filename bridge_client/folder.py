@@ -9,6 +9,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Callable
 from urllib.parse import quote
 
@@ -24,12 +25,16 @@ _PARTIAL = ".partial-"
 _VISIBLE_SECONDS = 5.0
 
 
+def default_place(stage: str) -> str:
+    return f"{os.environ[environment.RUN_FOLDER]}/" + (f"stage-{quote(stage, safe='')}" if stage else "main")
+
+
 class Folder:
     """Every method is called by all ranks; rank 0 touches the disk."""
 
     def __init__(self, ranks: Ranks, stage: str, dirpath: str | None, default_root: str | None) -> None:
         self._ranks = ranks
-        self._tail = f"/{os.environ[environment.RUN]}/" + (f"stage-{quote(stage, safe='')}" if stage else "main")
+        self._tail = f"/{os.environ[environment.RUN]}/{os.path.basename(default_place(stage))}"
         if dirpath is not None:
             roots = [dirpath]
         else:
@@ -60,7 +65,7 @@ class Folder:
         except BridgeError as error:
             self._ranks.on(0, lambda: _remove(partial))
             raise BridgeError(
-                f"could not save {path}: {error}. Earlier checkpoints are untouched; check that folder's space and quota"
+                f"could not save {path}: {error}. Earlier checkpoints are untouched; check the space and quota there"
             ) from None
 
     def unrecorded(self, recorded: list[Checkpoint]) -> list[Checkpoint]:
@@ -111,11 +116,21 @@ class Folder:
                 return
             os.makedirs(self.path, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
+            self._sign()
         except (OSError, ImportError, ValueError) as error:
             raise BridgeError(f"cannot be written ({error})") from None
         for path in self._listing():
             if os.path.basename(path).startswith(_PARTIAL):
                 _remove(path)
+
+    def _sign(self) -> None:
+        """`--run-id` can give two ledgers the same name, and neither may load or prune the other's checkpoints."""
+        sign, began = Path(f"{self.path}.run"), os.environ.get(environment.RUN_BEGAN, "")
+        signed = sign.read_text() if sign.exists() else ""
+        if signed and signed != began and self._listing():
+            raise BridgeError(f"holds another run of this name, begun at {signed} (delete {sign} to take it over)")
+        if signed != began:
+            sign.write_text(began)
 
     def _await_sight(self) -> None:
         deadline = time.monotonic() + _VISIBLE_SECONDS

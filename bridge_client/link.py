@@ -23,12 +23,12 @@ class Link:
         self._warned = False
         self._unrecorded: dict[str, Any] | None = None
 
-    def start(self) -> dict[str, Any]:
+    def start(self, identity: str) -> dict[str, Any]:
         """Raises where the agent is silent: without its answer, nobody knows where to resume."""
-        fields = {"stage": self._stage, "claim": self._claim, "activity": pb.ACTIVITY_STARTING}
+        fields = {"stage": self._stage, "claim": self._claim, "identity": identity, "activity": pb.ACTIVITY_STARTING}
         status = self._insist(_START_SECONDS, wire.get_status, list_checkpoints=True, **fields)
-        checkpoints = [wire.as_dict(checkpoint) for checkpoint in status.checkpoints]
-        return {"taken": status.stage_taken, "due": status.stop_due, "checkpoints": checkpoints}
+        flags = {name: getattr(status, name) for name in ("stage_taken", "stage_in_doubt", "other_command", "stop_due")}
+        return {**flags, "checkpoints": [wire.as_dict(checkpoint) for checkpoint in status.checkpoints]}
 
     def report(self, activity: str, **fields: Any) -> pb.Status | None:
         """The agent's status once it knows the cause of any SIGTERM; None where it is silent."""
@@ -68,9 +68,14 @@ class Link:
                 wire.leave_request(
                     self._stage, checkpoint if checkpoint["path"] else self._unrecorded or checkpoint, self._claim
                 )
-            return {"accepted": False, "written": False, "message": str(error)}
+            return {"accepted": False, "message": str(error)}
         self._unrecorded = None
-        return {"accepted": reply.accepted, "written": reply.written, "message": reply.message}
+        if checkpoint["path"] and not reply.written:
+            say(
+                f"warning: {checkpoint['path']} is not in the ledger yet; if that disk stays full or stuck, "
+                "the next attempt may resume from an older checkpoint"
+            )
+        return {"accepted": reply.accepted, "message": reply.message}
 
     def _insist(self, seconds: float, call: Any, *arguments: Any, **fields: Any) -> Any:
         deadline = time.monotonic() + seconds - wire.DEADLINE_SECONDS

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import threading
 from collections.abc import Iterable
 from types import FrameType
-from typing import Any
+from typing import Any, Callable
 
 # These cannot be caught, or already mean something to every program.
 _UNUSABLE = {"SIGKILL", "SIGSTOP", "SIGCHLD", "SIGCONT", "SIGPIPE", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL"}
@@ -32,6 +33,8 @@ class Listener:
         self.warnings = frozenset(warnings)
         self.signals = self.warnings | {signal.SIGTERM}
         self.seen = 0
+        # Entered around each call of an earlier handler.
+        self.around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._pid = os.getpid()
         self._previous: dict[int, Any] = {}
         self._passing_on = False
@@ -68,6 +71,7 @@ class Listener:
         if callable(previous) and previous is not signal.default_int_handler and not self._passing_on:
             self._passing_on = True
             try:
-                previous(number, frame)
+                with self.around():
+                    previous(number, frame)
             finally:
                 self._passing_on = False

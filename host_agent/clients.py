@@ -11,8 +11,8 @@ from bridge_client.wire import pb
 from host_agent import log
 from host_agent.run import Run
 from host_agent.settings import spell
+from host_agent.stages import MAX_STAGES, Stages
 
-_MAX_STAGES = 1000
 _CHECKPOINT_FIELDS = [field.name for field in pb.Checkpoint.DESCRIPTOR.fields]
 
 
@@ -23,13 +23,13 @@ class Clients:
         self.connected = False
         self.unprotected = False
         self.loop_done = False
-        # By claim; loops that make none share "".
+        # By claim; evaluations make none, and share "".
         self.open_loops: set[str] = set()
         self.saving_since: dict[str, float] = {}
         self.longest_wait = 0.0
         self.unrecorded_save: float | None = None
         self._told_at: float | None = None
-        self._owners: dict[str, str] = {}
+        self._stages = Stages(run, write)
         self._training: set[str] = set()
         self._signals: set[bool] = set()
 
@@ -47,10 +47,8 @@ class Clients:
     def hear(self, request: pb.GetStatusRequest, status: pb.Status) -> None:
         """Take in a status request, and add to the reply what concerns its stage."""
         stage, claim = request.stage, request.claim
-        if claim and len(self._owners) < _MAX_STAGES:
-            self._owners.setdefault(stage, claim)
-        if claim and self._owners.get(stage) != claim:
-            status.stage_taken = self.unprotected = True
+        if not self._stages.admit(request, status, self.open_loops):
+            self.unprotected, self.loop_done = True, False
             return
         if request.activity == pb.ACTIVITY_STARTING:
             self.open_loops.add(claim)
@@ -60,7 +58,7 @@ class Clients:
         elif request.activity == pb.ACTIVITY_DONE:
             self.open_loops.discard(claim)
             self.loop_done = True
-        if request.HasField("first_step") and stage not in self._training and len(self._training) < _MAX_STAGES:
+        if request.HasField("first_step") and stage not in self._training and len(self._training) < MAX_STAGES:
             self._training.add(stage)
             self._write("training", stage=stage, step=request.first_step)
         if request.HasField("save_seconds"):

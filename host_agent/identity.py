@@ -32,8 +32,9 @@ def find_run(state_dir: Path, job: Job, scheduler: Scheduler, run_id: str | None
     if run is None:
         if job.restarts:
             log.say(
-                f"warning: Slurm has restarted this job, but {state_dir} knows no earlier attempt, so a new run begins; "
-                "if one did train, keep --state-dir the same in every attempt, and on a file system that all nodes share"
+                f"warning: Slurm has restarted this job, but {state_dir} knows no earlier attempt, "
+                "so a new run begins; if one did train, keep --state-dir the same in every attempt, "
+                "and on a file system that all nodes share"
             )
         run = Run(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
     starts.mkdir(parents=True, exist_ok=True)
@@ -61,7 +62,8 @@ def _restarted(state_dir: Path, starts: Path, job: Job) -> Run | None:
         end = own[-1].end
         raise AgentError(
             f"Slurm restarted this job, but its part in run {run.id} has ended ({end.get('outcome', 'taken over')}); "
-            f"`bridge-agent history {run.id}` names its logs, and a new job with REQUEUE_BRIDGE_RUN_ID={run.id} goes on",
+            f"`bridge-agent history {run.id}` names its logs, "
+            f"and a new job with REQUEUE_BRIDGE_RUN_ID={run.id} goes on",
             end.get("status", 0),
         )
     return run
@@ -98,7 +100,8 @@ def _named(state_dir: Path, job: Job, scheduler: Scheduler, run_id: str) -> Run:
         and scheduler.state_of(last) in (*RUNNING_STATES, "PENDING", "COMPLETING", "REQUEUED")
     ):
         raise AgentError(
-            f"run {run_id} belongs to job {last}, which is still alive; cancel it, or submit with --dependency=afterany:{last}"
+            f"run {run_id} belongs to job {last}, which is still alive; "
+            f"cancel it, or submit with --dependency=afterany:{last}"
         )
     if not run.attempts:
         log.say(f"run {run_id} is new in {state_dir}, so it starts from zero")

@@ -129,6 +129,7 @@ def _workload_environ(attempt: Attempt, state_dir: Path, socket: Path, token: st
         environment.TOKEN: token,
         environment.JOB_IDS: ",".join(attempt.job.ids),
         environment.RUN: attempt.run.id,
+        environment.RUN_BEGAN: attempt.run.attempts[0].start.get("time", ""),
         environment.ATTEMPT: str(attempt.number),
         environment.SIGNAL: attempt.settings.warning_signal.name,
         environment.RUN_FOLDER: str(state_dir / "checkpoints" / attempt.run.id),

@@ -90,8 +90,9 @@ class Workload:
         if signalled:
             for process in {*self.living(), *_stuck_in_job(job_ids)}:
                 log.say(
-                    f"warning: process {process.pid} ({process.name}) outlives SIGKILL in state {process.state}, waiting "
-                    f"in {_read(process.pid, 'wchan') or '?'}; if it outlasts UnkillableStepTimeout, Slurm drains this node"
+                    f"warning: process {process.pid} ({process.name}) outlives SIGKILL in state {process.state}, "
+                    f"waiting in {_read(process.pid, 'wchan') or '?'}; "
+                    "if it outlasts UnkillableStepTimeout, Slurm drains this node"
                 )
 
 

@@ -39,6 +39,9 @@ class Run:
         self.id = run_id
         self.attempts: list[AttemptRecords] = []
         self.reports_steps = False
+        # By stage: the identity of the loop that owns it, and those of the loops that came too late.
+        self.owners: dict[str, str] = {}
+        self.rivals: dict[str, set[str]] = defaultdict(set)
         self._stages: dict[str, dict[str, Record]] = defaultdict(dict)
         self._steps: dict[str, int] = {}
         self._saves: list[float] = []
@@ -65,6 +68,11 @@ class Run:
         if kind == "stop":
             attempt.stop = record
             attempt.had_grace |= record.get("reason") == Cause.PREEMPTED.value
+        if kind == "claim":
+            self.owners[record["stage"]] = record["identity"]
+            self.rivals[record["stage"]].discard(record["identity"])
+        if kind == "rival":
+            self.rivals[record["stage"]].add(record["identity"])
         if kind in ("decision", "end"):
             attempt.end = {**attempt.end, **record}
         if kind in ("checkpoint", "request") and record.get("step") is not None:
@@ -103,7 +111,7 @@ class Run:
         )
 
     def earlier_counts(self) -> tuple[int, int]:
-        """Requeues, and stalled attempts in a row, before this attempt. Both start again when a user restarts the run."""
+        """Requeues, and stalled attempts in a row, before this attempt. A restart by the user resets both."""
         requeues = stalled = 0
         progressed = False
         for attempt in reversed(self.attempts[:-1]):

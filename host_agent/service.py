@@ -21,7 +21,14 @@ from host_agent import ledger
 
 MAX_CALLS = 256
 MAX_RECORDS_PER_SECOND = 100
-_MAX_TEXT_BYTES = {"path": 4096, "note": 4096, "fingerprint": 128, "claim": 64, "stage": MAX_STAGE_BYTES}
+_MAX_TEXT_BYTES = {
+    "path": 4096,
+    "note": 4096,
+    "fingerprint": 128,
+    "claim": 64,
+    "identity": 64,
+    "stage": MAX_STAGE_BYTES,
+}
 _MAX_SECONDS = 7 * 86400
 
 # Takes a request, and gives the future of its reply and of a ticket for what the call wrote to the ledger.

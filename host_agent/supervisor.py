@@ -153,9 +153,10 @@ class Supervisor:
             self._expect_client_by = math.inf
             if not (self._clients.connected or self._settings.notify_signal or self._settings.requeue_on_exit):
                 log.say(
-                    "warning: no client has connected, so nothing would be saved at the limit. Likely causes: fit() has "
-                    "not begun; srun --export or ENROOT_CONFIG_PATH dropped the hook; REQUEUE_BRIDGE_CALLBACK is off; the "
-                    "program needs Bridge or --notify-signal. Run `bridge-requeue status` where the training runs"
+                    "warning: no client has connected, so nothing would be saved at the limit. Likely causes: "
+                    "fit() has not begun; srun --export or ENROOT_CONFIG_PATH dropped the hook; "
+                    "REQUEUE_BRIDGE_CALLBACK is off; the program needs Bridge or --notify-signal. "
+                    "Run `bridge-requeue status` where the training runs"
                 )
 
     def _on_signal(self, number: int) -> None:
@@ -341,4 +342,5 @@ class Supervisor:
             return "no time limit; a stop comes only by signal or preemption"
         save = self._measured().save
         basis = "no save timed yet" if save is None else f"a save takes {spell(save)}"
-        return f"{spell(max(0, self._seconds_left()))} left; a stop falls due {spell(self._margin())} before the end ({basis})"
+        left = spell(max(0, self._seconds_left()))
+        return f"{left} left; a stop falls due {spell(self._margin())} before the end ({basis})"

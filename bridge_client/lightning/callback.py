@@ -15,6 +15,10 @@ from bridge_client.lightning.internals import Internals
 from bridge_client.lightning.session import Session
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_STEP_HOOKS = (
+    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward"),
+    *("on_after_backward", "on_before_optimizer_step", "on_train_batch_end"),
+)
 
 
 def _base_classes() -> tuple[type, ...]:
@@ -98,17 +102,22 @@ class RequeueCallback(_Callback):
             return
         if trainer.state.fn == "fit":
             self._session = FitSession(trainer, self._stage, self._replay, **self._options)
-        elif not self._unprotected:
-            self._session = Session(trainer, self._stage, signal=self._options["signal"])
         else:
-            return
+            self._session = Session(trainer, self._stage, not self._unprotected, signal=self._options["signal"])
         RequeueCallback._running = self
+        self._skip_idle_hooks(trainer)
         # First, so that the others' setup() sees the loggers where they were.
         trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback not in ours)]
         for callback in trainer.callbacks if os.environ[environment.ATTEMPT] != "1" else []:
             # LightningCLI refuses to start where it finds the config.yaml of the attempt before.
             if hasattr(callback, "config_filename") and hasattr(callback, "overwrite"):
                 callback.overwrite = True
+
+    def _skip_idle_hooks(self, trainer: Any) -> None:
+        """Lightning spends microseconds on each call of a hook, even an empty one, and passes over one that is None."""
+        for hook in _STEP_HOOKS if Internals(trainer).complete() else ():
+            if getattr(type(self), hook) is getattr(RequeueCallback, hook):
+                setattr(self, hook, None)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._attach(trainer)

@@ -8,23 +8,23 @@ which ModelCheckpoint saved.
 from __future__ import annotations
 
 import copy
-import io
 import pickle
 from typing import Any, Callable
 
 import torch
 
+from bridge_client.lightning import randomness
 from bridge_client.lightning.data import Data
-from bridge_client.lightning.internals import TESTED, Internals
+from bridge_client.lightning.internals import TESTED, Internals, overrides
+from bridge_client.lightning.sums import Sums
 
 PLACES = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
-# Every rank holds every rank's state during a save.
-_MAX_SUMS_BYTES = 4 * 1024 * 1024
 
 
 class Exact:
     def __init__(self, trainer: Any, internals: Internals, replay: bool) -> None:
         self.data = Data(trainer, internals, replay)
+        self._sums = Sums(trainer, internals)
         self._trainer = trainer
         self._internals = internals
 
@@ -36,9 +36,19 @@ class Exact:
                 "lightning": self._internals.package().__version__,
                 "counters": self._internals.counters(),
                 "data": self.data.capture(),
-                "sums": self._pickle_sums(),
+                "sums": self._sums.capture(),
             }
         )
+
+    def capture_end(self) -> bytes:
+        """What the code after fit() can see."""
+        return pickle.dumps({"random": randomness.take(), "metrics": dict(self._trainer.callback_metrics)})
+
+    def restore_end(self, states: list[bytes]) -> None:
+        if self._trainer.global_rank < len(states):
+            state = pickle.loads(states[self._trainer.global_rank])
+            randomness.put(state["random"])
+            self._trainer.callback_metrics.update(state["metrics"])
 
     def resume(
         self, states: list[bytes], checkpoint: dict[str, Any], run: Callable[[], None], say: Callable[[list[str]], None]
@@ -60,7 +70,9 @@ class Exact:
         checkpoint.clear()
 
         internals.set_counters(state["counters"])
-        notes = self._restore_sums(state, len(states))
+        same = (state["lightning"], len(states)) == (internals.package().__version__, trainer.world_size)
+        summed = same and state["sums"] is not None and self._sums.restore(state["sums"])
+        notes = [] if summed else ["this epoch's running metrics start afresh"]
         notes += self.data.restore(state["data"], len(states))
         if trainer.global_rank >= len(states):
             # A new rank must not draw the same numbers as an old one.
@@ -80,8 +92,11 @@ class Exact:
     def _limits(self, state: dict[str, Any]) -> list[str]:
         version = self._internals.package().__version__
         tested = TESTED[0] <= tuple(int(part) for part in version.split(".")[:2]) <= TESTED[1]
-        missed = state["place"] in PLACES[:2] and _overrides(self._trainer.lightning_module, state["place"])
+        missed = state["place"] in PLACES[:2] and overrides(self._trainer.lightning_module, state["place"])
+        stock = self._internals.package().callbacks
+        reshaping = any(isinstance(one, (stock.BaseFinetuning, stock.ModelPruning)) for one in self._trainer.callbacks)
         limits = {
+            "a finetuning or pruning callback keeps state that no checkpoint holds": reshaping,
             f"Lightning {version} is not one that exactness was tested on": not tested,
             "the checkpoint was made between optimizer steps, whose gradients are lost": not state["between_steps"],
             f"the checkpoint was made before the module's own {state['place']}, which is not made up for": missed,
@@ -89,59 +104,9 @@ class Exact:
         }
         return [limit for limit, applies in limits.items() if applies]
 
-    def _metrics(self) -> dict[str, Any]:
-        modules = self._trainer.lightning_module.named_modules()
-        return {name: module for name, module in modules if hasattr(type(module), "metric_state")}
-
-    def _pickle_sums(self) -> bytes | None:
-        """The epoch's running sums of `self.log` and of TorchMetrics. They refer to live objects, kept by name."""
-        metrics, buffer = self._metrics(), io.BytesIO()
-        names = {id(metric): f"metric {name}" for name, metric in metrics.items()}
-        names[id(self._trainer.strategy)] = "strategy"
-
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, value: object) -> str | None:
-                return names.get(id(value))
-
-        states = {
-            name: {**metric.metric_state, "_update_count": metric.update_count} for name, metric in metrics.items()
-        }
-        try:
-            Pickler(buffer).dump((dict(self._internals.logged_sums()), states))
-        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
-            return None
-        return buffer.getvalue() if buffer.tell() <= _MAX_SUMS_BYTES else None
-
-    def _restore_sums(self, state: dict[str, Any], ranks_before: int) -> list[str]:
-        lost = ["this epoch's running metrics start afresh"]
-        same = (state["lightning"], ranks_before) == (self._internals.package().__version__, self._trainer.world_size)
-        if state["sums"] is None or not same:
-            return lost
-        live = {f"metric {name}": metric for name, metric in self._metrics().items()}
-        live["strategy"] = self._trainer.strategy
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, name: str) -> Any:
-                return live[name]
-
-        try:
-            sums, states = Unpickler(io.BytesIO(state["sums"])).load()
-        except KeyError:
-            return lost
-        self._internals.logged_sums().update(sums)
-        for name, metric in self._metrics().items():
-            vars(metric).update(states.get(name, {}))
-        return []
-
 
 def has_start_hooks(owner: object) -> bool:
-    return _overrides(owner, "on_train_start", "on_train_epoch_start")
-
-
-def _overrides(owner: object, *hooks: str) -> bool:
-    """Whether the user's code, and not Lightning's, answers any of these hooks."""
-    homes = (getattr(getattr(owner, hook), "__module__", None) or "" for hook in hooks)
-    return not all(home.startswith(("lightning.", "pytorch_lightning.")) for home in homes)
+    return overrides(owner, "on_train_start", "on_train_epoch_start")
 
 
 def weights_probe(module: Any) -> torch.Tensor:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import json
 import os
 import secrets
 import time
+from collections.abc import Iterator
 from typing import Any, Callable, NoReturn
 
 import torch
@@ -32,6 +34,7 @@ class FitSession(Session):
         self._exact = exact.Exact(trainer, self._internals, replay)
         self._resume_from: Checkpoint | None = None
         self._loaded: dict[str, Any] | None = None
+        self._copies: dict[str, Any] = {}
         self._to_add: dict[str, Any] | None = None
         self._depth = 0
         self._unsaved = False
@@ -89,14 +92,14 @@ class FitSession(Session):
         # Loading may consume these, and they are loaded twice.
         hooked = [callback.state_key for callback in self._trainer.callbacks if exact.has_start_hooks(callback)]
         states = {key: state for key, state in checkpoint.get("callbacks", {}).items() if key in hooked}
-        self._loaded = {
-            **checkpoint,
-            **copy.deepcopy({"lr_schedulers": checkpoint.get("lr_schedulers"), "callbacks": states}),
-        }
+        self._copies = copy.deepcopy({"lr_schedulers": checkpoint.get("lr_schedulers"), "callbacks": states})
+        # Lightning's own dict, in which `on_load_checkpoint` has yet to make its changes.
+        self._loaded = checkpoint
 
     def _loop_begins(self, install_lightnings_handlers: object) -> None:
         # Not earlier: a tuner's callback runs the same loop for its trials.
         super()._loop_begins(install_lightnings_handlers)
+        self._listen().around = self._keep_training
         self._wrap("fit", self._fit)
         if self._resume_from is not None:
             self._wrap("sanity check", nothing)
@@ -115,9 +118,11 @@ class FitSession(Session):
         try:
             if self._depth > 1:
                 return run()
-            found, loaded, self._loaded = self._resume_from, self._loaded or {}, {}
+            found, loaded = self._resume_from, {**(self._loaded or {}), **self._copies}
+            self._loaded, self._copies = {}, {}
             states = [_bytes(state) for state in loaded.get(KEY, {}).get("ranks", [])]
             if found is not None and found.final:
+                self._exact.restore_end(states)
                 return self._say(f"this stage has finished, so it is not trained again; loaded {found.path}")
             if self._watch is not None:
                 self._watch.training_begins(self._trainer.global_step)
@@ -149,7 +154,17 @@ class FitSession(Session):
         if (step != self._step_at_fetch or not self._trainer.optimizers) and self._depth == 1 and self.stop_requested():
             self._stop_at(self._exact.capture("fetch", True))
         self._step_at_fetch, self._unsaved = step, True
+        stopping = self._trainer.should_stop
         advance(fetcher)
+        if self._trainer.should_stop and self._listen().seen:
+            self._trainer.should_stop = stopping
+
+    @contextlib.contextmanager
+    def _keep_training(self) -> Iterator[None]:
+        """Scripts answer a warning with `should_stop`, which would make a half-trained model the stage's result."""
+        stopping = self._trainer.should_stop
+        yield
+        self._trainer.should_stop = stopping
 
     def batch_ended(self) -> None:
         """The safe point for a Lightning whose loops are unknown."""
@@ -208,7 +223,7 @@ class FitSession(Session):
 
     def _save_final(self) -> None:
         try:
-            self._save(None, final=True)
+            self._save(self._exact.capture_end(), final=True)
         except BridgeError as error:
             # The trained model is in memory, and the code after fit() may still put it to use.
             self._say(f"warning: training has finished, but: {error}")

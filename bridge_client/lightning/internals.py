@@ -50,6 +50,12 @@ def nothing(*arguments: Any, **keywords: Any) -> None:
     return None
 
 
+def overrides(owner: object, *hooks: str) -> bool:
+    """Whether the user's code, and not Lightning's, answers any of these hooks."""
+    homes = (getattr(getattr(owner, hook), "__module__", None) or "" for hook in hooks)
+    return not all(home.startswith(("lightning.", "pytorch_lightning.")) for home in homes)
+
+
 class _Wrapper(functools.partial[Any]):
     place: tuple[Any, str]
 
@@ -140,6 +146,9 @@ class Internals:
         """Weights, optimizers, schedulers and the loops' counters."""
         connector = self._trainer._checkpoint_connector
         self._trainer.strategy.load_model_state_dict(checkpoint, strict=self._trainer.lightning_module.strict_loading)
+        # Weight averaging keeps the weights that it trains under a key of its own.
+        for callback in self._trainer.callbacks:
+            callback.on_load_checkpoint(self._trainer, self._trainer.lightning_module, checkpoint)
         connector._loaded_checkpoint = checkpoint
         connector.restore_training_state()
         connector._loaded_checkpoint = {}

@@ -8,15 +8,14 @@ from typing import Any, Callable, NoReturn
 from bridge_client.distributed import DistributedBridge
 from bridge_client.errors import Interrupted
 from bridge_client.lightning import loggers
-from bridge_client.lightning.internals import Internals
-from bridge_client.ranks import Ranks
+from bridge_client.lightning.internals import Internals, nothing
 from bridge_client.signals import parse_signal
 
 
 class Session(DistributedBridge):
     """Nothing is saved here: the next attempt loads the finished stage, and evaluates again."""
 
-    def __init__(self, trainer: Any, stage: str | None, **options: Any) -> None:
+    def __init__(self, trainer: Any, stage: str | None, protected: bool = True, **options: Any) -> None:
         super().__init__(stage, **options)
         self._trainer = trainer
         self._internals = Internals(trainer)
@@ -24,13 +23,15 @@ class Session(DistributedBridge):
         if signal := self._internals.requeue_signal():
             self._signals.append(parse_signal(signal))
         self._listen()
+        if not protected:
+            self._stand_aside()
 
     def begin(self) -> None:
         """Called on every rank once they can talk to each other."""
         self.__enter__()
-        if self.active:
-            self._wrap("install handlers", self._loop_begins)
-            self._wrap("choose checkpoint", self._choose_checkpoint)
+        # Also without a stage: Lightning's own requeue would hand this model's weights to the next fit().
+        self._wrap("install handlers", self._loop_begins if self.active else nothing)
+        self._wrap("choose checkpoint", self._choose_checkpoint)
 
     def evaluation_begins(self, batches: Any) -> None:
         """Only the batches that every rank has are safe points: the others would be waiting for the metrics."""
@@ -79,11 +80,9 @@ class Session(DistributedBridge):
             path = None
         resume_start(path, *more, **options)
 
-    def _join(self) -> Ranks:
-        ranks = super()._join()
+    def _claim(self) -> tuple[str, str]:
         # An evaluation may come after the fit() of its stage, and takes nothing from it.
-        self._claim = self._claim if self._trainer.state.fn == "fit" else ""
-        return ranks
+        return super()._claim() if self._trainer.state.fn == "fit" else ("", "")
 
     def _has_peers(self) -> bool:
         # One rank may evaluate alone while the process group still exists.

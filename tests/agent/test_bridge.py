@@ -16,7 +16,8 @@ def save(bridge, step):
     return Path(bridge.save_checkpoint(lambda path: Path(path).write_text(f"step {step}"), step))
 
 
-def resumed_step(**options):
+def resumed_step(agent, status=99, **options):
+    agent.next_attempt(status)
     with Bridge(**options) as bridge:
         return bridge.resume_checkpoint().step
 
@@ -55,12 +56,12 @@ def test_a_damaged_checkpoint_falls_back_and_none_left_is_an_error(agent, capsys
         first, second, third = (save(bridge, step) for step in (1, 2, 3))
     third.unlink()
     second.write_text("step 9")
-    assert resumed_step() == 1
+    assert resumed_step(agent) == 1
     warnings = capsys.readouterr().err
     assert "it is gone" in warnings and "it has changed" in warnings
     first.unlink()
     with pytest.raises(BridgeError, match="all 3 recorded checkpoints"):
-        resumed_step()
+        resumed_step(agent)
 
 
 def test_a_kill_in_mid_save_leaves_the_checkpoint_before(agent):
@@ -88,6 +89,22 @@ def test_runs_and_stages_that_share_a_folder_stay_apart(start_agent, tmp_path):
     assert len({path.parent for path in (tmp_path / "shared").glob("*/*/*.ckpt")}) == 10
 
 
+def test_a_run_id_that_another_ledger_has_used_gets_none_of_its_checkpoints(start_agent, tmp_path):
+    start_agent("--run-id=same", folder=tmp_path / "one").join()
+    with Bridge(dirpath=tmp_path / "shared") as bridge:
+        theirs = save(bridge, 5)
+    start_agent("--run-id=same", folder=tmp_path / "two").join()
+    with pytest.raises(BridgeError, match="holds another run of this name"), Bridge(dirpath=tmp_path / "shared"):
+        pass
+    assert theirs.exists()
+
+
+def test_a_checkpoint_that_the_ledger_has_missed_is_found(agent):
+    with Bridge() as bridge:
+        save(bridge, 1).with_name("attempt-0001-step-00000002.ckpt").write_text("step 2")
+    assert resumed_step(agent) == 2
+
+
 @pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL], ids=["frozen", "dead"])
 def test_a_silent_agent_costs_one_warning_and_no_checkpoint(agent, capfd, fate):
     said = []
@@ -103,8 +120,7 @@ def test_a_silent_agent_costs_one_warning_and_no_checkpoint(agent, capfd, fate):
     assert ("".join(said) + capfd.readouterr().err).count("warning:") == 1
     if fate == signal.SIGSTOP:
         agent.process.send_signal(signal.SIGCONT)
-        agent.next_attempt()
-        assert resumed_step(dirpath="saves") == 2
+        assert resumed_step(agent, 75, dirpath="saves") == 2
 
 
 @pytest.mark.parametrize("fork_support", ["0", "1"])

@@ -106,6 +106,41 @@ def test_a_second_unnamed_fit_neither_resumes_nor_records(agent, capsys):
     assert len(saved(agent)) == 1
 
 
+def test_a_second_unnamed_fit_is_kept_from_lightnings_own_requeue(agent):
+    os.environ.update(SLURM_JOB_ID="rehearsal", SLURM_NTASKS="1", SLURM_PROCID="0", SLURM_LOCALID="0", SLURM_NODEID="0")
+    (first := trainer()).fit(Model(), loader())
+    first.save_checkpoint("hpc_ckpt_1.ckpt")
+    (second := trainer(At(2), At(12))).fit(model := Model(), loader())
+    second.test(model, loader())
+    assert len(model.seen) == 10
+    assert list(Path().glob("hpc_ckpt*")) == [Path("hpc_ckpt_1.ckpt")]
+
+
+def test_after_a_finished_stage_the_script_sees_the_same(agent, tmp_path):
+    seen = []
+    for seed in (0, 1):
+        metrics = Fit(PLAIN, tmp_path, seed).run().trainer.callback_metrics
+        seen.append((metrics["val"].item(), torch.rand(()).item()))
+        agent.next_attempt(99)
+    assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("by", ["handler", "callback"])
+def test_answering_the_warning_with_should_stop_does_not_finish_the_stage(agent, by):
+    def stop(*_):
+        fitted.should_stop = True
+
+    before = signal.signal(signal.SIGUSR1, stop if by == "handler" else signal.SIG_IGN)
+    # The second validation batch, or the third training batch.
+    callbacks = [At(7)] if by == "handler" else [At(3), At(3, stop)]
+    with pytest.raises(Interrupted):
+        (fitted := trainer(*callbacks, num_sanity_val_steps=0)).fit(Model(), loader(), loader(4))
+    signal.signal(signal.SIGUSR1, before)
+    agent.next_attempt()
+    (again := trainer()).fit(Model(), loader(), loader(4))
+    assert again.global_step == 10
+
+
 def test_another_model_is_never_given_these_weights(agent, tmp_path):
     interrupt(agent, Fit(PLAIN, tmp_path, 0, At(5)))
     with pytest.raises(BridgeError, match="belongs to Model, and this fit"):

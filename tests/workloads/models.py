@@ -65,13 +65,17 @@ class StatefulStream(IterableDataset):
         self.epoch, self.at = state["epoch"], state["at"]
 
 
+class Seen(list):
+    """Not a plain list, which a resume would restore."""
+
+
 class Model(pl.LightningModule):
     def __init__(self, scheduler="step", size=8):
         super().__init__()
         self.scheduler = scheduler
         self.net = torch.nn.Sequential(torch.nn.Linear(4, size), torch.nn.Dropout(0.3), torch.nn.Linear(size, 1))
         self.error = torchmetrics.MeanAbsoluteError()
-        self.seen = []
+        self.seen = Seen()
 
     def loss(self, batch):
         parts = batch.values() if isinstance(batch, dict) else [batch]
@@ -134,6 +138,30 @@ class WithEpochHook(Model):
 
     def training_step(self, batch, batch_idx):
         return self.loss(batch) * self.temperature * self.scale
+
+
+class KeepsOutputs(Model):
+    """As Lightning's manual shows."""
+
+    def __init__(self):
+        super().__init__()
+        self.outputs = []
+
+    def training_step(self, batch, batch_idx):
+        self.outputs.append(self.loss(batch))
+        return self.outputs[-1]
+
+    def on_train_epoch_end(self):
+        self.log("mean", torch.stack(self.outputs).mean())
+        self.outputs.clear()
+
+
+class RenamesKeys(WithEpochHook):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {f"old.{name}": value for name, value in checkpoint["state_dict"].items()}
+
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {name[4:]: value for name, value in checkpoint["state_dict"].items()}
 
 
 class SwapsWeights(pl.Callback):
@@ -237,9 +265,17 @@ CONFIGURATIONS = {
         "callbacks": [pl.callbacks.GradientAccumulationScheduler({0: 1, 1: 2})],
     },
     "epoch hook": lambda: {"train": loader(6), "model": WithEpochHook(), "max_epochs": 3},
+    "outputs in a list": lambda: {"train": loader(6), "val": loader(4), "model": KeepsOutputs()},
+    "renamed keys": lambda: {"train": loader(6), "model": RenamesKeys()},
     "swapped weights": lambda: {"train": loader(6), "val": loader(6), "callbacks": [SwapsWeights()]},
     "reloaded loaders": lambda: {"train": Reloading(), "reload_dataloaders_every_n_epochs": 2, "max_epochs": 4},
 }
+if hasattr(pl.callbacks, "EMAWeightAveraging"):
+    CONFIGURATIONS["averaged weights"] = lambda: {
+        "train": loader(6),
+        "model": WithEpochHook(),
+        "callbacks": [pl.callbacks.EMAWeightAveraging(decay=0.5)],
+    }
 
 
 class Fit:
