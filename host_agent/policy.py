@@ -194,6 +194,7 @@ def too_short(measured: Measured, limit: float, floor: float) -> str | None:
     if least_margin(measured) >= limit:
         return (
             f"the time limit of {spell(limit)} is too short to make progress: "
-            f"a save takes {spell(measured.save or 0)}, and safe points are up to {spell(measured.wait)} apart; raise --time"
+            f"a save takes {spell(measured.save or 0)}, "
+            f"and safe points are up to {spell(measured.wait)} apart; raise --time"
         )
     return None

@@ -7,7 +7,8 @@ from models import At, Fit, pl
 
 first = os.environ["REQUEUE_BRIDGE_ATTEMPT"] == "1"
 mlflow = pl.loggers.MLFlowLogger(tracking_uri=f"file:{os.path.abspath('mlruns')}")
-wandb = pl.loggers.WandbLogger(id=os.getenv("REQUEUE_BRIDGE_RUN"), resume="allow", offline=True)
+os.environ["WANDB_MODE"] = "offline"
+wandb = pl.loggers.WandbLogger(id=os.getenv("REQUEUE_BRIDGE_RUN"), resume="allow")
 Fit("shuffle and dropout", ".", 0, At(5 if first else 0), logger=[mlflow, wandb]).run()
 runs = mlflow.experiment.search_runs([mlflow.experiment_id])
 print(

@@ -1,0 +1,38 @@
+"""The docs show only what the tests run, and name all that the commands take."""
+
+import re
+
+import pytest
+
+from host_agent.cli import agent
+from tests.rig.tools import CHECKOUT
+
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@each_page
+def test_each_example_is_from_a_file_that_the_tests_run(page):
+    tests = "".join(path.read_text() for path in CHECKOUT.glob("tests/*/test_*.py"))
+    for source, block in re.findall(r"(?:<!-- (\S+) -->\n)?```(?:python|bash)\n(.*?)\n```", page.read_text(), re.S):
+        assert source, block
+        assert source.rpartition("/")[2] in tests
+        pattern = ".*".join(map(re.escape, re.split(r"\n *\.\.\.\n", block)))
+        assert re.search(pattern, (CHECKOUT / source).read_text(), re.S), block
+
+
+@each_page
+def test_each_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / target).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_has_every_command_and_option():
+    reference = (CHECKOUT / "docs/reference.md").read_text()
+    for name, command in agent.commands.items():
+        assert re.search(rf"(`|bridge-agent ){name}\b", reference)
+        for option in (word for parameter in command.params for word in parameter.opts if word.startswith("--")):
+            assert option in reference
