@@ -30,7 +30,7 @@ benchmarks: tools
 	python -m benchmarks
 
 campaign: tools
-	python -m benchmarks.campaign
+	python -m benchmarks.campaign $(CAMPAIGN)
 
 tools:
 	scripts/install-test-tools

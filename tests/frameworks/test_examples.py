@@ -36,7 +36,7 @@ def test_it_ends_with_the_weights_of_an_undisturbed_run(tmp_path, name):
 
 def test_the_callback_adds_itself_behind_wrappers(tmp_path):
     """One inside the other: each would lose what it loses alone."""
-    conda = ("micromamba", "run", "--prefix", tools.PYTHON_39)
+    conda = ("micromamba", "run", "--prefix", tools.installed(tools.PYTHON_39))
     uv = (tools.VENV / "bin/uv", "run", "--no-project", "--offline", "--python", sys.executable)
     script = (*TORCHRUN[:-1], "--nproc-per-node=1", EXAMPLES / "train.py", "--steps=80")
     done = rehearse(tmp_path, "bash", "-c", '"$@"; exit', "-", *conda, *uv, *script)

@@ -30,7 +30,9 @@ def history(folder):
 
 def test_the_run_goes_on(ledger, start_agent, tmp_path):
     expected, samples, _ = undisturbed(PLAIN, tmp_path)
-    agent = start_agent("--run-id=fixture").join()
+    agent = start_agent("--run-id=fixture")
+    agent.attempt = 3
+    agent.join()
     fit = Fit(PLAIN, tmp_path, 99).run()
     assert fit.model.seen == samples[6:]
     outcome = fit.outcome()

@@ -43,5 +43,5 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
         outcome = f"stopped at {fit.trainer.global_step}"
     except BridgeError as error:
         outcome = str(error)
-    results.append({"outcome": outcome, "seen": fit.model.seen, "batches": at.count})
+    results.append({"outcome": outcome, "seen": list(fit.model.seen), "batches": at.count})
 Path(f"{sys.argv[1]}.{rank}").write_bytes(pickle.dumps(results))
