@@ -21,12 +21,17 @@ def result(folder, script, *arguments):
 
 def step_overhead(folder):
     for ranks in (1, 2):
-        pairs = result(folder, "steps.py", ranks)
-        added = [ours - stock for ours, stock in pairs]
-        mean, error = statistics.mean(added), statistics.stdev(added) / math.sqrt(len(added))
-        stock = f"stock step: {statistics.mean(stock for _, stock in pairs):.0f} µs"
+        (added, error, step), (control, control_error, _) = (_added(folder, ranks, on) for on in ("on", "off"))
+        beside = f"stock step: {step:.0f} µs; callback off: {control:.1f} ± {control_error:.1f} µs"
         name = f"Time added to a step, {ranks} rank{'s' * (ranks > 1)}"
-        yield Figure(name, f"{mean:.1f} ± {error:.1f} µs", stock, "20 µs", mean <= 20)
+        yield Figure(name, f"{added:.1f} ± {error:.1f} µs", beside, "20 µs", added <= 20)
+
+
+def _added(folder, ranks, callback):
+    """The mean, its standard error, and the stock step."""
+    ours, stock, thread_share = result(folder, "steps.py", ranks, callback)
+    added, step = [one - other for one, other in zip(ours, stock)], statistics.mean(stock)
+    return statistics.mean(added) + thread_share * step, statistics.stdev(added) / math.sqrt(len(added)), step
 
 
 def calls(folder):
