@@ -124,7 +124,6 @@ class Data:
 
     def _fetching(self) -> None:
         # The batch that Lightning holds in hand is fetched again on resume.
-        if self._internals.prefetches():
-            # A single plain loader gets back to this random state by skipping ahead, which saves a copy each step.
-            needed = len(self._tracked) > 1 or self._tracked[0].stateful
-            self._before_fetch = {**self._positions(), "prefetch_random": randomness.take() if needed else None}
+        # A single plain loader gets back to this random state by skipping ahead, which saves a copy each step.
+        needed = len(self._tracked) > 1 or self._tracked[0].stateful
+        self._before_fetch = {**self._positions(), "prefetch_random": randomness.take() if needed else None}

@@ -150,7 +150,7 @@ class FitSession(Session):
 
     def _train_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         # Where the last batch made no optimizer step, gradients are accumulating.
-        step = self._trainer.global_step
+        step = self._internals.steps_taken()
         if (step != self._step_at_fetch or not self._trainer.optimizers) and self._depth == 1 and self.stop_requested():
             self._stop_at(self._exact.capture("fetch", True))
         self._step_at_fetch, self._unsaved = step, True
@@ -174,7 +174,7 @@ class FitSession(Session):
             self._stop_at(None)
 
     def _between_steps(self) -> bool:
-        return bool(self._trainer.global_step != self._step_at_fetch)
+        return self.is_exact and self._internals.steps_taken() != self._step_at_fetch
 
     def _validation(self, run: Callable[[], Any]) -> Any:
         if self._depth != 1:

@@ -39,6 +39,8 @@ _ALSO_USED = (
     *("fit_loop._combined_loader", "fit_loop._data_fetcher", "fit_loop._last_train_dl_reload_epoch"),
     *("fit_loop._combined_loader_states_to_load", "fit_loop.on_advance_start", "fit_loop.epoch_loop.on_advance_end"),
     *("fit_loop.epoch_loop._results", "_logger_connector._first_loop_iter"),
+    "fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed",
+    "fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed",
 )
 _CHECKPOINTER_VALUES = (
     *("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation"),
@@ -200,6 +202,13 @@ class Internals:
         for callback in self._trainer.checkpoint_callbacks:
             vars(callback).update(counters["checkpointers"].get(callback.state_key, {}))
 
+    def steps_taken(self) -> int:
+        """Changes when `global_step` does, and costs one call where that costs seven."""
+        loop = self._fit.epoch_loop
+        steps: int = loop.automatic_optimization.optim_progress.optimizer.step.total.completed
+        steps += loop.manual_optimization.optim_step_progress.total.completed
+        return steps
+
     def batches_done(self) -> int:
         return int(self._fit.epoch_loop.batch_progress.current.ready)
 
@@ -289,8 +298,11 @@ class Internals:
         return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)
 
     def iterate_through(self, stand_ins: list[Any], made: Callable[[], None], fetching: Callable[[], None]) -> None:
-        """Have Lightning iterate over `stand_ins`, while `trainer.train_dataloader` stays the user's."""
-        combined = self._fit._combined_loader
+        """Have Lightning iterate over `stand_ins`, while `trainer.train_dataloader` stays the user's.
+
+        `fetching` is called before each fetch only where Lightning prefetches.
+        """
+        combined, prefetches = self._fit._combined_loader, self._prefetches
         plain = vars(type(combined)).get("plain", type(combined))
 
         def __iter__(self: Any) -> Any:
@@ -300,10 +312,15 @@ class Internals:
             finally:
                 self._flattened = loaders
             made()
+            type(self).__next__ = __next__
             return self
 
         def __next__(self: Any) -> Any:
-            fetching()
+            if prefetches():
+                fetching()
+            else:
+                # The rest of the epoch need not pay for the question.
+                type(self).__next__ = plain.__next__
             return plain.__next__(self)
 
         def __reduce__(self: Any) -> tuple[Any, ...]:
@@ -316,7 +333,7 @@ class Internals:
         if (combined := self._fit._combined_loader) is not None:
             combined.__class__ = vars(type(combined)).get("plain", type(combined))
 
-    def prefetches(self) -> bool:
+    def _prefetches(self) -> bool:
         """Where it knows no length, Lightning holds one batch in hand."""
         return self._fit._data_fetcher.length is None and hasattr(self._fit._data_fetcher, "batches")
 
