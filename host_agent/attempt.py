@@ -53,10 +53,10 @@ class Attempt:
         if not (os.environ.get("SLURM_OPEN_MODE", "").startswith("a") or self.site().appends_logs):
             log.move(self.logs)
 
-    def will_be_restarted(self) -> bool:
-        """Whether Slurm will start this job again, although nobody asks it to."""
+    def may_be_restarted(self) -> bool:
+        """Whether Slurm may start this job again, although nobody asks it to."""
         own = (attempt for attempt in self.run.attempts if attempt.start.get("job") == self.job.target)
-        return self.job.requeueable and any(one.had_grace for one in own) and self.site().restarts_after_grace
+        return self.job.requeueable and any(one.maybe_grace for one in own) and self.site().restarts_after_grace
 
     def restore_logs(self) -> None:
         log.move({kept: path for path, kept in self.logs.items()})

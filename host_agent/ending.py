@@ -47,8 +47,9 @@ def finish(attempt: Attempt, decision: Decision, final: bool = True) -> int:
             line += f"; the last checkpoint is {checkpoint['path']}"
         line += f"; to go on, submit the script again with REQUEUE_BRIDGE_RUN_ID={attempt.run.id}"
     log.say(line)
-    if decision.outcome != "cancelled" and attempt.will_be_restarted():
+    if decision.outcome != "cancelled" and attempt.may_be_restarted():
         attempt.keep_logs()
+        log.point_to(attempt.logs)
     ledger.written(attempt.ledger.sync())
     return decision.status
 

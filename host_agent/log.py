@@ -34,6 +34,18 @@ def move(moves: dict[str, str]) -> None:
     flush()
 
 
+def point_to(moves: dict[str, str]) -> None:
+    """Leave a line where a log was moved from."""
+    for source, target in moves.items():
+        _writer.submit(_point, source, target)
+    flush()
+
+
+def _point(source: str, target: str) -> None:
+    with contextlib.suppress(OSError), open(source, "x") as file:
+        print(f"bridge-agent: the last attempt's output is in {text.printable(target)}", file=file)
+
+
 def _move(source: str, target: str) -> None:
     with contextlib.suppress(OSError):
         if not os.path.lexists(target):

@@ -9,7 +9,7 @@ from pathlib import Path
 from host_agent import ledger
 from host_agent.errors import AgentError
 from host_agent.ledger import Record
-from host_agent.policy import Cause, Measured
+from host_agent.policy import Measured
 
 # Of each stage, a client is offered this many checkpoints to fall back on.
 _OFFERED = 64
@@ -27,7 +27,7 @@ class AttemptRecords:
     last_checkpoint: Record = field(default_factory=dict)
     stop: Record = field(default_factory=dict)
     progressed: bool = False
-    had_grace: bool = False
+    maybe_grace: bool = False
 
     @property
     def start(self) -> Record:
@@ -67,7 +67,7 @@ class Run:
         attempt.first.setdefault(kind, record)
         if kind == "stop":
             attempt.stop = record
-            attempt.had_grace |= record.get("reason") == Cause.PREEMPTED.value
+            attempt.maybe_grace |= bool(record.get("maybe_grace"))
         if kind == "claim":
             self.owners[record["stage"]] = record["identity"]
             self.rivals[record["stage"]].discard(record["identity"])

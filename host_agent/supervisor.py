@@ -50,6 +50,7 @@ class Supervisor:
         self._suspected: Cause | None = None
         self._suspected_until = 0.0
         self._status: int | None = None
+        self._exited_at = math.inf
         self._stopped: tuple[int | None, float] = None, 0.0
         self._reply: pb.RequestRequeueResponse | None = None
         self._notified = False
@@ -110,7 +111,10 @@ class Supervisor:
         now, clients = time.monotonic(), self._clients
         if self._status is not None:
             # A signal to the whole job kills the shell, while the loop that it started is still saving.
-            stopping = self._status > 128 and (self._cause or self._suspected) and clients.open_loops
+            # The shell's death may be noticed before that signal is.
+            self._exited_at = min(self._exited_at, now)
+            signalled = self._cause or self._suspected or now - self._exited_at < _ANSWER_SECONDS
+            stopping = self._status > 128 and signalled and clients.open_loops
             if not (stopping and workload.living()):
                 return True
         # Another process's request must not cut short a fit() that has yet to save.
@@ -220,7 +224,10 @@ class Supervisor:
         if not policy.outranks(cause, self._cause, requested=self._reply is not None):
             return
         first, self._cause = self._cause is None, cause
-        self._attempt.write("stop", reason=cause.value)
+        # A grace time is announced to the steps alone, and leaves no trace once Slurm has requeued the job.
+        would_hear = self._clients.open_loops and self._workload and self._workload.has_steps()
+        maybe_grace = cause is Cause.PREEMPTED or (cause is Cause.REQUEUED and first and not would_hear)
+        self._attempt.write("stop", reason=cause.value, maybe_grace=maybe_grace)
         left = self._seconds_left()
         timing = "" if left == math.inf or cause in policy.ENDED_BY_SLURM else f"; {spell(max(0, left))} left"
         log.say(f"stop due: {cause.value}{timing}")

@@ -205,9 +205,9 @@ class Internals:
     def steps_taken(self) -> int:
         """Changes when `global_step` does, and costs one call where that costs seven."""
         loop = self._fit.epoch_loop
-        steps: int = loop.automatic_optimization.optim_progress.optimizer.step.total.completed
-        steps += loop.manual_optimization.optim_step_progress.total.completed
-        return steps
+        automatic: int = loop.automatic_optimization.optim_progress.optimizer.step.total.completed
+        manual: int = loop.manual_optimization.optim_step_progress.total.completed
+        return automatic + manual
 
     def batches_done(self) -> int:
         return int(self._fit.epoch_loop.batch_progress.current.ready)

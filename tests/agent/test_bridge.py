@@ -156,3 +156,12 @@ def test_a_job_that_inherited_the_variables_has_no_agent(agent):
     with Bridge() as bridge:
         assert not bridge.request_requeue()
     assert not agent.records("client")
+
+
+def test_a_loop_saves_although_its_shell_died_before_the_agent_heard_the_signal(start_agent):
+    count = Path(__file__).parents[1] / "workloads/count.py"
+    agent = start_agent(command=("bash", "-c", 'echo $$ > group; python "$0"; true', count))
+    agent.wait_for("counting")
+    os.killpg(int((agent.folder / "group").read_text()), signal.SIGUSR1)
+    assert agent.wait() == 0
+    assert f"counted to {agent.records('checkpoint')[0]['step']}\n" in agent.log

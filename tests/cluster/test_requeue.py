@@ -33,7 +33,8 @@ def test_a_heterogeneous_job_is_requeued_whole(any_cluster):
 
 def eligible_after(job):
     job.wait_for("may start again")
-    record = job.record()
+    # Slurm sets the time only when the attempt is over.
+    record = until(lambda: (now := job.record())["JobState"] != "COMPLETING" and now, 60, "the attempt to end")
     return (datetime.fromisoformat(record["EligibleTime"]) - datetime.fromisoformat(record["SubmitTime"])).seconds
 
 
@@ -107,7 +108,9 @@ def test_a_full_state_disk_does_not_block_the_requeue(cluster):
     disk = cluster.small_disk("4M")
     job = cluster.start(
         "[ $REQUEUE_BRIDGE_ATTEMPT = 1 ] || exit 0\n"
-        f"for i in 1 2 3; do cat /dev/zero >> {disk}/filler; sync {disk}/filler; done\n"
+        # The file system gives back what it had reserved for a large write, so small ones follow.
+        f"cat /dev/zero > {disk}/filler; sync {disk}/filler\n"
+        f"dd if=/dev/zero of={disk}/filler bs=1k oflag=append,dsync conv=notrunc\n"
         "for i in {1..9}; do bridge-requeue --checkpoint . --note $(printf %04000d $i) --step $i; done",
         agent=f"--state-dir {disk}",
     )
