@@ -256,6 +256,8 @@ class FitSession(Session):
         with self._saving() as started:
             state = self._exact.capture(place, between_steps) if self.is_exact else None
             self._with_state(state, lambda: save(trainer, filepath), mark)
+            if mark and not self._internals.async_saves_copy():
+                self._internals.finish_async_saves()
         seconds = None if mark else time.monotonic() - started
         path = self._ranks.on(0, lambda: checkpoints.locate(filepath))
         fingerprint = self._ranks.on(0, lambda: _lasting_fingerprint(path, mark))

@@ -168,6 +168,10 @@ class Internals:
         hook: str | None = self._trainer.lightning_module._current_fx_name
         return hook
 
+    def async_saves_copy(self) -> bool:
+        """Before 2.5.4, an asynchronous save reads the live tensors while training changes them."""
+        return hasattr(self.package().plugins.io.async_plugin, "_clone_tensor")
+
     def finish_async_saves(self) -> None:
         executor = getattr(self._trainer.strategy.checkpoint_io, "_executor", None)
         if executor is not None:

@@ -78,10 +78,13 @@ def restore_csv_tables(trainer: Any, tables: list[bytes]) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Experiment logs directory")
             writer = logger.experiment
+        system, path = checkpoints.remote(writer.metrics_file_path)
         if table:
-            system, path = checkpoints.remote(writer.metrics_file_path)
             system.pipe_file(path, table)
             writer.metrics_keys = next(csv.reader(io.StringIO(table.decode())))
+        elif system.exists(path):
+            # Lightning 2.2 keeps the old file, whose rows are all from after the checkpoint.
+            system.rm(path)
 
 
 @contextlib.contextmanager
