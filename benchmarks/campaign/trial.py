@@ -72,9 +72,14 @@ class Trial:
 
     def _starts(self):
         """How often Slurm has started, or is about to start, the script."""
-        rows = self.cluster.run("squeue", "-h", "-t", "all", "-n", self.name, "-O", "RestartCnt,State,NodeList").stdout
-        # The follow-up that the agent only tries out never gets a node.
-        return sum(1 + int(row[0]) for row in map(str.split, rows.splitlines()) if row[1:] != ["CANCELLED"])
+        layout = "RestartCnt:|,State:|,NodeList:|,Reason:"
+        lines = self.cluster.run("squeue", "-h", "-t", "all", "-n", self.name, "-O", layout).stdout.splitlines()
+        # The follow-up that the agent only tries out is held, then cancelled. One left held would fail `_finish`.
+        return sum(
+            1 + int(restarts)
+            for restarts, state, nodes, reason in (line.split("|") for line in lines)
+            if nodes or (state != "CANCELLED" and reason != "JobHeldUser")
+        )
 
     def _await_attempt(self, after):
         """Whether an attempt beyond the first `after` has begun; False once the queue is empty."""
