@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-from host_agent import ledger, log
+from host_agent import ledger, log, slurm
 from host_agent.follow_up import FollowUp
 from host_agent.job import Job, Scheduler, Site
 from host_agent.policy import PREEMPTIONS, Cause
@@ -28,6 +28,7 @@ class Attempt:
         self.follow_up_problem = ""
         self.ledger = ledger.Writer(ledger.run_folder(state_dir, run.id), self.number)
         self.logs = {path: f"{path}.attempt-{self.number}" for path in log.output_files()}
+        self._log_began = log.length()
         self._site: Future[Site] = ThreadPoolExecutor(1).submit(scheduler.site)
         run.attempts.append(AttemptRecords(self.number))
 
@@ -47,6 +48,9 @@ class Attempt:
     def obstacle(self, cause: Cause | None) -> str:
         """Why the run cannot be continued; empty if it can."""
         return "" if self.by_requeue(cause) else self.follow_up_problem
+
+    def warning_killed_a_task(self) -> bool:
+        return slurm.step_died_of(self.settings.warning_signal, self.job.ids[0], log.tail(self._log_began))
 
     def keep_logs(self) -> None:
         """Slurm truncates the log when it starts the job again."""

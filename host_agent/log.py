@@ -11,6 +11,7 @@ from bridge_client import text
 # The log is on a shared disk, and a stuck disk must not block a requeue.
 _writer = ThreadPoolExecutor(1)
 _PATIENCE_SECONDS = 2.0
+_TAIL_BYTES = 1 << 20
 
 
 def say(message: str) -> None:
@@ -27,6 +28,16 @@ def output_files() -> list[str]:
     return [path for path in dict.fromkeys(paths) if os.path.isfile(path)]
 
 
+def length() -> int:
+    return os.fstat(2).st_size
+
+
+def tail(since: int) -> str:
+    """The end of what standard error got after `length` was `since`. Empty unless that is a file."""
+    reading = _writer.submit(_tail, since)
+    return reading.result() if wait([reading], _PATIENCE_SECONDS).done and not reading.exception() else ""
+
+
 def move(moves: dict[str, str]) -> None:
     """A rename takes no time or space at any size, and late lines follow the file."""
     for source, target in moves.items():
@@ -39,6 +50,14 @@ def point_to(moves: dict[str, str]) -> None:
     for source, target in moves.items():
         _writer.submit(_point, source, target)
     flush()
+
+
+def _tail(since: int) -> str:
+    if not os.path.isfile("/proc/self/fd/2"):
+        return ""
+    with open("/proc/self/fd/2", "rb") as file:
+        file.seek(max(since, length() - _TAIL_BYTES))
+        return os.fsdecode(file.read(_TAIL_BYTES))
 
 
 def _point(source: str, target: str) -> None:

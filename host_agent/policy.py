@@ -109,6 +109,7 @@ class Ending:
     unprotected: bool = False
     notified: bool = False
     save_cut_off: bool = False
+    warning_killed_a_task: bool = False
     progressed: bool = False
     reports_steps: bool = False
     earlier_requeues: int = 0
@@ -139,7 +140,7 @@ def decide(ending: Ending, settings: Settings) -> Decision:
 
     # A task that has no handler yet dies of the warning. Slurm then ends the others, and srun may report one of those.
     ended_with_it = cause is Cause.WARNING and status in (128 + signal.SIGTERM, 128 + signal.SIGKILL)
-    died_of_warning = status == 128 + settings.warning_signal or ended_with_it
+    died_of_warning = status == 128 + settings.warning_signal or ended_with_it or ending.warning_killed_a_task
     if ending.requested or cause in PREEMPTIONS:
         why = cause.value if cause else Cause.REQUEST.value
     elif status in settings.requeue_on_exit:

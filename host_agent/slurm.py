@@ -150,6 +150,16 @@ class Slurm:
         return os.fsdecode(done.stdout)
 
 
+def step_died_of(number: int, job_id: str, output: str) -> bool:
+    """Whether this signal killed the task whose death ended the job's last step.
+
+    Only srun's output tells: its exit status is the highest of all tasks', and Slurm ends the others with SIGTERM.
+    """
+    before = re.split(rf"Terminating StepId={job_id}\b", output)[:-1]
+    deaths = re.findall(r"srun: error: .*: tasks? .*: (.*)", before[-1]) if before else []
+    return deaths[-1:] == [signal.strsignal(number)]
+
+
 def _time(value: str) -> float | None:
     return float(value) if value.isdecimal() else None
 

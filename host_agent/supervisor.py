@@ -91,7 +91,11 @@ class Supervisor:
         cut_off = [stopped_at - since for since in self._clients.saving_since.values() if status is None]
         # A save that was cut off takes longer than it got, and the next margin must know.
         saves = [*(1.5 * seconds for seconds in cut_off), *filter(None, [self._clients.unrecorded_save])]
-        return dataclasses.replace(self._ending(), status=status, save_cut_off=bool(cut_off)), {
+        killed = bool(status) and self._reply is None and self._attempt.warning_killed_a_task()
+        ending = dataclasses.replace(
+            self._ending(), status=status, save_cut_off=bool(cut_off), warning_killed_a_task=killed
+        )
+        return ending, {
             "save_seconds": max(saves, default=None),
             "wait_seconds": self._clients.longest_wait,
             "exit_seconds": None if self._grace_from is None else stopped_at - self._grace_from,

@@ -17,7 +17,7 @@ FAULTS_IN_A_RUN = 4
 parser = argparse.ArgumentParser(prog="python -m benchmarks.campaign", description=__doc__)
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--loop", type=int, default=132, help="interruptions of the plain loop")
-parser.add_argument("--ddp", type=int, default=84, help="interruptions of Lightning on two nodes")
+parser.add_argument("--ddp", type=int, default=88, help="interruptions of Lightning on two nodes")
 parser.add_argument("--lanes", type=int, nargs=2, default=[5, 3], metavar=("LOOP", "DDP"), help="clusters at a time")
 options = parser.parse_args()
 logs = Path(tempfile.mkdtemp(prefix="requeue-campaign-"))

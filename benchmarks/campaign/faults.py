@@ -43,11 +43,7 @@ def repeated_warnings(trial):
 
 
 def warning_to_one_rank(trial):
-    return _send(trial, _listening(trial), signal.SIGUSR1)
-
-
-def warning_to_one_rank_at_any_time(trial):
-    """One that is still importing dies of it, which looks like any crash."""
+    """One that is still importing dies of it."""
     return _send(trial, trial.ranks(), signal.SIGUSR1)
 
 
@@ -117,4 +113,4 @@ def full_disk(trial):
 
 # After these, the design says that the run goes on by itself.
 CONTINUED = (warning, repeated_warnings, warning_to_one_rank, preemption, frozen_agent, controller_away, node_failure)
-ALL = (*CONTINUED, warning_to_one_rank_at_any_time, full_disk, scancel, sigkill_of_a_rank, sigkill_of_the_agent)
+ALL = (*CONTINUED, full_disk, scancel, sigkill_of_a_rank, sigkill_of_the_agent)

@@ -211,6 +211,20 @@ def test_a_task_that_dies_of_an_early_warning_is_started_again(any_cluster):
     assert job.ending() == ("COMPLETED", 0, 1), job.log
 
 
+def test_an_early_warning_is_told_from_a_crash_where_srun_reports_neither(any_cluster):
+    """One task dies of the signal, Slurm ends the other, and srun exits with that one's status.
+
+    The second attempt crashes in the same way, with the first one's lines still in its log.
+    """
+    task = "[ $SLURM_PROCID = 0 ] || trap : USR1 ABRT; echo importing; while :; do sleep 0.1; done"
+    job = any_cluster.start(f"ulimit -c 0; srun bash -c '{task}'", "-N2", "--open-mode=append")
+    for count, name in ((2, "USR1"), (4, "ABRT")):
+        job.wait_for("importing", count)
+        job.signal(name)
+    assert job.ending() == ("FAILED", 143, 1), job.log
+    assert job.outcomes() == ["requeued", "failed"]
+
+
 def test_a_refused_requeue_is_loud_and_names_the_checkpoint(cluster):
     job = cluster.start(f"srun {COUNT}", agent="--via requeue")
     job.wait_for("counting")

@@ -45,8 +45,14 @@ PROPERTIES = {
         lambda e, d: (d.outcome, d.status) == ("finished", 0),
     ),
     "a crash passes its status on": (
-        lambda e, s: e.cause is None and not e.requested and e.status in {1, 42, 137} - s.requeue_on_exit,
+        lambda e, s: (
+            not (e.cause or e.requested or e.warning_killed_a_task) and e.status in {1, 42, 137} - s.requeue_on_exit
+        ),
         lambda e, d: (d.outcome, d.status) == ("failed", e.status),
+    ),
+    "a task's death of the warning is no crash": (
+        lambda e, s: e.warning_killed_a_task,
+        lambda e, d: d.outcome != "failed",
     ),
     "another SIGTERM does not continue": (
         lambda e, s: e.cause is Cause.TERMINATED and not e.accepted,
