@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -40,6 +41,11 @@ class Workload:
             # Its own session tells its processes from our Slurm commands. Open files pass through.
             self._child = subprocess.Popen(command, env=environ, start_new_session=True, close_fds=False)
         except OSError as error:
+            # One unreadable folder on PATH turns "no such file" into "permission denied".
+            if os.sep not in command[0] and not shutil.which(command[0], os.F_OK, environ.get("PATH")):
+                raise AgentError(
+                    f"cannot run {command[0]}: not found; check its name and PATH", errors.NOT_FOUND
+                ) from None
             status = errors.NOT_FOUND if error.errno == errno.ENOENT else errors.CANNOT_EXECUTE
             raise AgentError(
                 f"cannot run {command[0]}: {error.strerror}; check its name, mode and PATH", status

@@ -100,6 +100,8 @@ def _stopper(settings: Settings, state_dir: Path, run_id: str, stop_after: float
 
 def _report(run: Run, count: int) -> bool:
     first, *later = history.attempts(run)[-count:]
+    if first["outcome"] == "not started":
+        return False
     if not later:
         if "client" not in run.attempts[-1].first:
             log.say("no client connected; run `bridge-requeue status` in the command to see why")

@@ -46,6 +46,17 @@ def test_bad_input_gets_one_line(tmp_path, words, variables, status, remedy):
     assert sum(remedy in line for line in done.stderr.splitlines()) == 1, done.stderr
 
 
+@pytest.mark.parametrize(("make", "status", "cause"), [(Path.mkdir, 127, "not found"), (Path.touch, 126, "denied")])
+def test_a_command_that_cannot_start_gets_the_status_a_shell_gives(tmp_path, make, status, cause):
+    """A folder of the command's name denies the search as an unreadable folder on PATH does, and also to root."""
+    make(tmp_path / "solver")
+    path = f"{tmp_path}:{Path(sys.executable).parent}"
+    done = run("bridge-agent", "rehearse", "--", "solver", cwd=tmp_path, env={"PATH": path})
+    assert done.returncode == status, done.stderr
+    assert cause in done.stderr
+    assert "no client" not in done.stderr
+
+
 @pytest.mark.parametrize(("ending", "status"), [("exit 0", 0), ("exit 3", 3), ("kill -KILL $$", 137)])
 def test_input_output_and_status_pass_through(tmp_path, ending, status):
     done = run(*ONCE, "--", "bash", "-c", f"cat; echo problem >&2; {ending}", input="text\n", cwd=tmp_path)

@@ -50,7 +50,7 @@ def need(condition: object, reason: str, *, optional: bool = False) -> None:
 
 
 def installed(path: Path) -> Path:
-    need(path.exists(), f"{path} is missing: run scripts/install-test-tools")
+    need(path.exists(), f"{path} is missing: run scripts/install-test-tools as root on Debian")
     return path
 
 
