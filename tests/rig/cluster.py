@@ -243,10 +243,11 @@ class Cluster:
         host = self._hosts.pop(name)
         host.power_off()
         host.wait()
-        self.run("scontrol", "update", f"NodeName={name}", "State=DOWN", "Reason=power cut", user="root")
+        # A late reply from before the cut undoes DOWN, and Slurm would give the dead node a job. DRAIN outlasts it.
+        for state in ("DRAIN", "DOWN"):
+            self.run("scontrol", "update", f"NodeName={name}", f"State={state}", "Reason=power cut", user="root")
 
     def revive_node(self, name: str) -> None:
-        # First, because it is refused for a node that has already returned by itself.
         self.run("scontrol", "update", f"NodeName={name}", "State=RESUME", user="root")
         self._boot(name)
         self._wait_in_service([name])
