@@ -160,6 +160,11 @@ class Internals:
         name = "_save_checkpoint"
         return wrapped(callback, name, wrapper) if hasattr(callback, name) else contextlib.nullcontext()
 
+    def without_sigterm_broadcast(self) -> contextlib.AbstractContextManager[None]:
+        """Newer Lightning has the ranks wait before each step for a flag that only its own SIGTERM handler sets."""
+        loop, name = self._fit.epoch_loop, "_broadcast_sigterm_tensor"
+        return wrapped(loop, name, nothing) if hasattr(loop, name) else contextlib.nullcontext()
+
     def mark_saved(self, callback: Any, path: str) -> None:
         """ModelCheckpoint does this after its save, too late to be in it."""
         callback._last_global_step_saved, callback._last_checkpoint_saved = self._trainer.global_step, path

@@ -22,6 +22,12 @@ def run_pair(cases):
     return list(zip(*(pickle.loads(Path(f"plan.{rank}").read_bytes()) for rank in (0, 1))))
 
 
+def test_steps_do_not_wait_for_a_broadcast(start_agent):
+    agent = start_agent()
+    (ranks,) = run_pair([{"name": PLAIN, "folder": str(agent.folder), "seed": 0, "environ": agent.environ}])
+    assert [(rank["batches"], rank["broadcasts"]) for rank in ranks] == [(BATCHES[PLAIN], 0)] * 2
+
+
 def test_two_ranks(start_agent, tmp_path, capsys):
     agents = []
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed.checkpoint as shards
@@ -27,6 +28,7 @@ class Sharded(pl.strategies.DDPStrategy):
 
 
 torch.set_num_threads(1)
+torch.distributed.broadcast = broadcast = mock.Mock(wraps=torch.distributed.broadcast)
 rank, results = int(os.environ["RANK"]), []
 for case in json.loads(Path(sys.argv[1]).read_text()):
     os.environ.update(case["environ"])
@@ -37,11 +39,14 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
     fit = Fit(
         case["name"], case["folder"], case["seed"] + rank, at, devices=2, strategy=strategy, num_sanity_val_steps=0
     )
+    broadcast.reset_mock()
     try:
         outcome = fit.run().outcome()
     except Interrupted:
         outcome = f"stopped at {fit.trainer.global_step}"
     except BridgeError as error:
         outcome = str(error)
-    results.append({"outcome": outcome, "seen": list(fit.model.seen), "batches": at.count})
+    results.append(
+        {"outcome": outcome, "seen": list(fit.model.seen), "batches": at.count, "broadcasts": broadcast.call_count}
+    )
 Path(f"{sys.argv[1]}.{rank}").write_bytes(pickle.dumps(results))
