@@ -32,7 +32,8 @@ def test_two_ranks(start_agent, tmp_path, capsys):
     agents = []
 
     def case(name=PLAIN, **more):
-        agents.append(agent := start_agent(folder=tmp_path / str(len(agents))))
+        # No workload exits until the last case is over.
+        agents.append(agent := start_agent("--exit-grace=1h", folder=tmp_path / str(len(agents))))
         return {"name": name, "folder": str(agent.folder), "seed": 0, "environ": agent.environ, **more}
 
     # One rank is signalled, in turn; in every third case, rank 1 alone can see the socket.
