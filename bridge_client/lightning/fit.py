@@ -100,7 +100,8 @@ class FitSession(Session):
         # Not earlier: a tuner's callback runs the same loop for its trials.
         super()._loop_begins(install_lightnings_handlers)
         self._listen().around = self._keep_training
-        self._cleanup.enter_context(self._internals.without_sigterm_broadcast())
+        # The ranks would wait before each step for a flag that only Lightning's own SIGTERM handler sets.
+        self._wrap("sigterm broadcast", nothing)
         self._wrap("fit", self._fit)
         if self._resume_from is not None:
             self._wrap("sanity check", nothing)

@@ -21,7 +21,9 @@ _SEAMS = {
     "loader ready": "fit_loop._load_combined_loader_states",
     "train batch": "fit_loop.epoch_loop.advance",
     "validation": "fit_loop.epoch_loop.val_loop.run",
+    "sigterm broadcast": "fit_loop.epoch_loop._broadcast_sigterm_tensor",
 }
+_ONLY_IN_NEWER_LIGHTNING = ("sigterm broadcast",)
 _PROGRESS = (
     "fit_loop.epoch_progress",
     "fit_loop.epoch_loop.batch_progress",
@@ -93,7 +95,8 @@ class Internals:
         return all(self._exists(_SEAMS[seam]) for seam in seams)
 
     def complete(self) -> bool:
-        return all(map(self._exists, (*_SEAMS.values(), *_PROGRESS, *_VALUES, *_ALSO_USED)))
+        seams = (path for seam, path in _SEAMS.items() if seam not in _ONLY_IN_NEWER_LIGHTNING)
+        return all(map(self._exists, (*seams, *_PROGRESS, *_VALUES, *_ALSO_USED)))
 
     def wrap(self, seam: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
         return wrapped(*self._owner(_SEAMS[seam]), wrapper)
@@ -159,11 +162,6 @@ class Internals:
     def wrap_checkpointer(self, callback: Any, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
         name = "_save_checkpoint"
         return wrapped(callback, name, wrapper) if hasattr(callback, name) else contextlib.nullcontext()
-
-    def without_sigterm_broadcast(self) -> contextlib.AbstractContextManager[None]:
-        """Newer Lightning has the ranks wait before each step for a flag that only its own SIGTERM handler sets."""
-        loop, name = self._fit.epoch_loop, "_broadcast_sigterm_tensor"
-        return wrapped(loop, name, nothing) if hasattr(loop, name) else contextlib.nullcontext()
 
     def mark_saved(self, callback: Any, path: str) -> None:
         """ModelCheckpoint does this after its save, too late to be in it."""
