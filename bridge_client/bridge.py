@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from signal import SIGTERM
 from typing import TYPE_CHECKING, Any, Callable, TypeVar, Union
 
-from bridge_client import checkpoints, claims, environment
+from bridge_client import checkpoints, claims, environment, start
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import BridgeError, Interrupted
 from bridge_client.folder import Folder, default_place
@@ -64,6 +64,8 @@ class Bridge:
         self._unreachable = ""
         self._known: list[Checkpoint] = []
         self._stopped_at: float | None = None
+        # What the agent made of the marks, for a loop that has some.
+        self._match: dict[str, Any] | None = None
 
     def __enter__(self: B) -> B:
         try:
@@ -94,7 +96,9 @@ class Bridge:
                 return newest
             self._say(f"warning: cannot resume from {newest.path}: {problem}")
             del self._known[0]
-        if recorded:
+        if recorded and self._match and self._match.get("left_behind"):
+            self._say("warning: this fit has no checkpoint left, so it trains afresh")
+        elif recorded:
             self._unreachable = (
                 f"all {recorded} recorded checkpoints of run {os.environ[environment.RUN]} are gone or damaged; "
                 "restore one, or mount its folder at the same path; to start from zero, submit a new job"
@@ -128,7 +132,8 @@ class Bridge:
         folder = self._own_folder()
         with self._saving() as started:
             path, fingerprint = folder.publish(write, step, final)
-        if self._record(Checkpoint(path, step, final, fingerprint, self._note(), time.monotonic() - started)):
+        saved = Checkpoint(path, step, final, fingerprint, self._note(), time.monotonic() - started)
+        if self._record(self._annotated(saved)):
             own = [checkpoint.path for checkpoint in self._known if folder.owns(checkpoint.path)]
             folder.prune(own, keep=own[: self._keep])
             self._known = [checkpoint for checkpoint in self._known if checkpoint.path not in own[self._keep :]]
@@ -143,6 +148,7 @@ class Bridge:
         """Ask for another attempt, and say whether the agent accepted. The loop should then raise `Interrupted`."""
         if not self._open():
             return False
+        start.running().interrupted = True
         described = Checkpoint("", step) if checkpoint is None else self._describe(checkpoint, step, final=False)
         unheard = {"accepted": False, "message": self._unreachable}
         terminated = any(self._ranks.gather(self._listen().terminated))
@@ -182,36 +188,45 @@ class Bridge:
             return self._watch
         listener = self._listen()
         self._ranks = self._join()
-        start = self._greet() or {}
-        if not self._owns_stage(start):
+        answer = self._greet() or {}
+        if not self._owns_stage(answer):
             self._ranks.leave()
             self._stand_aside()
             return None
-        self._known = [Checkpoint(**fields) for fields in start.get("checkpoints", [])]
-        self._watch = Watch(self._ranks, listener, self._link, start.get("stop_due", False))
+        self._known = [Checkpoint(**fields) for fields in answer.get("checkpoints", [])]
+        self._watch = Watch(self._ranks, listener, self._link, answer.get("stop_due", False))
         self._cleanup.callback(self._watch.close)
         if self._dirpath is not None:
             self._own_folder()
         return self._watch
 
-    def _owns_stage(self, start: dict[str, Any]) -> bool:
+    def _owns_stage(self, answer: dict[str, Any]) -> bool:
         stage = f"stage {self.stage!r}" if self.stage else "the unnamed stage"
         remedy = "give each loop its own name with stage= or REQUEUE_BRIDGE_STAGE"
-        if start.get("stage_in_doubt"):
+        if match := answer.get("match"):
+            if "refusal" in match:
+                raise BridgeError(match["refusal"])
+            self._match, self.stage = match, match["stage"]
+            for remark in match.get("remarks", []):
+                self._say(remark)
+        if answer.get("stage_in_doubt"):
             raise BridgeError(f"several loops have used {stage}, so its checkpoints may be another model's; {remedy}")
-        if start.get("other_command"):
+        if answer.get("other_command"):
             self._say(f"warning: another command line saved {stage}; if that was another model, {remedy}")
-        if start.get("stage_taken"):
+        if answer.get("stage_taken"):
             self._say(
                 f"warning: another loop owns {stage}, so this one neither resumes, records nor requeues; {remedy}"
             )
-        return not start.get("stage_taken")
+        return not answer.get("stage_taken")
 
     def _join(self) -> Ranks:
         return Ranks()
 
     def _claim(self) -> tuple[str, str]:
         return claims.make(self.stage, alone=self._ranks.size == 1)
+
+    def _fit_marks(self) -> dict[str, Any] | None:
+        return None
 
     def _greet(self) -> dict[str, Any] | None:
         """Choose the rank that talks to the agent, and have it announce this loop."""
@@ -226,17 +241,17 @@ class Bridge:
             )
             return None
         self._leader = sees.index(True)
-        claim, identity = self._claim()
+        (claim, identity), fit = self._claim(), self._fit_marks()
         if self._ranks.rank == self._leader:
             self._link = Link(self.stage, claim)
         try:
-            start: dict[str, Any] = self._tell(lambda link: link.start(identity))
+            answer: dict[str, Any] = self._tell(lambda link: link.start(identity, fit))
         except BridgeError as error:
             self._unreachable = (
                 f"{error}, so the checkpoint to resume from is unknown; see the agent's lines in the log"
             )
             return None
-        return start
+        return answer
 
     def _tell(self, talk: Callable[[Link], Any]) -> Any:
         """Have the leading rank talk to the agent, and share the answer."""
@@ -288,6 +303,9 @@ class Bridge:
 
     def _note(self) -> str:
         return ""
+
+    def _annotated(self, checkpoint: Checkpoint) -> Checkpoint:
+        return checkpoint
 
     def _say(self, message: str) -> None:
         if self._ranks.rank == 0:

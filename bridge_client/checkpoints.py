@@ -22,6 +22,9 @@ class Checkpoint:
     fingerprint: str = ""
     note: str = ""
     save_seconds: float | None = None
+    next_batch: str = ""
+    size: int = 0
+    stopped_early: bool = False
 
 
 def is_url(path: str) -> bool:
@@ -58,6 +61,13 @@ def files_of(path: str) -> list[str]:
     if os.path.isdir(path):
         return sorted(os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
     return [path] if os.path.exists(path) else []
+
+
+def size(path: str) -> int:
+    if is_url(path):
+        system, inner = remote(path)
+        return int(system.du(inner))
+    return sum(map(os.path.getsize, files_of(path)))
 
 
 def fingerprint(path: str) -> str:

@@ -7,8 +7,16 @@ import os
 import secrets
 import sys
 from collections import Counter
+from collections.abc import Mapping
 
 from bridge_client import environment
+
+# The marks of a fit() that the agent knows by name. The first two count only where both fits have them.
+SITE = "the place of the call"
+INHERITED = "what it took over from the fit before"
+LOOP = "the loop around the call"
+TASK = "the task"
+SHAPES = "the model's shapes"
 
 _loops: Counter[tuple[str, str]] = Counter()
 
@@ -21,11 +29,16 @@ def make(stage: str, alone: bool) -> tuple[str, str]:
     key = os.environ.get(environment.TOKEN, ""), stage
     _loops[key] += 1
     task = (os.environ.get("SLURM_PROCID", "0"), os.environ.get("RANK", "0")) if alone else ()
-    identity = _digest(sys.argv, _loops[key], task)
+    identity = digest(sys.argv, _loops[key], task)
     # The ranks that torchrun starts again after a failure are the same loop.
     restartable = "TORCHELASTIC_RESTART_COUNT" in os.environ
-    return _digest(identity, os.getppid()) if restartable else secrets.token_hex(8), identity
+    return digest(identity, os.getppid()) if restartable else secrets.token_hex(8), identity
 
 
-def _digest(*parts: object) -> str:
+def kind_of(name: str, marks: Mapping[str, str]) -> str:
+    """The same for all fits that could be one: for the folds of a model, say."""
+    return digest(name, sorted(item for item in marks.items() if item[0] not in (SITE, INHERITED, LOOP)))
+
+
+def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from pathlib import Path
@@ -20,6 +21,7 @@ SIGNAL = "REQUEUE_BRIDGE_SIGNAL"
 RUN_FOLDER = "REQUEUE_BRIDGE_RUN_FOLDER"
 HOST_ROOT = "REQUEUE_BRIDGE_HOST_ROOT"
 LENT = "REQUEUE_BRIDGE_LENT"
+COMPARE = "REQUEUE_BRIDGE_COMPARING"
 
 # Set by the user.
 STAGE = "REQUEUE_BRIDGE_STAGE"
@@ -36,10 +38,21 @@ NO_AGENT = (
 )
 
 
+_first_token = os.environ.get(TOKEN)
+
+
+def began_in_this_attempt() -> bool:
+    """False in a process that outlives attempts, and so is what starts the work again."""
+    return os.environ.get(TOKEN) == _first_token
+
+
 def job_id() -> str:
     """The Slurm job that this process runs in, or "" where nothing shows it."""
-    if "SLURM_JOB_ID" in os.environ:
-        return os.environ["SLURM_JOB_ID"]
+    return os.environ["SLURM_JOB_ID"] if "SLURM_JOB_ID" in os.environ else _job_of_control_group()
+
+
+@functools.cache
+def _job_of_control_group() -> str:
     # `apptainer --containall` drops Slurm's variables, but stays in the job's control group.
     with contextlib.suppress(OSError):
         if found := re.search(r"/job_(\d+)/", Path("/proc/self/cgroup").read_text()):

@@ -23,12 +23,15 @@ class Link:
         self._warned = False
         self._unrecorded: dict[str, Any] | None = None
 
-    def start(self, identity: str) -> dict[str, Any]:
+    def start(self, identity: str, fit: dict[str, Any] | None) -> dict[str, Any]:
         """Raises where the agent is silent: without its answer, nobody knows where to resume."""
         fields = {"stage": self._stage, "claim": self._claim, "identity": identity, "activity": pb.ACTIVITY_STARTING}
-        status = self._insist(_START_SECONDS, wire.get_status, list_checkpoints=True, **fields)
+        status = self._insist(_START_SECONDS, wire.get_status, list_checkpoints=True, fit=fit, **fields)
         flags = {name: getattr(status, name) for name in ("stage_taken", "stage_in_doubt", "other_command", "stop_due")}
-        return {**flags, "checkpoints": [wire.as_dict(checkpoint) for checkpoint in status.checkpoints]}
+        match = None
+        if status.HasField("match"):
+            match, self._stage = {"stage": "", **wire.as_dict(status.match)}, status.match.stage
+        return {**flags, "match": match, "checkpoints": [wire.as_dict(checkpoint) for checkpoint in status.checkpoints]}
 
     def report(self, activity: str, **fields: Any) -> pb.Status | None:
         """The agent's status once it knows the cause of any SIGTERM; None where it is silent."""

@@ -48,9 +48,12 @@ def leave_request(stage: str, checkpoint: dict[str, Any], claim: str) -> None:
         Path(environment.socket_path()).with_name(LEFT_REQUEST).write_bytes(_signed(request).SerializeToString())
 
 
-def as_dict(checkpoint: pb.Checkpoint) -> dict[str, Any]:
+def as_dict(message: pb.Checkpoint | pb.Match) -> dict[str, Any]:
     """The fields that are set, under their names in the protocol."""
-    return {field.name: value for field, value in checkpoint.ListFields()}
+    return {
+        field.name: value if isinstance(value, (str, int, float)) else list(value)
+        for field, value in message.ListFields()
+    }
 
 
 def _signed(request: Any) -> Any:

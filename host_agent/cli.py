@@ -69,6 +69,13 @@ def _agent_options(function: Any) -> Any:
                 "Continue after these statuses, as in 3,99.",
             ),
             _option("notify-signal", parse_signal, "SIGNAL", None, "Send this to the workload when a stop falls due."),
+            _option(
+                "on-change",
+                spellings.parse_on_change,
+                "WHAT",
+                "fresh",
+                "What a fit does that differs from its checkpoint: fresh, resume or fail.",
+            ),
             _option("run-id", spellings.parse_run_id, "ID", None, "Continue this run, or start it under this name."),
             _state_dir,
             click.option(
@@ -115,12 +122,18 @@ def run(command: tuple[str, ...], **options: Any) -> int:
     "stop-after", spellings.parse_optional_duration, "DURATION", "10s", "Train this long before the stop, or never."
 )
 @click.option("--finish", is_flag=True, help="Let the restarted command run to its end.")
+@click.option("--compare", is_flag=True, help="Hold the steps after the resume against the same steps without one.")
+@_option("compare-steps", click.IntRange(1), "N", 20, "How many steps --compare trains twice.")
 @_agent_options
-def rehearse(command: tuple[str, ...], stop_after: float, finish: bool, **options: Any) -> int:
+def rehearse(
+    command: tuple[str, ...], stop_after: float, finish: bool, compare: bool, compare_steps: int, **options: Any
+) -> int:
     """Without Slurm: stop COMMAND, restart it, and report whether it saved and resumed."""
     from host_agent import rehearsal
 
-    return rehearsal.rehearse(_settings(options), command, stop_after, finish)
+    source = click.get_current_context().get_parameter_source("compare_steps")
+    compare |= source is click.core.ParameterSource.COMMANDLINE
+    return rehearsal.rehearse(_settings(options), command, stop_after, finish, compare_steps if compare else 0)
 
 
 @agent.command()

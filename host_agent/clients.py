@@ -17,7 +17,7 @@ _CHECKPOINT_FIELDS = [field.name for field in pb.Checkpoint.DESCRIPTOR.fields]
 
 
 class Clients:
-    def __init__(self, run: Run, write: Callable[..., None]) -> None:
+    def __init__(self, run: Run, write: Callable[..., None], on_change: str) -> None:
         self._run = run
         self._write = write
         self.connected = False
@@ -29,7 +29,7 @@ class Clients:
         self.longest_wait = 0.0
         self.unrecorded_save: float | None = None
         self._told_at: float | None = None
-        self._stages = Stages(run, write)
+        self._stages = Stages(run, write, on_change)
         self._training: set[str] = set()
         self._signals: set[bool] = set()
 
@@ -46,10 +46,10 @@ class Clients:
 
     def hear(self, request: pb.GetStatusRequest, status: pb.Status) -> None:
         """Take in a status request, and add to the reply what concerns its stage."""
-        stage, claim = request.stage, request.claim
         if not self._stages.admit(request, status, self.open_loops):
             self.unprotected, self.loop_done = True, False
             return
+        stage, claim = status.match.stage if status.HasField("match") else request.stage, request.claim
         if request.activity == pb.ACTIVITY_STARTING:
             self.open_loops.add(claim)
             self.unprotected = self.loop_done = False
@@ -63,6 +63,8 @@ class Clients:
             self._write("training", stage=stage, step=request.first_step)
         if request.HasField("save_seconds"):
             self.unrecorded_save = max(self.unrecorded_save or 0.0, request.save_seconds)
+        if request.next_batch and (newest := self._run.newest(stage)) and "next_batch" not in newest:
+            self._write("batch", stage=stage, next_batch=request.next_batch)
         self.longest_wait = max(self.longest_wait, request.wait_seconds)
         if status.stop_due and self._told_at is None:
             self._told_at = time.monotonic()

@@ -6,6 +6,7 @@ import csv
 import io
 import json
 import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -38,6 +39,10 @@ def equip(environ: Mapping[str, str], ours: Mapping[str, str], state_dir: Path |
         hooks["ENROOT_CONFIG_PATH"] = str(folder / "enroot")
         paths = [environ.get("PYTHONPATH"), str(folder / "python"), f"{environment.MOUNT}/kit/python"]
         hooks["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        if "PYTHONHASHSEED" not in environ:
+            # The order of a set of strings is part of the random start: scripts take vocabularies and splits from it.
+            seed = zlib.crc32(f"{ours[environment.RUN]} {ours[environment.RUN_BEGAN]}".encode())
+            hooks["PYTHONHASHSEED"] = hooks["APPTAINERENV_PYTHONHASHSEED"] = str(seed)
         hooks["APPTAINER_MOUNT"] = _apptainer_mounts(environ.get("APPTAINER_MOUNT", ""), folder, ours)
     ours.update({name: environ[name] for name in _USERS_OWN if name in environ})
     # These pass `--containall`. Apptainer expands `$` in their values.

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import bridge_client
 import pyxis_hooks
-from bridge_client import environment, lent
+from bridge_client import environment, lent, start
 from host_agent.errors import AgentError
 
 HOOKS = Path(pyxis_hooks.__file__).parent
@@ -60,7 +60,13 @@ def _fill(folder: Path, links: Mapping[str, Path]) -> None:
         f"Metadata-Version: 2.1\nName: requeue-bridge\nVersion: {bridge_client.__version__}\n"
     )
     (metadata / "entry_points.txt").write_text(_ENTRY_POINTS)
-    (folder / "requeue-bridge.pth").write_text(f"{environment.MOUNT}/kit/python\n")
+    # Under a name of its own, because the image may have another version of the client.
+    shutil.copyfile(_CLIENT / "start.py", folder / "python" / f"{start.MODULE}.py")
+    shutil.copyfile(HOOKS / "sitecustomize.py", folder / "python" / "sitecustomize.py")
+    (folder / "requeue-bridge.pth").write_text(
+        f"{environment.MOUNT}/kit/python\n"
+        f"import sys; sys.version_info >= (3, 9) and __import__('{start.MODULE}').install()\n"
+    )
     # A wheel does not always keep the run bit, and enroot skips a hook without it.
     for source, target in (
         (ENROOT_HOOK, f"enroot/hooks.d/{ENROOT_HOOK}"),

@@ -15,6 +15,7 @@ from host_agent.errors import AgentError
 from host_agent.follow_up import FollowUp
 from host_agent.job import Job, Refused, Scheduler, SchedulerError
 from host_agent.policy import Decision
+from host_agent.pyxis import Pyxis
 from host_agent.settings import Settings
 from host_agent.signals import Signals
 from host_agent.slurm import Slurm
@@ -32,7 +33,9 @@ def run_attempt(settings: Settings, scheduler: Scheduler, command: Sequence[str]
             _plan_continuation(attempt, command, folder)
             token, socket = secrets.token_hex(16), folder / private.SOCKET_NAME
             environ = _workload_environ(attempt, state_dir, socket, token)
-            supervisor = Supervisor(attempt, signals.events)
+            pyxis = Pyxis(attempt, os.environ)
+            pyxis.before_start()
+            supervisor = Supervisor(attempt, signals.events, pyxis)
             with service.serve(socket, token, attempt.job.ids, supervisor.submit) as collect:
                 supervisor.run(command, environ)
                 collect()
@@ -112,12 +115,14 @@ def _plan_continuation(attempt: Attempt, command: Sequence[str], folder: Path) -
         except SchedulerError as error:
             log.say(f"warning: could not try out a follow-up job: {error}")
     log.say(f"run {attempt.run.id}, attempt {attempt.number}, job {job.target}; continues by {way}")
+    if any(earlier.end.get("outcome") == "finished" for earlier in attempt.run.attempts[-2:]):
+        log.say(f"run {attempt.run.id} had finished; it goes on only where the script has more to train")
 
 
 def _workload_environ(attempt: Attempt, state_dir: Path, socket: Path, token: str) -> dict[str, str]:
     environ = containers.without_outer_agent(os.environ)
     # A job that the workload submits is a run of its own.
-    for name in (identity.FOLLOWS, "REQUEUE_BRIDGE_RUN_ID"):
+    for name in (identity.FOLLOWS, "REQUEUE_BRIDGE_RUN_ID", environment.COMPARE):
         environ.pop(name, None)
     if attempt.settings.notify_signal is None and not attempt.settings.requeue_on_exit:
         # One rank's death would leave the others in a collective. Programs with no client exit one by one as they save.
@@ -135,6 +140,8 @@ def _workload_environ(attempt: Attempt, state_dir: Path, socket: Path, token: st
         environment.RUN_FOLDER: str(state_dir / "checkpoints" / attempt.run.id),
         environment.HOST_ROOT: environment.root_identity(),
     }
+    if attempt.settings.compare:
+        ours[environment.COMPARE] = attempt.settings.compare
     try:
         return containers.equip(environ, ours, state_dir if attempt.settings.hooks else None)
     except OSError as error:

@@ -82,24 +82,31 @@ class Workload:
         _send(listeners, number)
         return len(listeners)
 
-    def end(self, job_ids: Sequence[str]) -> None:
+    def terminate(self) -> None:
+        """Ask all that is left to end. srun answers by killing its tasks, and stays until its step is over."""
+        self._signal_all(signal.SIGTERM, _TERM_SECONDS)
+
+    def kill(self, job_ids: Sequence[str]) -> None:
         """End all that is left, before Slurm's clock for unkillable steps starts."""
-        for number, patience in ((signal.SIGTERM, _TERM_SECONDS), (signal.SIGKILL, _KILL_SECONDS)):
-            deadline = time.monotonic() + patience
-            signalled: set[int] = set()
-            if sys.platform != "linux":
-                self.signal_group(number)
-            while (left := self.living()) and time.monotonic() < deadline:
-                _send([process for process in left if process.pid not in signalled], number)
-                signalled.update(process.pid for process in left)
-                time.sleep(0.02)
-        if signalled:
+        if self._signal_all(signal.SIGKILL, _KILL_SECONDS):
             for process in {*self.living(), *_stuck_in_job(job_ids)}:
                 log.say(
                     f"warning: process {process.pid} ({process.name}) outlives SIGKILL in state {process.state}, "
                     f"waiting in {_read(process.pid, 'wchan') or '?'}; "
                     "if it outlasts UnkillableStepTimeout, Slurm drains this node"
                 )
+
+    def _signal_all(self, number: int, patience: float) -> bool:
+        """Returns whether there was anything to signal."""
+        deadline = time.monotonic() + patience
+        signalled: set[int] = set()
+        if sys.platform != "linux":
+            self.signal_group(number)
+        while (left := self.living()) and time.monotonic() < deadline:
+            _send([process for process in left if process.pid not in signalled], number)
+            signalled.update(process.pid for process in left)
+            time.sleep(0.02)
+        return bool(signalled)
 
 
 def _read(pid: int | str, name: str) -> str:

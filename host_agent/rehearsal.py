@@ -6,12 +6,13 @@ import contextlib
 import dataclasses
 import os
 import secrets
+import shutil
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from host_agent import errors, history, ledger, lifecycle, log
+from host_agent import comparison, errors, history, ledger, lifecycle, log
 from host_agent.job import Job, Site
 from host_agent.run import Run
 from host_agent.settings import Settings, spell
@@ -49,25 +50,34 @@ class Rehearsal:
         """There are none."""
 
 
-def rehearse(settings: Settings, command: Sequence[str], stop_after: float, finish: bool) -> int:
-    """Stop the command once and restart it. Returns 0 if it saved and resumed."""
+def rehearse(settings: Settings, command: Sequence[str], stop_after: float, finish: bool, compare: int = 0) -> int:
+    """Stop the command once and restart it. Returns 0 if it saved and resumed, and `compare` steps then agreed."""
     run_id = settings.run_id or f"rehearsal-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
     settings = dataclasses.replace(settings, run_id=run_id, via="requeue")
     state_dir = Path(os.path.expanduser(settings.state_dir or ledger.DEFAULT_STATE_DIR))
     scheduler, status, count = Rehearsal(), errors.REQUEUED, 0
     while status == errors.REQUEUED and (finish or count < 2):
         count += 1
-        stops = stop_after and (count == 1 or not finish)
+        # A resumed start that is compared ends by itself.
+        stops = stop_after and (count == 1 or not (finish or compare))
+        asked = f"{'saved' if count == 1 else 'resumed'} {compare}" if compare and count <= 2 else ""
         with _stopper(settings, state_dir, run_id, stop_after) if stops else contextlib.nullcontext():
             before = scheduler.job().restarts
-            status = lifecycle.run_attempt(settings, scheduler, command)
+            status = lifecycle.run_attempt(dataclasses.replace(settings, compare=asked), scheduler, command)
         if scheduler.job().restarts == before:
             break
-    if not stop_after:
+    if not (stop_after or compare):
         return status
-    passed = _report(Run.load(state_dir, run_id), count) and status in (0, errors.REQUEUED)
+    run = Run.load(state_dir, run_id)
+    passed = _report(run, count) and status in (0, errors.REQUEUED)
+    if compare and count > 1:
+        first, folder = run.attempts[-count].number, state_dir / "checkpoints" / run_id / "compare"
+        passed &= comparison.report(folder, first, first + 1, compare)
+        shutil.rmtree(folder, ignore_errors=True)
+    elif passed:
+        log.say("the step numbers meet; --compare would also check the batches, losses and weights")
     log.say(f"rehearsal {'passed' if passed else 'FAILED'}")
-    return 0 if passed else status or 1
+    return 0 if passed else 1 if compare and status == errors.REQUEUED else status or 1
 
 
 @contextlib.contextmanager

@@ -28,6 +28,8 @@ class AttemptRecords:
     stop: Record = field(default_factory=dict)
     progressed: bool = False
     maybe_grace: bool = False
+    # The `fit` records, by stage.
+    fits: dict[str, Record] = field(default_factory=dict)
 
     @property
     def start(self) -> Record:
@@ -42,6 +44,10 @@ class Run:
         # By stage: the identity of the loop that owns it, and those of the loops that came too late.
         self.owners: dict[str, str] = {}
         self.rivals: dict[str, set[str]] = defaultdict(set)
+        # By stage: the fit that its checkpoints are of, and the size of its final one.
+        self.fits: dict[str, Record] = {}
+        self.final_sizes: dict[str, int] = {}
+        self._saved_in: dict[str, int] = {}
         self._stages: dict[str, dict[str, Record]] = defaultdict(dict)
         self._steps: dict[str, int] = {}
         self._saves: list[float] = []
@@ -75,22 +81,57 @@ class Run:
             self.rivals[record["stage"]].add(record["identity"])
         if kind in ("decision", "end"):
             attempt.end = {**attempt.end, **record}
-        if kind in ("checkpoint", "request") and record.get("step") is not None:
-            self.reports_steps = True
-            attempt.progressed |= record["step"] > self._steps.get(record["stage"], 0)
-            self._steps[record["stage"]] = record["step"]
+        if kind == "fit":
+            self._add_fit(attempt, record)
+        if kind in ("checkpoint", "request"):
+            self._add_progress(attempt, record)
         if kind == "checkpoint":
-            newly_final = bool(record.get("final")) and not self.newest(record["stage"]).get("final")
-            attempt.progressed |= newly_final or record.get("step") is None
-            attempt.last_checkpoint = record
-            # A path that is written again holds only its newest content.
-            stage = self._stages[record["stage"]]
-            stage.pop(record["path"], None)
-            stage[record["path"]] = record
-            if len(stage) > _OFFERED:
-                del stage[next(iter(stage))]
+            self._add_checkpoint(attempt, record)
+        if kind == "batch":
+            self.newest(record["stage"])["next_batch"] = record["next_batch"]
         if kind in ("checkpoint", "decision") and record.get("save_seconds") is not None:
             self._saves.append(record["save_seconds"])
+
+    def _add_fit(self, attempt: AttemptRecords, record: Record) -> None:
+        stage = record["stage"]
+        attempt.fits[stage] = record
+        if not self.newest(stage):
+            self.fits[stage] = record
+        elif stage in self.fits:
+            # The marks stay those of the checkpoint, until this fit has saved one of its own.
+            self.fits[stage] = {**self.fits[stage], "hints": record["hints"]}
+
+    def _add_progress(self, attempt: AttemptRecords, record: Record) -> None:
+        stage, step = record["stage"], record.get("step")
+        ended = bool(record.get("final")) and not self.newest(stage).get("final")
+        advanced = record["type"] == "checkpoint" if step is None else step > self._steps.get(stage, 0)
+        if step is not None:
+            self.reports_steps, self._steps[stage] = True, step
+        # Work that starts over in every attempt would otherwise be requeued to the cap.
+        counts = attempt.fits.get(stage, {}).get("counts", "steps")
+        attempt.progressed |= (ended and counts != "nothing") or (advanced and counts == "steps")
+
+    def _add_checkpoint(self, attempt: AttemptRecords, record: Record) -> None:
+        stage = record["stage"]
+        attempt.last_checkpoint, self._saved_in[stage] = record, len(self.attempts) - 1
+        if stage in attempt.fits:
+            self.fits[stage] = attempt.fits[stage]
+        if record.get("final"):
+            self.final_sizes[stage] = record.get("size", 0)
+        # A path that is written again holds only its newest content.
+        offered = self._stages[stage]
+        offered.pop(record["path"], None)
+        offered[record["path"]] = record
+        if len(offered) > _OFFERED:
+            del offered[next(iter(offered))]
+
+    def saved_stages(self) -> int:
+        return len(self._saved_in)
+
+    def finished_since(self, stage: str) -> bool:
+        """Whether the run has finished since the stage's newest checkpoint."""
+        since = self.attempts[self._saved_in.get(stage, len(self.attempts)) :]
+        return any(attempt.end.get("outcome") == "finished" for attempt in since)
 
     def checkpoints(self, stage: str) -> list[Record]:
         """Newest first, by the ledger's order."""

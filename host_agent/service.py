@@ -28,6 +28,7 @@ _MAX_TEXT_BYTES = {
     "claim": 64,
     "identity": 64,
     "stage": MAX_STAGE_BYTES,
+    "next_batch": 64,
 }
 _MAX_SECONDS = 7 * 86400
 

@@ -27,6 +27,9 @@ class Settings:
     run_id: str | None = None
     state_dir: str | None = None
     hooks: bool = True
+    on_change: str = "fresh"
+    # What `rehearse --compare` asks of this attempt's client.
+    compare: str = ""
 
 
 def parse_duration(value: str) -> float:
@@ -56,6 +59,12 @@ def parse_statuses(value: str) -> frozenset[int]:
             raise ValueError(f"{part[:40]!r} is not a failing exit status; list numbers from 1 to 255, as in 3,99")
         found.update(range(int(match[1]), int(match[2] or match[1]) + 1))
     return frozenset(found)
+
+
+def parse_on_change(value: str) -> str:
+    if (choice := value.strip().lower()) not in ("fresh", "resume", "fail"):
+        raise ValueError(f"{value[:40]!r} is no answer to a change; choose fresh, resume or fail")
+    return choice
 
 
 def parse_run_id(value: str) -> str:

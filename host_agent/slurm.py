@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
@@ -9,7 +10,7 @@ import secrets
 import shutil
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from host_agent.errors import AgentError
 from host_agent.job import Job, Refused, SchedulerError, Site
@@ -26,6 +27,15 @@ _FINAL_ERRORS = re.compile(
 _JOB_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "UserID", "State", "Reason", "Requeue", "BatchFlag"),
     *("RestartCnt", "StartTime", "EndTime", "PreemptTime", "WorkDir", "Name", "Command"),
+)
+# srun takes most variables of these families as options, which are meant for the user's steps. It sets the rest anew.
+_STEP_OPTIONS = re.compile("SRUN_|SLURM_(?!JOB_ID$|JOB_NUM_NODES|CONF|JWT$|CLUSTER_NAME$|EXPORT_ENV$|SPANK_)")
+_OWN_STEP = (
+    *("--job-name=bridge-agent", "--ntasks-per-node=1", "--cpus-per-task=1", "--chdir=/", "--input=none", "--quiet"),
+    # It runs beside the user's steps, whatever they hold.
+    *("--overlap", "--mem=0", "--gres=none", f"--immediate={_TIMEOUT_SECONDS:.0f}"),
+    # A site's defaults would otherwise end the slower nodes' tasks, or set up MPI.
+    *("--kill-on-bad-exit=0", "--wait=0", "--mpi=none"),
 )
 
 
@@ -106,6 +116,19 @@ class Slurm:
     def signal_steps(self, number: int) -> None:
         self._run("scancel", f"--signal={int(number)}", self._target)
 
+    def start_on_nodes(
+        self, argv: Sequence[str], environ: Mapping[str, str], job: Job, everywhere: bool
+    ) -> subprocess.Popen[bytes]:
+        """Start a command once on each of the job's nodes, or only on this one. Its output goes to no log."""
+        groups = [f"--het-group=0-{len(job.ids) - 1}"] if len(job.ids) > 1 else []
+        if everywhere:
+            argv = ["srun", *_OWN_STEP, *groups, *argv]
+            environ = {name: value for name, value in environ.items() if not _STEP_OPTIONS.match(name)}
+        pipe = subprocess.PIPE
+        # srun hears blocked signals all the same, once it is ready to pass them on.
+        with _signals_blocked() if everywhere else contextlib.nullcontext():
+            return subprocess.Popen(argv, env=environ, cwd="/", stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
+
     def records(self, fields: Sequence[str], *filters: str) -> list[dict[str, str]]:
         # squeue escapes nothing, so the separator is one that no job's name can hold.
         mark = f"@{secrets.token_hex(8)}@"
@@ -127,23 +150,21 @@ class Slurm:
         self._run("scancel", "--state=PENDING", target)
 
     def _run(self, *argv: str, environ: Mapping[str, str] | None = None, cwd: str = "/") -> str:
-        # A requeue sends SIGTERM to the whole job before the command returns. The command inherits this mask.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
         try:
-            done = subprocess.run(
-                argv,
-                env=environ or self._environ,
-                cwd=cwd,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=_TIMEOUT_SECONDS,
-            )
+            # A requeue sends SIGTERM to the whole job before the command returns.
+            with _signals_blocked():
+                done = subprocess.run(
+                    argv,
+                    env=environ or self._environ,
+                    cwd=cwd,
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    timeout=_TIMEOUT_SECONDS,
+                )
         except subprocess.TimeoutExpired:
             raise SchedulerError(f"{argv[0]} gave no answer in {_TIMEOUT_SECONDS:.0f}s") from None
         except OSError as error:
             raise SchedulerError(f"{argv[0]} did not start: {error}") from None
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if done.returncode:
             detail = " ".join(os.fsdecode(done.stderr or done.stdout).split())
             raise (Refused if _FINAL_ERRORS.search(detail) else SchedulerError)(f"{argv[0]}: {detail}")
@@ -158,6 +179,16 @@ def step_died_of(number: int, job_id: str, output: str) -> bool:
     before = re.split(rf"Terminating StepId={job_id}\b", output)[:-1]
     deaths = re.findall(r"srun: error: .*: tasks? .*: (.*)", before[-1]) if before else []
     return deaths[-1:] == [signal.strsignal(number)]
+
+
+@contextlib.contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """A command that is started meanwhile inherits the mask."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _time(value: str) -> float | None:

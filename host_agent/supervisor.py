@@ -21,6 +21,7 @@ from host_agent.clients import Clients
 from host_agent.job import Job, SchedulerError
 from host_agent.policy import Cause, Ending
 from host_agent.processes import Workload
+from host_agent.pyxis import Pyxis
 from host_agent.settings import spell
 from host_agent.signals import Event
 
@@ -29,6 +30,10 @@ _POLL_SECONDS = (60.0, 80.0)
 # How long a decision waits for Slurm's answer.
 _ANSWER_SECONDS = 3.0
 _CLIENT_SECONDS = 300.0
+# A grace time is announced to the tasks alone, and there are none left while the agent waits for pyxis.
+_POLL_WHILE_WAITING_SECONDS = 5.0
+# For srun and its script to exit, once pyxis has let the step go.
+_AFTER_PYXIS_SECONDS = 3.0
 _REFUSALS = {
     "cancelled": pb.REFUSAL_CANCELLED,
     "terminated": pb.REFUSAL_TERMINATED,
@@ -38,11 +43,12 @@ _REFUSALS = {
 
 
 class Supervisor:
-    def __init__(self, attempt: Attempt, events: queue.SimpleQueue[Event]) -> None:
+    def __init__(self, attempt: Attempt, events: queue.SimpleQueue[Event], pyxis: Pyxis) -> None:
         self._attempt = attempt
         self._settings = attempt.settings
         self._events = events
-        self._clients = Clients(attempt.run, attempt.write)
+        self._clients = Clients(attempt.run, attempt.write, attempt.settings.on_change)
+        self._pyxis = pyxis
         self._workload: Workload | None = None
         self._job = attempt.job
         self._cause: Cause | None = None
@@ -55,6 +61,8 @@ class Supervisor:
         self._reply: pb.RequestRequeueResponse | None = None
         self._notified = False
         self._grace_from: float | None = None
+        # Until when pyxis has prolonged the grace; None until it has been asked.
+        self._reprieve: float | None = None
         self._slurm_kills_at = math.inf
         self._next_poll = time.monotonic() + random.uniform(*_POLL_SECONDS)
         self._expect_client_by = time.monotonic() + min(_CLIENT_SECONDS, self._limit() / 4)
@@ -79,13 +87,19 @@ class Supervisor:
             # What it exits with once we end it means nothing.
             self._stopped = self._status, time.monotonic()
         finally:
-            workload.end(self._job.ids)
+            workload.terminate()
+            try:
+                # Before the kill, since srun's death is one more signal to its step. A step that has ended by itself
+                # may have had one too: when a task exits with an error, srun ends those on the slower nodes.
+                if self._stopped[0] != 0 or self._reply is not None:
+                    self._pyxis.after_stop(self._can_wait, self._can_start_steps())
+            finally:
+                workload.kill(self._job.ids)
 
     def facts(self) -> tuple[Ending, dict[str, float | None]]:
         """After `run`: the facts of the ending, and what was measured, as fields for the ledger."""
         status, stopped_at = self._stopped
-        for _ in range(self._events.qsize()):
-            self._handle(self._events.get())
+        self._handle_pending()
         self._on_job(self._ask_slurm(), asked_at=math.inf)
 
         cut_off = [stopped_at - since for since in self._clients.saving_since.values() if status is None]
@@ -107,6 +121,10 @@ class Supervisor:
         else:
             event()
 
+    def _handle_pending(self) -> None:
+        for _ in range(self._events.qsize()):
+            self._handle(self._events.get())
+
     def _await_exit(self, workload: Workload) -> None:
         status = workload.wait()
         self._events.put(lambda: setattr(self, "_status", status))
@@ -124,7 +142,13 @@ class Supervisor:
         # Another process's request must not cut short a fit() that has yet to save.
         if self._reply is not None and self._grace_from is None and not clients.open_loops - {""}:
             self._grace_from = now
-        if self._grace_from is not None and now - self._grace_from >= self._settings.exit_grace:
+        outstayed = self._grace_from is not None and now - self._grace_from >= self._settings.exit_grace
+        if outstayed and self._reprieve is None:
+            # Only once, or a script that starts step after step would never be ended.
+            waited = workload.has_steps() and self._pyxis.wait(self._can_wait, self._can_start_steps())
+            self._reprieve = time.monotonic() + _AFTER_PYXIS_SECONDS if waited and self._can_wait() else 0.0
+            return self._over(workload)
+        if outstayed and now >= (self._reprieve or 0.0):
             log.say(f"ending the workload: it has outstayed --exit-grace of {spell(self._settings.exit_grace)}")
         elif self._slurm_kills_at - now <= policy.KILLING_SECONDS:
             log.say("ending the workload: Slurm is about to kill the job")
@@ -135,6 +159,21 @@ class Supervisor:
         else:
             return False
         return True
+
+    def _can_wait(self) -> bool:
+        """Whether there is time to wait for pyxis. Events are handled meanwhile, since one may bring the end closer."""
+        self._handle_pending()
+        self._next_poll = min(self._next_poll, time.monotonic() + _POLL_WHILE_WAITING_SECONDS)
+        if time.monotonic() >= self._next_poll:
+            self._poll()
+        if self._slurm_kills_at != math.inf:
+            return self._slurm_kills_at - time.monotonic() > policy.RESERVE_SECONDS
+        # With room to spare: what pyxis leaves can be made good, and a missed requeue cannot.
+        return self._seconds_left() > 2 * policy.RESERVE_SECONDS
+
+    def _can_start_steps(self) -> bool:
+        """Slurm starts none in a job that it is ending."""
+        return self._slurm_kills_at == math.inf
 
     def _buy_time(self) -> bool:
         """A save is about to be cut off. A requeue now keeps the job, and gives the save KillWait more seconds."""

@@ -28,6 +28,13 @@ class InProcessAgent(Agent):
         self.exit(status)
         self.join()
 
+    def submitted_again(self, start_agent, *options):
+        """Let the run finish, and give the agent of a new job that takes it up."""
+        assert self.finish() == 0
+        again = start_agent(f"--run-id={self.records('start')[0]['run']}", *options)
+        again.attempt = self.attempt
+        return again.join()
+
 
 @pytest.fixture
 def start_agent(tmp_path, monkeypatch):

@@ -44,7 +44,7 @@ class RequeueCallback(_Callback):
     Args:
         dirpath: where checkpoints go. The default is under `default_root_dir` where that outlives the
             container, and else a folder of the run.
-        stage: names this fit(), where a run has several. The default is `$REQUEUE_BRIDGE_STAGE`.
+        stage: names this fit(), where its marks cannot tell it from another. The default is `$REQUEUE_BRIDGE_STAGE`.
         signal: a warning signal to hear besides the agent's and `SLURMEnvironment`'s.
         keep: how many of its own checkpoints to leave.
         replay: on resume, load and drop the epoch's earlier batches, which makes random augmentation inside
@@ -105,7 +105,7 @@ class RequeueCallback(_Callback):
         else:
             self._session = Session(trainer, self._stage, not self._unprotected, signal=self._options["signal"])
         RequeueCallback._running = self
-        self._skip_idle_hooks(trainer)
+        self._skip_idle_hooks()
         # First, so that the others' setup() sees the loggers where they were.
         trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback not in ours)]
         for callback in trainer.callbacks if os.environ[environment.ATTEMPT] != "1" else []:
@@ -113,9 +113,10 @@ class RequeueCallback(_Callback):
             if hasattr(callback, "config_filename") and hasattr(callback, "overwrite"):
                 callback.overwrite = True
 
-    def _skip_idle_hooks(self, trainer: Any) -> None:
+    def _skip_idle_hooks(self) -> None:
         """Lightning spends microseconds on each call of a hook, even an empty one, and passes over one that is None."""
-        for hook in _STEP_HOOKS if Internals(trainer).complete() else ():
+        exact = isinstance(self._session, FitSession) and self._session.is_exact
+        for hook in _STEP_HOOKS if exact else ():
             if getattr(type(self), hook) is getattr(RequeueCallback, hook):
                 setattr(self, hook, None)
 
@@ -124,6 +125,10 @@ class RequeueCallback(_Callback):
         if self._session is not None:
             self._session.begin()
             self._unprotected = not self._session.active
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if isinstance(self._session, FitSession):
+            self._session.fit_starts()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if session := self._detach():

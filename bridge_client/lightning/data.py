@@ -4,16 +4,23 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from bridge_client.lightning import randomness
+from bridge_client.lightning import marks, order, randomness
+from bridge_client.lightning.guard import Guard
 from bridge_client.lightning.internals import Internals
-from bridge_client.lightning.loaders import Tracked, has_persistent_workers
+from bridge_client.lightning.loaders import PLACE, Tracked, has_persistent_workers, unvouched
+
+RESIZED = "the batch size or the number of ranks has changed, so the place in the epoch is an estimate"
+OTHER_DATA = "the data has changed"
 
 
 class Data:
-    def __init__(self, trainer: Any, internals: Internals, replay: bool) -> None:
+    def __init__(self, trainer: Any, internals: Internals, replay: bool, guard: Guard) -> None:
         self._trainer = trainer
         self._internals = internals
         self._replay = replay
+        self._guard = guard
+        self._order = order.Order()
+        self._first_data: str | None = None
         self._tracked: list[Tracked] = []
         self._loaded: dict[str, Any] = {}
         self._standing_by = False
@@ -23,17 +30,36 @@ class Data:
     def load_data(self, load: Callable[[], None]) -> None:
         """Wraps the call of `train_dataloader()`, which may itself draw random numbers."""
         if self._internals.data_is_due():
-            self._loaded = {"epoch": self._trainer.current_epoch, "random": randomness.take()}
+            self._loaded = {"epoch": self._trainer.current_epoch, "random": self._guard.run(PLACE, randomness.take)}
         load()
 
     def loader_ready(self, load_states: Callable[[], None]) -> None:
         load_states()
         self._drop_iterators()
-        self._tracked = [Tracked(loader) for loader in self._internals.train_loaders()]
+        loaders = self._internals.train_loaders()
+        self._tracked = [Tracked(loader, self._replay, self._order, self._guard) for loader in loaders]
+        self._guard.run(PLACE, lambda: self._order.watch(self._loaders()))
+        # The fit's marks cover loaders that it was given. Those made again for a later epoch bear traces of training.
+        passed_over = self._loaded.get("epoch") or not hasattr(self._internals.data_sources()[0], "train_dataloader")
+        self._first_data = (
+            None if passed_over else self._guard.run("a digest of the data", lambda: marks.data_mark(loaders)[1])
+        )
         if self._standing_by:
             for tracked in self._tracked:
                 tracked.stand_by()
         self._internals.iterate_through(self._tracked, self._iterator_made, self._fetching)
+
+    def validation_begins(self) -> None:
+        self._guard.run(PLACE, lambda: self._order.watch(self._loaders()))
+
+    def own_order(self) -> list[str]:
+        return [name for tracked in self._tracked for name in order.own_order(tracked.loader)]
+
+    def _loaders(self) -> list[Any]:
+        return [*self._internals.train_loaders(), *self._internals.validation_loaders()]
+
+    def _stateful(self, loader: object) -> bool:
+        return any(tracked.stateful for tracked in self._tracked if tracked.loader is loader)
 
     def release(self) -> None:
         self._drop_iterators()
@@ -50,42 +76,70 @@ class Data:
             **(self._before_fetch or self._positions()),
             "loaded": self._loaded,
             "batch_sizes": self._batch_sizes(),
-            "now": [randomness.take(loader) for loader in (*self._internals.train_loaders(), *validation)],
+            "now": [randomness.take(loader) for loader in self._loaders()],
+            "order": [self._order.take(loader, self._stateful(loader)) for loader in self._loaders()],
+            "first_data": self._first_data,
             # PyTorch keeps a persistent loader's workers in this attribute.
             "validation_workers": [getattr(loader, "_iterator", None) is not None for loader in validation],
         }
 
-    def prepare(self, saved: dict[str, Any]) -> None:
+    def prepare(self, saved: dict[str, Any] | None) -> None:
         """Make the loaders as they were made before, but start nothing."""
+        loaded: dict[str, Any] = saved["loaded"] if saved else {"epoch": self._trainer.current_epoch, "random": None}
         self._internals.drop_loaders()
-        randomness.put(saved["loaded"]["random"])
+        self._guard.run("the random state", lambda: randomness.put(loaded["random"] or {}))
         self._standing_by = True
-        self._internals.load_data_as_in(saved["loaded"]["epoch"])
+        self._internals.load_data_as_in(loaded["epoch"])
         self._standing_by = False
 
-    def restore(self, saved: dict[str, Any], ranks_before: int) -> list[str]:
+    def restore_end(self, saved: dict[str, Any]) -> None:
+        """Leave the loaders as a finished fit left them, for the next fit that uses them."""
+        self.prepare(saved)
+        self._internals.validation_loaders(set_up=bool(saved["validation_workers"]))
+        self._put_now(saved)
+
+    def restore(self, saved: dict[str, Any] | None, ranks_before: int) -> list[str]:
         """Go to the saved place, and leave the random state as it was there. Returns what is approximate."""
+        notes = None if saved is None else self._guard.run(PLACE, lambda: self._go_to(saved, ranks_before))
+        if notes is not None:
+            return notes
+        self._resuming = None
+        for tracked in self._tracked:
+            tracked.start_over()
+        self._internals.restart_fetching()
+        return ["the loaders begin this epoch again"]
+
+    def _put_now(self, saved: dict[str, Any]) -> None:
+        for loader, kept in zip(self._loaders(), saved.get("order", [])):
+            self._order.put(kept, loader, self._stateful(loader))
+        for loader, snapshot in zip(self._loaders(), saved["now"]):
+            randomness.put(snapshot, loader)
+
+    def _go_to(self, saved: dict[str, Any], ranks_before: int) -> list[str]:
         notes = []
         if (saved["batch_sizes"], ranks_before) != (self._batch_sizes(), self._trainer.world_size):
-            notes.append("the batch size or the number of ranks has changed, so the place in the epoch is an estimate")
+            notes.append(RESIZED)
             saved = self._rescaled(saved, ranks_before)
+        elif len({saved.get("first_data"), self._first_data} - {None}) > 1:
+            notes.append(OTHER_DATA)
         validation = self._internals.validation_loaders(set_up=bool(saved["validation_workers"]))
         for loader, running in zip(validation, saved["validation_workers"]):
             if running and has_persistent_workers(loader):
                 iter(loader)
         over = self._internals.epoch_is_over()
         for tracked, position in zip(self._tracked, saved["positions"]):
-            tracked.go_to(position, self._replay, over)
+            tracked.go_to(position, over)
         self._resuming = saved
         self._internals.restart_fetching()
 
         found = randomness.take()
-        for loader, snapshot in zip((*self._internals.train_loaders(), *validation), saved["now"]):
-            randomness.put(snapshot, loader)
+        self._put_now(saved)
         shared = randomness.differences(found, saved["now"][0])
         for tracked, position in zip(self._tracked, saved["positions"]):
             if tracked.drew_from & shared:
                 notes.append("a loader and the model draw from one global generator, so this epoch's order may differ")
+            for name in unvouched(tracked.loader) if tracked.stateful else []:
+                notes.append(f"{name} restores its own state, which may leave something out, such as a shuffle buffer")
             if getattr(tracked.loader, "num_workers", 0) and not tracked.stateful:
                 if has_persistent_workers(tracked.loader) and position["born"] is not position["made"]:
                     notes.append("random numbers drawn inside persistent workers, if any, start afresh")
@@ -126,4 +180,6 @@ class Data:
         # The batch that Lightning holds in hand is fetched again on resume.
         # A single plain loader gets back to this random state by skipping ahead, which saves a copy each step.
         needed = len(self._tracked) > 1 or self._tracked[0].stateful
-        self._before_fetch = {**self._positions(), "prefetch_random": randomness.take() if needed else None}
+        self._before_fetch = self._guard.run(
+            PLACE, lambda: {**self._positions(), "prefetch_random": randomness.take() if needed else None}
+        )

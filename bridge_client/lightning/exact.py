@@ -1,62 +1,68 @@
 """What Lightning's checkpoint lacks for an exact resume, on one rank; and that resume.
 
 A checkpoint is made at one of these places, and the resume does the rest of the epoch from there:
-"fetch", before a training batch is fetched; "validation", before a validation; or the name of the hook in
-which ModelCheckpoint saved.
+"fetch", before a training batch is fetched; "validation", before a validation; "end", after the last
+epoch; or the name of the hook in which ModelCheckpoint saved.
 """
 
 from __future__ import annotations
 
 import copy
 import pickle
-from typing import Any, Callable
+from typing import Any
 
 import torch
 
-from bridge_client.lightning import randomness
 from bridge_client.lightning.data import Data
+from bridge_client.lightning.guard import Guard
 from bridge_client.lightning.internals import TESTED, Internals, overrides
+from bridge_client.lightning.loaders import PLACE
 from bridge_client.lightning.sums import Sums
 
 PLACES = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
+_COUNTERS = "the loops' counters"
+_METRICS = "the running metrics"
 
 
 class Exact:
-    def __init__(self, trainer: Any, internals: Internals, replay: bool) -> None:
-        self.data = Data(trainer, internals, replay)
-        self._sums = Sums(trainer, internals)
+    def __init__(self, trainer: Any, internals: Internals, replay: bool, guard: Guard) -> None:
+        self.data = Data(trainer, internals, replay, guard)
+        self._sums = guard.run(_METRICS, lambda: Sums(trainer, internals))
         self._trainer = trainer
         self._internals = internals
+        self._guard = guard
 
-    def capture(self, place: str, between_steps: bool) -> bytes:
-        return pickle.dumps(
-            {
-                "place": place,
-                "between_steps": between_steps,
-                "lightning": self._internals.package().__version__,
-                "counters": self._internals.counters(),
-                "data": self.data.capture(),
-                "sums": self._sums.capture(),
-            }
-        )
+    def capture(self, place: str, between_steps: bool) -> bytes | None:
+        """None where not even the loops' counters can be had, which leaves Lightning's own resume."""
+        counters = self._guard.run(_COUNTERS, self._internals.counters)
+        data, sums = self._guard.run(PLACE, self.data.capture), self.capture_sums()
 
-    def capture_end(self) -> bytes:
-        """What the code after fit() can see."""
-        return pickle.dumps({"random": randomness.take(), "metrics": dict(self._trainer.callback_metrics)})
+        def packed(data: dict[str, Any] | None) -> bytes:
+            version, lost = self._internals.package().__version__, list(self._guard.lost.values())
+            state = {"place": place, "between_steps": between_steps, "lightning": version, "lost": lost}
+            return pickle.dumps({**state, "counters": counters, "data": data, "sums": sums})
 
-    def restore_end(self, states: list[bytes]) -> None:
-        if self._trainer.global_rank < len(states):
-            state = pickle.loads(states[self._trainer.global_rank])
-            randomness.put(state["random"])
-            self._trainer.callback_metrics.update(state["metrics"])
+        if counters is None:
+            return None
+        return self._guard.run(PLACE, lambda: packed(data)) or self._guard.run(_COUNTERS, lambda: packed(None))
 
-    def resume(
-        self, states: list[bytes], checkpoint: dict[str, Any], run: Callable[[], None], say: Callable[[list[str]], None]
-    ) -> None:
-        """Stands in for Lightning's fit loop. Empties `checkpoint`, which is large, once it is used."""
+    def capture_sums(self) -> bytes | None:
+        return None if self._sums is None else self._guard.run(_METRICS, self._sums.capture)
+
+    def restore_sums(self, saved: bytes | None) -> bool:
+        sums = self._sums
+        return bool(saved and sums and self._guard.run(_METRICS, lambda: sums.restore(saved)))
+
+    def unpack(self, states: list[bytes]) -> dict[str, Any] | None:
+        """This rank's state, of those of all ranks."""
+        if not states:
+            return None
+        mine = states[self._trainer.global_rank % len(states)]
+        return self._guard.run("the state for an exact resume", lambda: {**pickle.loads(mine), "ranks": len(states)})
+
+    def resume(self, state: dict[str, Any], checkpoint: dict[str, Any]) -> list[str]:
+        """Go to where the checkpoint was made, and say what is approximate. Empties `checkpoint`, which is large."""
         trainer, internals = self._trainer, self._internals
-        state = pickle.loads(states[trainer.global_rank % len(states)])
-        place = state["place"]
         if trainer.global_step != checkpoint["global_step"]:
             # A tuner's callback has run since the restore.
             internals.load_again(copy.copy(checkpoint))
@@ -64,22 +70,19 @@ class Exact:
         self.data.prepare(state["data"])
         torch.set_grad_enabled(True)
         internals.begin_training()
-        if place != "on_train_epoch_end":
+        if state["place"] not in ("on_train_epoch_end", "end"):
             internals.begin_epoch()
-        self._undo_start_hooks(checkpoint)
+        self._guard.run("what the start hooks had done", lambda: self._undo_start_hooks(checkpoint))
         checkpoint.clear()
 
-        internals.set_counters(state["counters"])
-        same = (state["lightning"], len(states)) == (internals.package().__version__, trainer.world_size)
-        summed = same and state["sums"] is not None and self._sums.restore(state["sums"])
-        notes = [] if summed else ["this epoch's running metrics start afresh"]
-        notes += self.data.restore(state["data"], len(states))
-        if trainer.global_rank >= len(states):
+        self._guard.run(_COUNTERS, lambda: internals.set_counters(state["counters"]))
+        same = (state["lightning"], state["ranks"]) == (internals.package().__version__, trainer.world_size)
+        notes = [] if same and self.restore_sums(state["sums"]) else ["this epoch's running metrics start afresh"]
+        notes += self.data.restore(state["data"], state["ranks"])
+        if trainer.global_rank >= state["ranks"]:
             # A new rank must not draw the same numbers as an old one.
             torch.manual_seed(torch.initial_seed() + trainer.global_rank)
-        say([*notes, *self._limits(state)])
-        internals.finish_epoch(place)
-        internals.finish_training(run)
+        return [*state.get("lost", []), *notes, *self._limits(state)]
 
     def _undo_start_hooks(self, checkpoint: dict[str, Any]) -> None:
         """They ran again, to rebuild what no checkpoint holds. What they did to the rest, they had done before."""
@@ -107,10 +110,3 @@ class Exact:
 
 def has_start_hooks(owner: object) -> bool:
     return overrides(owner, "on_train_start", "on_train_epoch_start")
-
-
-def weights_probe(module: Any) -> torch.Tensor:
-    """A sample of each parameter, to notice that a hook has swapped in others, as averaging does for validation."""
-    parameters = (getattr(parameter, "to_local", parameter.detach)() for parameter in module.parameters())
-    samples = [parameter.detach().flatten()[:: max(1, parameter.numel() // 16)].double() for parameter in parameters]
-    return torch.cat([sample.to(samples[0].device) for sample in samples]).nan_to_num() if samples else torch.zeros(0)

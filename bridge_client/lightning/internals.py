@@ -21,6 +21,10 @@ _SEAMS = {
     "loader ready": "fit_loop._load_combined_loader_states",
     "train batch": "fit_loop.epoch_loop.advance",
     "validation": "fit_loop.epoch_loop.val_loop.run",
+    "epoch end": "fit_loop.on_advance_end",
+    "training end": "fit_loop.on_run_end",
+    "batch fetched": "precision_plugin.convert_input",
+    "backward": "strategy.backward",
     "sigterm broadcast": "fit_loop.epoch_loop._broadcast_sigterm_tensor",
 }
 _ONLY_IN_NEWER_LIGHTNING = ("sigterm broadcast",)
@@ -54,10 +58,18 @@ def nothing(*arguments: Any, **keywords: Any) -> None:
     return None
 
 
+def is_lightnings(module_name: str) -> bool:
+    return module_name.startswith(("lightning.", "pytorch_lightning.", "lightning_fabric.", "lightning_utilities."))
+
+
+def extends_lightning(kind: type) -> bool:
+    return any(is_lightnings(base.__module__) for base in kind.__mro__)
+
+
 def overrides(owner: object, *hooks: str) -> bool:
     """Whether the user's code, and not Lightning's, answers any of these hooks."""
     homes = (getattr(getattr(owner, hook), "__module__", None) or "" for hook in hooks)
-    return not all(home.startswith(("lightning.", "pytorch_lightning.")) for home in homes)
+    return not all(map(is_lightnings, homes))
 
 
 class _Wrapper(functools.partial[Any]):
@@ -163,6 +175,16 @@ class Internals:
         name = "_save_checkpoint"
         return wrapped(callback, name, wrapper) if hasattr(callback, name) else contextlib.nullcontext()
 
+    def silence_checkpointer(self, callback: Any) -> contextlib.AbstractContextManager[None]:
+        """Keeps it from deleting its older files."""
+        name = "_remove_checkpoint"
+        return wrapped(callback, name, nothing) if hasattr(callback, name) else contextlib.nullcontext()
+
+    def without_loader_states(self) -> contextlib.AbstractContextManager[None]:
+        """Leaves them out of Lightning's part of a checkpoint."""
+        combined = self._fit._combined_loader
+        return wrapped(combined, "_state_dicts", lambda _: []) if combined is not None else contextlib.nullcontext()
+
     def mark_saved(self, callback: Any, path: str) -> None:
         """ModelCheckpoint does this after its save, too late to be in it."""
         callback._last_global_step_saved, callback._last_checkpoint_saved = self._trainer.global_step, path
@@ -227,6 +249,9 @@ class Internals:
     def epoch_is_over(self) -> bool:
         return bool(self._fit.epoch_loop._num_ready_batches_reached())
 
+    def epochs_done(self) -> int:
+        return int(self._fit.epoch_progress.current.processed)
+
     def logged_sums(self) -> dict[str, Any]:
         """What `self.log` has gathered in this epoch."""
         results: dict[str, Any] = self._fit.epoch_loop._results
@@ -241,6 +266,8 @@ class Internals:
     def finish_epoch(self, place: str) -> None:
         """Do what Lightning had left to do in the epoch when a checkpoint was made at `place`."""
         trainer, loop, fetcher = self._trainer, self._fit.epoch_loop, self._fit._data_fetcher
+        if place == "end":
+            return
         if place == "on_train_epoch_end":
             for progress in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
                 progress.processed -= 1
@@ -283,6 +310,19 @@ class Internals:
     def drop_loaders(self) -> None:
         """Also the loader states that Lightning would restore, which are rank 0's."""
         self._fit._combined_loader, self._fit._combined_loader_states_to_load = None, []
+
+    def data_sources(self) -> list[Any]:
+        """What fit() was given to train and to validate on: loaders, a data module, or the module itself."""
+        return [loop._data_source.instance for loop in (self._fit, self._fit.epoch_loop.val_loop)]
+
+    def peek(self) -> Any:
+        """The next training batch, which is then lost to training. None where the module fetches by itself."""
+        fetcher = self._fit._data_fetcher
+        if not hasattr(fetcher, "batches"):
+            return None
+        if self.epoch_is_over():
+            iter(fetcher)
+        return next(fetcher, [None])[0]
 
     def data_is_due(self) -> bool:
         return self._fit._combined_loader is None or bool(self._fit._should_reload_train_dl)

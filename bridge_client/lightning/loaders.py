@@ -7,23 +7,39 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from bridge_client.lightning import randomness
+from bridge_client.lightning.guard import Guard
+from bridge_client.lightning.order import Order, Saved, is_stateful, parts
 from bridge_client.lightning.randomness import Snapshot
 
 Position = dict[str, Any]
+PLACE = "a loader's place"
 
 
-def is_stateful(loader: object) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+def _is_from(package: str, value: object) -> bool:
+    return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
 
 
-def _keeps_its_place(loader: Any) -> bool:
-    """The sampler that Lightning adds for DDP hides the state of the one inside, and the loader would reshuffle."""
+def _keeps_its_place(loader: Any, replay: bool) -> bool:
+    dataset = getattr(loader, "dataset", None)
+    if replay and _is_from("datasets", dataset):
+        # The state of a Hugging Face stream leaves out its shuffle buffer.
+        return False
+    # The sampler that Lightning adds for DDP hides the state of the one inside, and the loader would reshuffle.
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
-    hidden = isinstance(sampler, DistributedSampler) and not (is_stateful(sampler) or is_stateful(loader.dataset))
+    hidden = isinstance(sampler, DistributedSampler) and not (is_stateful(sampler) or is_stateful(dataset))
     return is_stateful(loader) and not hidden
+
+
+def unvouched(loader: Any) -> list[str]:
+    """The parts of a stateful loader whose own state no test has shown to be complete."""
+    if type(loader).__name__ == "StreamingDataLoader" and type(loader.dataset).__name__ == "StreamingDataset":
+        return []
+    keeping = (type(part) for _, part in parts(loader) if is_stateful(part))
+    return [kind.__name__ for kind in keeping if not kind.__module__.startswith("torchdata.")][:1]
 
 
 def has_persistent_workers(loader: object) -> bool:
@@ -37,9 +53,12 @@ class Tracked:
     both moments and a count, the place can be found again.
     """
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, replay: bool, order: Order, guard: Guard) -> None:
         self.loader = loader
-        self.stateful = _keeps_its_place(loader)
+        self.stateful = bool(guard.run(PLACE, lambda: _keeps_its_place(loader, replay)))
+        self._replay = replay
+        self._order = order
+        self._guard = guard
         # Generators that the loader drew from while it skipped ahead.
         self.drew_from: set[str] = set()
         self.skipped_by_index = False
@@ -50,6 +69,10 @@ class Tracked:
         self._born: Snapshot | None = None
         self._made: Snapshot | None = None
         self._first: Snapshot | None = None
+        # What the samplers and data sets held at those two moments.
+        self._order_made: Saved = {}
+        self._order_first: Saved = {}
+        self._resumed = False
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -58,41 +81,78 @@ class Tracked:
         if self._ready:
             self._ready = False
             return self
-        self._made, self._first, self._count = randomness.take(self.loader), None, 0
+        (self._made, self._order_made), self._first, self._count = self._moment(), None, 0
         self._born = self._born or self._made
+        self._forget_the_resume()
         self._iterator = iter(self.loader)
         return self
 
     def __next__(self) -> Any:
         if self._first is None:
-            self._first = randomness.take(self.loader)
+            self._first, self._order_first = self._moment()
         batch = next(self._iterator)
         self._count += 1
         return batch
 
     def position(self) -> Position:
         state = copy.deepcopy(self.loader.state_dict()) if self.stateful else None
-        return {"count": self._count, "born": self._born, "made": self._made, "first": self._first, "state": state}
+        moments = {"born": self._born, "made": self._made, "first": self._first}
+        return {"count": self._count, **moments, "state": state, "order": (self._order_made, self._order_first)}
+
+    def _moment(self) -> tuple[Snapshot, Saved]:
+        taken = self._guard.run(
+            PLACE, lambda: (randomness.take(self.loader), self._order.take(self.loader, self.stateful))
+        )
+        return taken or ({}, {})
+
+    def _forget_the_resume(self) -> None:
+        """These two would resume again in each later epoch, and so cut it short."""
+        if self._resumed and _is_from("litdata", self.loader):
+            self.loader.restore = False
+        if self._resumed and _is_from("datasets", dataset := getattr(self.loader, "dataset", None)):
+            vars(dataset)["_starting_state_dict"] = None
+        self._resumed = False
+
+    def _seeded_as_at_first(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """litdata's iterator draws its workers' seed at its first batch, which the model's generator must not feel."""
+        self.loader.generator = torch.Generator().set_state((self._first or {})["torch"])
+        try:
+            first = list(itertools.islice(batches, 1))
+        finally:
+            self.loader.generator = None
+        yield from first
+        yield from batches
+
+    def start_over(self) -> None:
+        """Make the next iteration an ordinary one."""
+        self._ready = False
 
     def stand_by(self) -> None:
         """Make the next iteration an empty one, which starts no worker and loads nothing."""
         self._iterator, self._ready = iter(()), True
 
-    def go_to(self, position: Position, replay: bool, epoch_over: bool) -> None:
+    def go_to(self, position: Position, epoch_over: bool) -> None:
         """Make the next iteration continue from `position`. This changes the random state."""
         loader = self.loader
         self._count, self._born, self._made, self._first = (position[key] for key in ("count", "born", "made", "first"))
+        self._order_made, self._order_first = position.get("order", ({}, {}))
         self.stand_by()
         if position["state"] is not None and self.stateful:
             randomness.put(self._made or {}, loader)
+            self._order.put(self._order_made, loader, self.stateful)
             loader.load_state_dict(position["state"])
+            self._resumed = True
+            if not self._count:
+                self._forget_the_resume()
             self._iterator = iter(loader)
+            if self._count and _is_from("litdata", loader) and loader.generator is None:
+                self._iterator = self._seeded_as_at_first(self._iterator)
             return
         by_index = (
             isinstance(loader, DataLoader)
             and type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
             and not isinstance(loader.dataset, IterableDataset)
-            and not (replay and loader.num_workers)
+            and not (self._replay and loader.num_workers)
         )
         skipping = _Skipping(loader, self) if by_index else None
         start = skipping.start if skipping else loader.__iter__
@@ -104,8 +164,12 @@ class Tracked:
         if epoch_over:
             return
         randomness.put(self._made or {}, loader)
+        self._order.put(self._order_made, loader, self.stateful)
         self._iterator = start()
         randomness.put(self._first or {}, loader)
+        if not getattr(loader, "num_workers", 0):
+            # With workers, the sampler has skipped ahead by now.
+            self._order.put(self._order_first, loader, self.stateful)
         if skipping:
             skipping.skip()
         else:

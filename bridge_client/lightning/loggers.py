@@ -15,6 +15,8 @@ from typing import Any, Callable
 from bridge_client import checkpoints
 from bridge_client.lightning import internals
 
+PART = "the logs"
+
 
 def _is(logger: object, *names: str) -> bool:
     """By name, because each of Lightning's packages has its own classes."""

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from bridge_client import start
+
 Snapshot = dict[str, Any]
 # Where loaders, samplers and Lightning's wrappers keep what they wrap.
 _PARTS = ("sampler", "batch_sampler", "dataset", "_sampler")
@@ -16,15 +18,16 @@ _PARTS = ("sampler", "batch_sampler", "dataset", "_sampler")
 
 def take(loader: object = None) -> Snapshot:
     """The process's generators, and those of `loader` with its samplers' seeds and epochs."""
-    snapshot = {name: _read(source) for name, source in _generators(loader)}
+    snapshot = {name: read(source) for name, source in _generators(loader)}
     snapshot.update((name, getattr(part, field)) for name, part, field in _numbers(loader))
-    return snapshot
+    return {**snapshot, "new generators": dict(start.running().asked)}
 
 
 def put(snapshot: Snapshot, loader: object = None) -> None:
+    start.running().asked = dict(snapshot.get("new generators", start.running().asked))
     for name, source in _generators(loader):
         if name in snapshot:
-            _write(source, snapshot[name])
+            write(source, snapshot[name])
     for name, part, field in _numbers(loader):
         if name in snapshot:
             setattr(part, field, snapshot[name])
@@ -51,14 +54,19 @@ def _parts(part: object, name: str = "loader", depth: int = 0) -> Iterator[tuple
 def _generators(loader: object) -> Iterator[tuple[str, Any]]:
     yield "torch", torch.default_generator
     yield "python", random
-    kinds: tuple[type, ...] = (torch.Generator, random.Random)
     if numpy := sys.modules.get("numpy"):
         yield "numpy", numpy.random
-        kinds += (numpy.random.Generator, numpy.random.RandomState)
     if torch.cuda.is_initialized():
         yield "cuda", torch.cuda.default_generators[torch.cuda.current_device()]
     for name, fields, _ in _parts(loader):
-        yield from ((f"{name}.{field}", value) for field, value in fields.items() if isinstance(value, kinds))
+        yield from ((f"{name}.{field}", value) for field, value in fields.items() if is_generator(value))
+
+
+def is_generator(value: object) -> bool:
+    """One that has a state."""
+    numpy = sys.modules.get("numpy.random")
+    kinds = (torch.Generator, random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ()))
+    return issubclass(type(value), kinds) and not isinstance(value, random.SystemRandom)
 
 
 def _numbers(loader: object) -> Iterator[tuple[str, object, str]]:
@@ -68,13 +76,13 @@ def _numbers(loader: object) -> Iterator[tuple[str, object, str]]:
                 yield f"{name}.{field}", part, field
 
 
-def _read(source: Any) -> Any:
+def read(source: Any) -> Any:
     if hasattr(source, "bit_generator") and not hasattr(source, "get_state"):
         return source.bit_generator.state
     return source.getstate() if hasattr(source, "getstate") else source.get_state()
 
 
-def _write(source: Any, state: Any) -> None:
+def write(source: Any, state: Any) -> None:
     if hasattr(source, "setstate"):
         source.setstate(state)
     elif hasattr(source, "set_state"):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import time
 from typing import Any, Callable, NoReturn
 
 from bridge_client.distributed import DistributedBridge
 from bridge_client.errors import Interrupted
-from bridge_client.lightning import loggers
+from bridge_client.lightning import loggers, search
 from bridge_client.lightning.internals import Internals, nothing
 from bridge_client.signals import parse_signal
 
@@ -20,6 +21,10 @@ class Session(DistributedBridge):
         self._trainer = trainer
         self._internals = Internals(trainer)
         self._batches_left = 0.0
+        # In a search, a short loop may be over before it has told the agent anything.
+        self._silent = self._was_silent = False
+        self._search = search.current()
+        self._began = time.monotonic()
         if signal := self._internals.requeue_signal():
             self._signals.append(parse_signal(signal))
         self._listen()
@@ -28,10 +33,29 @@ class Session(DistributedBridge):
 
     def begin(self) -> None:
         """Called on every rank once they can talk to each other."""
-        self.__enter__()
+        alone = self.active and not self._has_peers()
+        if alone and self._search.allows_silence() and self._has_nothing_to_load():
+            self._silent = self._was_silent = True
+            self._join()
+        else:
+            self.__enter__()
         # Also without a stage: Lightning's own requeue would hand this model's weights to the next fit().
         self._wrap("install handlers", self._loop_begins if self.active else nothing)
         self._wrap("choose checkpoint", self._choose_checkpoint)
+
+    def stop_requested(self) -> bool:
+        if self._silent:
+            short = time.monotonic() - self._began < search.SILENT_SECONDS
+            if short and not (self._signal_seen() or self._search.stop_may_be_due()):
+                return False
+            self._speak_up()
+        return super().stop_requested()
+
+    def close(self, *, done: bool = True, together: bool = False) -> None:
+        if done and self._signal_seen():
+            # The agent passes the warning on to the next loop.
+            self._speak_up()
+        super().close(done=done, together=together)
 
     def evaluation_begins(self, batches: Any) -> None:
         """Only the batches that every rank has are safe points: the others would be waiting for the metrics."""
@@ -51,6 +75,23 @@ class Session(DistributedBridge):
 
     def failed(self) -> None:
         self.close(done=False)
+
+    def _signal_seen(self) -> int:
+        return self._listener.seen if self._listener else 0
+
+    def _has_nothing_to_load(self) -> bool:
+        return True
+
+    def _speak_up(self) -> None:
+        if self._silent:
+            self._silent = False
+            self._open()
+
+    def _greet(self) -> dict[str, Any] | None:
+        answer = super()._greet()
+        if answer is not None:
+            self._search.heard(answer["match"], answer["stop_due"])
+        return answer
 
     def _stop(self) -> NoReturn:
         self._leave(step=None)

@@ -7,17 +7,16 @@ import pickle
 from typing import Any
 
 from bridge_client.lightning.internals import Internals, overrides
+from bridge_client.lightning.state import Bounded, TooLarge
 
 # Every rank holds every rank's state during a save.
 _MAX_BYTES = 4 * 1024 * 1024
 _OUTPUTS = (int, float, str, tuple, list, dict)
-
-
-class _Bounded(io.BytesIO):
-    def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > _MAX_BYTES:
-            raise pickle.PicklingError("too large")
-        return super().write(data)
+# What TorchMetrics' metrics, collections and wrappers keep besides the states that they declare.
+_UNDECLARED = (
+    *("_update_count", "_groups", "_groups_checked", "_state_is_copy"),
+    *("_num_vals_seen", "min_val", "max_val", "_increment_called"),
+)
 
 
 class Sums:
@@ -27,15 +26,19 @@ class Sums:
         self._constants = {name for name, items in self._lists().items() if items}
 
     def capture(self) -> bytes | None:
-        """The sums refer to live objects, which are kept by name."""
-        buffer, names = _Bounded(), {id(value): name for name, value in self._live().items()}
+        """None where they are too large. They refer to live objects, which are kept by name."""
+        buffer, names = Bounded(_MAX_BYTES), {id(value): name for name, value in self._live().items()}
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, value: object) -> str | None:
                 return names.get(id(value))
 
         states = {
-            name: {**metric.metric_state, "_update_count": metric.update_count}
+            name: {
+                field: vars(metric)[field]
+                for field in (*vars(metric).get("_defaults", ()), *_UNDECLARED)
+                if field in vars(metric)
+            }
             for name, metric in self._metrics().items()
         }
         lists = {
@@ -47,7 +50,7 @@ class Sums:
             pickler = Pickler(buffer)
             pickler.dump((dict(self._internals.logged_sums()), states))
             pickler.dump(lists)
-        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+        except TooLarge:
             return None
         return buffer.getvalue()
 
@@ -66,11 +69,21 @@ class Sums:
         except KeyError:
             return False
         self._internals.logged_sums().update(sums)
+        self._grow_trackers(states)
         for name, metric in self._metrics().items():
-            vars(metric).update(states.get(name, {}))
+            # Not the groups of a collection that has had other members since.
+            members = {member for group in states.get(name, {}).get("_groups", {}).values() for member in group}
+            if not members or members == metric._modules.keys():
+                vars(metric).update(states.get(name, {}))
         for name, items in self._lists().items():
             items[:] = items or lists.get(name, [])
         return True
+
+    def _grow_trackers(self, states: dict[str, Any]) -> None:
+        """A MetricTracker gains a copy of its metric for each epoch."""
+        for name, tracker in self._metrics().items():
+            while hasattr(type(tracker), "increment") and f"{name}.{len(tracker)}" in states:
+                tracker.increment()
 
     def _live(self) -> dict[str, Any]:
         metrics = {f"metric {name}": metric for name, metric in self._metrics().items()}
@@ -78,10 +91,14 @@ class Sums:
 
     def _metrics(self) -> dict[str, Any]:
         modules = self._trainer.lightning_module.named_modules()
-        return {name: module for name, module in modules if hasattr(type(module), "metric_state")}
+        return {name: module for name, module in modules if _is_metric(type(module))}
 
     def _lists(self) -> dict[str, list[Any]]:
         """Lightning's manual has modules keep each step's outputs in a list, for `on_train_epoch_end` to reduce."""
         module = self._trainer.lightning_module
         fields = vars(module) if overrides(module, "on_train_epoch_end") else {}
         return {name: value for name, value in fields.items() if type(value) is list}
+
+
+def _is_metric(kind: type) -> bool:
+    return any(base.__module__.startswith("torchmetrics.") for base in kind.__mro__)

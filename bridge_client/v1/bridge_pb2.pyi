@@ -43,23 +43,90 @@ class Caller(_message.Message):
     def __init__(self, token: _Optional[str] = ..., job_id: _Optional[str] = ...) -> None: ...
 
 class Checkpoint(_message.Message):
-    __slots__ = ("path", "step", "final", "save_seconds", "fingerprint", "note")
+    __slots__ = ("path", "step", "final", "save_seconds", "fingerprint", "note", "next_batch", "size", "stopped_early")
     PATH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     FINAL_FIELD_NUMBER: _ClassVar[int]
     SAVE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
+    NEXT_BATCH_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_EARLY_FIELD_NUMBER: _ClassVar[int]
     path: str
     step: int
     final: bool
     save_seconds: float
     fingerprint: str
     note: str
-    def __init__(self, path: _Optional[str] = ..., step: _Optional[int] = ..., final: bool = ..., save_seconds: _Optional[float] = ..., fingerprint: _Optional[str] = ..., note: _Optional[str] = ...) -> None: ...
+    next_batch: str
+    size: int
+    stopped_early: bool
+    def __init__(self, path: _Optional[str] = ..., step: _Optional[int] = ..., final: bool = ..., save_seconds: _Optional[float] = ..., fingerprint: _Optional[str] = ..., note: _Optional[str] = ..., next_batch: _Optional[str] = ..., size: _Optional[int] = ..., stopped_early: bool = ...) -> None: ...
+
+class Fit(_message.Message):
+    __slots__ = ("marks", "data", "hints", "begun", "samples")
+    class MarksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class DataEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class HintsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MARKS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    HINTS_FIELD_NUMBER: _ClassVar[int]
+    BEGUN_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    marks: _containers.ScalarMap[str, str]
+    data: _containers.ScalarMap[str, str]
+    hints: _containers.ScalarMap[str, str]
+    begun: bool
+    samples: int
+    def __init__(self, marks: _Optional[_Mapping[str, str]] = ..., data: _Optional[_Mapping[str, str]] = ..., hints: _Optional[_Mapping[str, str]] = ..., begun: bool = ..., samples: _Optional[int] = ...) -> None: ...
+
+class Match(_message.Message):
+    __slots__ = ("stage", "remarks", "refusal", "changes", "unmarked", "run_had_finished", "left_behind", "repeats_start", "saved_stages", "final_bytes", "awaited")
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    REMARKS_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    UNMARKED_FIELD_NUMBER: _ClassVar[int]
+    RUN_HAD_FINISHED_FIELD_NUMBER: _ClassVar[int]
+    LEFT_BEHIND_FIELD_NUMBER: _ClassVar[int]
+    REPEATS_START_FIELD_NUMBER: _ClassVar[int]
+    SAVED_STAGES_FIELD_NUMBER: _ClassVar[int]
+    FINAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
+    stage: str
+    remarks: _containers.RepeatedScalarFieldContainer[str]
+    refusal: str
+    changes: _containers.RepeatedScalarFieldContainer[str]
+    unmarked: bool
+    run_had_finished: bool
+    left_behind: bool
+    repeats_start: bool
+    saved_stages: int
+    final_bytes: int
+    awaited: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, stage: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., changes: _Optional[_Iterable[str]] = ..., unmarked: bool = ..., run_had_finished: bool = ..., left_behind: bool = ..., repeats_start: bool = ..., saved_stages: _Optional[int] = ..., final_bytes: _Optional[int] = ..., awaited: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
-    __slots__ = ("caller", "stage", "activity", "signal_seen", "signal_is_warning", "claim", "first_step", "wait_seconds", "save_seconds", "list_checkpoints", "identity")
+    __slots__ = ("caller", "stage", "activity", "signal_seen", "signal_is_warning", "claim", "first_step", "wait_seconds", "save_seconds", "list_checkpoints", "identity", "fit", "next_batch")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +138,8 @@ class GetStatusRequest(_message.Message):
     SAVE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LIST_CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    FIT_FIELD_NUMBER: _ClassVar[int]
+    NEXT_BATCH_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     stage: str
     activity: Activity
@@ -82,10 +151,12 @@ class GetStatusRequest(_message.Message):
     save_seconds: float
     list_checkpoints: bool
     identity: str
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., signal_seen: _Optional[int] = ..., signal_is_warning: bool = ..., claim: _Optional[str] = ..., first_step: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., save_seconds: _Optional[float] = ..., list_checkpoints: bool = ..., identity: _Optional[str] = ...) -> None: ...
+    fit: Fit
+    next_batch: str
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., signal_seen: _Optional[int] = ..., signal_is_warning: bool = ..., claim: _Optional[str] = ..., first_step: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., save_seconds: _Optional[float] = ..., list_checkpoints: bool = ..., identity: _Optional[str] = ..., fit: _Optional[_Union[Fit, _Mapping]] = ..., next_batch: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("run_id", "attempt", "job_id", "stop_due", "stop_reason", "cancelled", "undecided", "seconds_left", "checkpoints", "stage_taken", "stage_in_doubt", "other_command")
+    __slots__ = ("run_id", "attempt", "job_id", "stop_due", "stop_reason", "cancelled", "undecided", "seconds_left", "checkpoints", "stage_taken", "stage_in_doubt", "other_command", "match")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +169,7 @@ class Status(_message.Message):
     STAGE_TAKEN_FIELD_NUMBER: _ClassVar[int]
     STAGE_IN_DOUBT_FIELD_NUMBER: _ClassVar[int]
     OTHER_COMMAND_FIELD_NUMBER: _ClassVar[int]
+    MATCH_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     attempt: int
     job_id: str
@@ -110,7 +182,8 @@ class Status(_message.Message):
     stage_taken: bool
     stage_in_doubt: bool
     other_command: bool
-    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., job_id: _Optional[str] = ..., stop_due: bool = ..., stop_reason: _Optional[str] = ..., cancelled: bool = ..., undecided: bool = ..., seconds_left: _Optional[float] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., stage_taken: bool = ..., stage_in_doubt: bool = ..., other_command: bool = ...) -> None: ...
+    match: Match
+    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., job_id: _Optional[str] = ..., stop_due: bool = ..., stop_reason: _Optional[str] = ..., cancelled: bool = ..., undecided: bool = ..., seconds_left: _Optional[float] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., stage_taken: bool = ..., stage_in_doubt: bool = ..., other_command: bool = ..., match: _Optional[_Union[Match, _Mapping]] = ...) -> None: ...
 
 class RecordCheckpointRequest(_message.Message):
     __slots__ = ("caller", "stage", "checkpoint")

@@ -4,7 +4,7 @@ import os
 from unittest import mock
 
 from bridge_client import Interrupted
-from tests.workloads.models import At, Fit
+from tests.workloads.models import QUIET, At, Fit, pl
 
 PLAIN = "shuffle and dropout"
 
@@ -17,10 +17,25 @@ def kill():
     raise Killed
 
 
-def undisturbed(name, folder, **options):
+def trainer(*callbacks, **options):
+    defaults = {"max_epochs": 2, "logger": False, "enable_checkpointing": False, **QUIET}
+    return pl.Trainer(callbacks=list(callbacks), **{**defaults, **options})
+
+
+def alone():
     """With no agent, so this is stock Lightning."""
+    return mock.patch.dict(os.environ, REQUEUE_BRIDGE_SOCKET="")
+
+
+def how_it_resumed(said):
+    """The word "exactly", or what is approximate."""
+    [line] = [line for line in said.splitlines() if "resumed at step" in line]
+    return "exactly" if line.endswith(", exactly") else line.partition("; approximate: ")[2]
+
+
+def undisturbed(name, folder, **options):
     counter = At(0)
-    with mock.patch.dict(os.environ, REQUEUE_BRIDGE_SOCKET=""):
+    with alone():
         fit = Fit(name, folder / "undisturbed", 0, counter, **options).run()
     return fit.outcome(), fit.model.seen, counter.count
 

@@ -10,13 +10,8 @@ import torch
 
 from bridge_client import BridgeError, Interrupted
 from bridge_client.lightning import RequeueCallback, internals
-from tests.lightning.fits import PLAIN, Killed, interrupt, kill, undisturbed
+from tests.lightning.fits import PLAIN, Killed, interrupt, kill, trainer, undisturbed
 from tests.workloads.models import QUIET, At, Fit, Manual, Model, Rows, loader, pl
-
-
-def trainer(*callbacks, **options):
-    defaults = {"max_epochs": 2, "logger": False, "enable_checkpointing": False, **QUIET}
-    return pl.Trainer(callbacks=list(callbacks), **{**defaults, **options})
 
 
 def saved(agent):
@@ -96,23 +91,13 @@ def test_a_stop_after_the_fit_does_not_train_again(agent, action):
     assert agent.finish() == 0
 
 
-def test_a_second_unnamed_fit_neither_resumes_nor_records(agent, capsys):
-    for _ in range(2):
-        trainer().fit(Model(), loader())
-        trainer().fit(second := Model(size=3), loader())
-        assert len(second.seen) == 10
-        assert "neither resumes, records nor requeues" in capsys.readouterr().err
-        agent.next_attempt(99)
-    assert len(saved(agent)) == 1
-
-
 def test_a_second_unnamed_fit_is_kept_from_lightnings_own_requeue(agent):
     os.environ.update(SLURM_JOB_ID="rehearsal", SLURM_NTASKS="1", SLURM_PROCID="0", SLURM_LOCALID="0", SLURM_NODEID="0")
     (first := trainer()).fit(Model(), loader())
     first.save_checkpoint("hpc_ckpt_1.ckpt")
-    (second := trainer(At(2), At(12))).fit(model := Model(), loader())
-    second.test(model, loader())
-    assert len(model.seen) == 10
+    with pytest.raises(Interrupted):
+        trainer(At(2)).fit(model := Model(), loader())
+    assert len(model.seen) == 2
     assert list(Path().glob("hpc_ckpt*")) == [Path("hpc_ckpt_1.ckpt")]
 
 
@@ -141,10 +126,11 @@ def test_answering_the_warning_with_should_stop_does_not_finish_the_stage(agent,
     assert again.global_step == 10
 
 
-def test_another_model_is_never_given_these_weights(agent, tmp_path):
+def test_another_model_is_never_given_these_weights(agent, tmp_path, capsys):
     interrupt(agent, Fit(PLAIN, tmp_path, 0, At(5)))
-    with pytest.raises(BridgeError, match="belongs to Model, and this fit"):
-        trainer().fit(Manual(), loader())
+    trainer().fit(model := Manual(), loader())
+    assert len(model.seen) == 10
+    assert "the model's class was Model and is now Manual" in capsys.readouterr().err
 
 
 def test_a_stray_checkpoint_of_lightnings_own_is_not_loaded(agent, capsys):

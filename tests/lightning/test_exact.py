@@ -1,15 +1,27 @@
 """A run that is stopped anywhere ends bit for bit as one that never was."""
 
+import re
+
 import pytest
 
-from tests.lightning.fits import Killed, kill, stopped, undisturbed
+from tests.lightning.fits import Killed, how_it_resumed, kill, stopped, undisturbed
 from tests.workloads.models import CONFIGURATIONS, At, Fit
 
 BEST_TWO = {"monitor": "val", "save_top_k": 2, "save_last": True}
+# The result is the same, but the client cannot know that.
+WORKERS = "exactly|random [^;]* inside (persistent )?workers, if any, [^;]*"
+UNPROVEN = {
+    **dict.fromkeys(("workers", "persistent workers", "counted passes with workers"), WORKERS),
+    "stateful iterable": "StatefulStream restores its own state.*",
+    **dict.fromkeys(
+        ("iterable", "several loaders, one endless"), "exactly|the order that Stream gives could not be checked"
+    ),
+    "counted passes": "exactly|the order that CountsPasses gives could not be checked",
+}
 
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)
-def test_stopped_at_every_batch(agent, tmp_path, name):
+def test_stopped_at_every_batch(agent, tmp_path, capsys, name):
     options = {"checkpointing": BEST_TWO} if "val" in CONFIGURATIONS[name]() and name != "swapped weights" else {}
     options["num_sanity_val_steps"] = int(name == "persistent workers") * 2
     expected, samples, batches = undisturbed(name, tmp_path, **options)
@@ -27,6 +39,9 @@ def test_stopped_at_every_batch(agent, tmp_path, name):
         fit = Fit(name, tmp_path / str(n), 1000 + n, stage=str(n), **options).run()
         assert seen + fit.model.seen == samples, f"stopped at batch {n}"
         assert fit.outcome() == expected, f"stopped at batch {n}"
+        said = capsys.readouterr().err
+        assert "warning:" not in said
+        assert re.fullmatch(UNPROVEN.get(name, "exactly"), how_it_resumed(said)), f"stopped at batch {n}"
     assert stops >= batches - 4
 
 
@@ -40,6 +55,9 @@ def test_stopped_at_every_batch(agent, tmp_path, name):
         "stateful iterable",
         "several loaders",
         "reloaded loaders",
+        "counted passes",
+        "own loader shuffled in place",
+        "stream across epochs",
     ],
 )
 def test_a_chain_of_stops(agent, tmp_path, name):
@@ -75,6 +93,8 @@ def test_a_chain_of_stops(agent, tmp_path, name):
         ("stateful iterable", {}),
         ("own generator", {}),
         ("reloaded loaders", {}),
+        ("batch list shuffled in place", {}),
+        ("stream across epochs", {"every_n_train_steps": 1}),
     ],
     ids=str,
 )

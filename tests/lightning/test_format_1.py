@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 
-from tests.lightning.fits import PLAIN, undisturbed
+from bridge_client import BridgeError
+from tests.lightning.fits import PLAIN, trainer, undisturbed
 from tests.rig import tools
 from tests.rig.agent import run
-from tests.workloads.models import Fit
+from tests.workloads.models import Fit, Manual, loader
 
 FIXTURE = tools.CHECKOUT / "tests/fixtures/format-1"
 
@@ -40,6 +41,14 @@ def test_the_run_goes_on(ledger, start_agent, tmp_path):
     # The fixture's six steps were computed on another processor.
     assert outcome["weights"]["net.2.weight"][0] == pytest.approx(expected["weights"]["net.2.weight"][0], abs=1e-4)
     assert agent.finish() == 0
+
+
+def test_it_has_no_marks_and_still_refuses_another_class(ledger, start_agent):
+    agent = start_agent("--run-id=fixture")
+    agent.attempt = 3
+    agent.join()
+    with pytest.raises(BridgeError, match="belongs to Model, and this fit"):
+        trainer().fit(Manual(), loader())
 
 
 def test_history_reads_it_whatever_is_added_or_torn(ledger, tmp_path):

@@ -65,6 +65,48 @@ class StatefulStream(IterableDataset):
         self.epoch, self.at = state["epoch"], state["at"]
 
 
+class CountsPasses:
+    passes = 0
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(random.Random(self.passes).sample(range(8), 8))
+
+
+class ShufflesInPlace:
+    """Each pass shuffles the order of the pass before."""
+
+    def __init__(self, items):
+        self.items = items
+
+    def __len__(self):
+        return len(self.items)
+
+    def __iter__(self):
+        random.shuffle(self.items)
+        yield from self.items
+
+
+class GoesOn(IterableDataset):
+    """An epoch begins where the last one ended."""
+
+    def __init__(self):
+        self.at, self.noise = 0, Noise()
+
+    def __iter__(self):
+        while True:
+            self.at += 1
+            yield self.at % 64, ROWS[self.at % 64] + self.noise.generator.random()
+
+
+class Noise:
+    def __init__(self):
+        self.generator = random.Random(random.random())
+
+
 class Seen(list):
     """Not a plain list, which a resume would restore."""
 
@@ -154,6 +196,48 @@ class KeepsOutputs(Model):
     def on_train_epoch_end(self):
         self.log("mean", torch.stack(self.outputs).mean())
         self.outputs.clear()
+
+
+class Scores(Model):
+    """Holds each of TorchMetrics' collections and wrappers."""
+
+    def __init__(self):
+        super().__init__()
+        wrappers, classes = torchmetrics.wrappers, torchmetrics.classification
+        # These two share one state.
+        shared = [classes.MulticlassPrecision(2), classes.MulticlassRecall(2)]
+        self.classes = torch.nn.ModuleList(
+            [
+                torchmetrics.MetricCollection(shared),
+                wrappers.ClasswiseWrapper(classes.MulticlassAccuracy(2, average=None)),
+            ]
+        )
+        error = torchmetrics.MeanSquaredError
+        self.tracker = wrappers.MetricTracker(error(), maximize=False)
+        self.values = torch.nn.ModuleList(
+            [
+                *(wrappers.MinMaxMetric(error()), wrappers.Running(error(), window=3)),
+                *(wrappers.MultioutputWrapper(error(), 4), wrappers.BootStrapper(error(), 3), error() + error()),
+            ]
+        )
+
+    def on_train_epoch_start(self):
+        self.tracker.increment()
+
+    def training_step(self, batch, batch_idx):
+        for metric in self.classes:
+            metric.update(batch[0] % 2, batch[0] // 5)
+        for metric in (*self.values, self.tracker):
+            metric.update(batch[1], batch[1].flip(0))
+        self.values[0].compute()
+        return self.loss(batch)
+
+    def on_train_epoch_end(self):
+        for number, metric in enumerate((*self.classes, *self.values)):
+            found = metric.compute()
+            for name, value in found.items() if isinstance(found, dict) else [("", found)]:
+                self.log(f"score {number} {name}", value.sum())
+        self.log("tracked", self.tracker.compute_all().sum())
 
 
 class RenamesKeys(WithEpochHook):
@@ -268,6 +352,18 @@ CONFIGURATIONS = {
     "outputs in a list": lambda: {"train": loader(6), "val": loader(4), "model": KeepsOutputs()},
     "renamed keys": lambda: {"train": loader(6), "model": RenamesKeys()},
     "swapped weights": lambda: {"train": loader(6), "val": loader(6), "callbacks": [SwapsWeights()]},
+    "metric collections and wrappers": lambda: {"train": loader(6), "model": Scores(), "max_epochs": 3},
+    "counted passes": lambda: {
+        "train": loader(sampler=CountsPasses()),
+        "val": loader(sampler=CountsPasses(), batch_size=4),
+    },
+    "counted passes with workers": lambda: {"train": loader(sampler=CountsPasses(), num_workers=1)},
+    "batch list shuffled in place": lambda: {
+        "train": DataLoader(Rows(6), batch_sampler=ShufflesInPlace([[0, 1], [2, 3], [4, 5]])),
+        "max_epochs": 3,
+    },
+    "own loader shuffled in place": lambda: {"train": ShufflesInPlace(list(loader(6, shuffle=False))), "max_epochs": 3},
+    "stream across epochs": lambda: {"train": DataLoader(GoesOn(), 2), "limit_train_batches": 3, "max_epochs": 3},
     "reloaded loaders": lambda: {"train": Reloading(), "reload_dataloaders_every_n_epochs": 2, "max_epochs": 4},
 }
 if hasattr(pl.callbacks, "EMAWeightAveraging"):

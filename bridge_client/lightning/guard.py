@@ -1,0 +1,35 @@
+"""Keeps an error in what is added for exactness from ending training or costing a checkpoint."""
+
+from __future__ import annotations
+
+import os
+from typing import Callable, TypeVar
+
+from bridge_client import environment
+from bridge_client.text import say
+
+T = TypeVar("T")
+
+# By the attempt's token. A search would repeat the warning for each of its fits.
+_warned: set[str] = set()
+
+
+class Guard:
+    """For one fit, on one rank. Never put an exchange between ranks under it: the others would be left waiting."""
+
+    def __init__(self, speaks: Callable[[], bool]) -> None:
+        # By part, what a resume says about it.
+        self.lost: dict[str, str] = {}
+        self._speaks = speaks
+
+    def run(self, part: str, work: Callable[[], T]) -> T | None:
+        """What `work` returns, or None where it raises."""
+        try:
+            return work()
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"[:200]
+            self.lost.setdefault(part, f"{part} could not be kept ({cause})")
+            if self._speaks() and (token := os.environ.get(environment.TOKEN, "")) not in _warned:
+                _warned.add(token)
+                say(f"warning: {self.lost[part]}; training goes on, and a resume is approximate")
+            return None

@@ -1,0 +1,86 @@
+"""Plain attributes that change during a fit: noticing which did, and giving them to another process's objects."""
+
+from __future__ import annotations
+
+import collections
+import io
+import itertools
+import pickle
+from typing import Any
+
+from bridge_client.lightning import outline
+
+_ITEMS = 128
+
+
+class TooLarge(pickle.PicklingError):
+    pass
+
+
+class Bounded(io.BytesIO):
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self._most = most
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self._most:
+            raise TooLarge
+        return super().write(data)
+
+
+def dumps(value: object, most: int) -> bytes:
+    pickle.dump(value, buffer := Bounded(most))
+    return buffer.getvalue()
+
+
+def signature(value: Any, depth: int = 0) -> Any:
+    """Changes when the value does, within one process. Of a long list, some items are looked at."""
+    if isinstance(value, (*outline.SCALARS, range)):
+        return repr(value)
+    if outline.is_array(value):
+        return outline.of_array(value) if depth == 0 else id(value)
+    if isinstance(value, (list, tuple, collections.deque)) and depth < 3:
+        places = outline.spread(len(value), _ITEMS >> 3 * depth)
+        return len(value), [signature(value[at], depth + 1) for at in places]
+    if isinstance(value, (dict, set)) and depth < 3:
+        items = itertools.islice(value.items() if isinstance(value, dict) else value, _ITEMS >> 3 * depth)
+        return len(value), [signature(item, depth + 1) for item in items]
+    return id(value)
+
+
+class Attributes:
+    """Of one object, against what they were when this was made."""
+
+    def __init__(self, owner: object, skipped: frozenset[str] = frozenset()) -> None:
+        self.owner = owner
+        self._skipped = skipped
+        self._first = {name: (id(value), signature(value)) for name, value in self._fields().items()}
+        self._numbers = {name for name, value in self._fields().items() if type(value) in (int, float)}
+
+    def changed(self, only: tuple[type, ...] = (object,)) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in self._fields().items()
+            if isinstance(value, only) and (name not in self._first or signature(value) != self._first[name][1])
+        }
+
+    def was_a_number(self, name: str) -> bool:
+        return name in self._numbers
+
+    def is_the_first(self, name: str) -> bool:
+        """Whether the attribute is still the object that it was, which others may also hold."""
+        return name in self._first and id(vars(self.owner)[name]) == self._first[name][0]
+
+    def put(self, name: str, value: Any, in_place: bool) -> None:
+        present: Any = vars(self.owner).get(name)
+        in_place &= isinstance(value, type(present))
+        if in_place and isinstance(present, (list, collections.deque, dict, set)):
+            present.clear()
+            (present.update if isinstance(present, (dict, set)) else present.extend)(value)
+        elif in_place and outline.is_array(present) and present.shape == value.shape and hasattr(value, "__setitem__"):
+            present[...] = value
+        else:
+            vars(self.owner)[name] = value
+
+    def _fields(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self.owner).items() if name not in self._skipped}

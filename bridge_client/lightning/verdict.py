@@ -1,0 +1,51 @@
+"""Whether a resume may be called exact. The first batch after it must be the one that came after the save."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from bridge_client.claims import digest
+from bridge_client.lightning import outline
+from bridge_client.lightning.data import OTHER_DATA, RESIZED, Data
+from bridge_client.lightning.guard import Guard
+from bridge_client.ranks import Ranks
+
+# Before a digest that was taken out of turn, so that a match proves the order and a mismatch nothing.
+OUT_OF_TURN = "?"
+_PART = "the check of the next batch"
+
+
+def of_batch(batch: Any, ranks: Ranks, guard: Guard) -> str:
+    """Of the batches of all ranks. Empty where one has none."""
+    digests = ranks.gather(None if batch is None else guard.run(_PART, lambda: outline.of(batch)))
+    return digest(digests) if all(digests) else ""
+
+
+class Verdict:
+    """Waits for the first batch. `expected` is the digest that was recorded with the checkpoint, if any."""
+
+    def __init__(self, where: str, notes: list[str], expected: str, data: Data, guard: Guard) -> None:
+        self._where = where
+        self._notes = notes
+        self._expected = expected
+        self._guard = guard
+        self._own_order = list(dict.fromkeys(guard.run(_PART, data.own_order) or []))
+
+    def line(self, found: str, ranks: Ranks) -> str:
+        """`found` is the first batch's digest, or empty where none came."""
+        mine = [*self._notes, *self._guard.lost.values(), *self._about_the_batch(found)]
+        notes = list(dict.fromkeys(note for one_rank in ranks.gather(mine) for note in one_rank))
+        return self._where + (f"; approximate: {'; '.join(notes)}" if notes else ", exactly")
+
+    def _about_the_batch(self, found: str) -> list[str]:
+        if RESIZED in self._notes or (found and found == self._expected.removeprefix(OUT_OF_TURN)):
+            return []
+        own = " and ".join(self._own_order)
+        if not found or not self._expected or self._expected.startswith(OUT_OF_TURN):
+            return [f"the order that {own} gives could not be checked"] if own else []
+        differs = "the first batch is not the one that came after the save"
+        if OTHER_DATA in self._notes:
+            return [differs]
+        if own:
+            return [f"{differs}: {own} keeps its order where it cannot be restored, or the data differs"]
+        return [f"{differs}: the data differs, or has a random split or augmentation that no seed fixes"]

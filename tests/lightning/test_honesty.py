@@ -1,0 +1,219 @@
+""" "Exactly" is said only where it was checked, and nothing that serves exactness ends training."""
+
+import itertools
+import random
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from bridge_client import Interrupted
+from bridge_client.lightning import data, loggers, optimizers, order, outline, randomness, script, sums
+from bridge_client.lightning.internals import Internals
+from tests.lightning.fits import PLAIN, Killed, how_it_resumed, interrupt, kill, trainer
+from tests.workloads.models import ROWS, At, Fit, Model, Rows, StatefulStream, loader, pl, stateful
+
+
+def hidden_counter():
+    passes = itertools.count()
+
+    class Hides:
+        def __len__(self):
+            return 10
+
+        def __iter__(self):
+            return iter(random.Random(next(passes)).sample(range(10), 10))
+
+    return loader(sampler=Hides())
+
+
+class Generates(IterableDataset):
+    def __init__(self):
+        self.rows = ((index, ROWS[index]) for index in itertools.cycle(range(64)))
+
+    def __iter__(self):
+        return itertools.islice(self.rows, 10)
+
+
+class Noisy(Rows):
+    def __getitem__(self, index):
+        return index, ROWS[index] + random.SystemRandom().random()
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (hidden_counter, "Hides keeps its order"),
+        (lambda: DataLoader(Generates(), 2), "Generates keeps its order"),
+        (lambda: DataLoader(Noisy(10), 2), "augmentation that no seed fixes"),
+    ],
+    ids=["hidden counter", "live generator", "system's entropy"],
+)
+@pytest.mark.parametrize("how", ["stopped", "killed"])
+def test_an_order_that_is_lost_is_named(agent, capsys, make, named, how):
+    def fit(at):
+        saver = pl.callbacks.ModelCheckpoint(every_n_train_steps=1)
+        trainer(at, saver, enable_checkpointing=True).fit(Model(), make())
+
+    with pytest.raises((Interrupted, Killed)):
+        fit(At(7) if how == "stopped" else At(8, kill))
+    agent.next_attempt(99)
+    fit(At(0))
+    notes = how_it_resumed(capsys.readouterr().err)
+    assert "the first batch is not the one that came after the save" in notes and named in notes
+
+
+def test_an_order_that_is_lost_is_not_called_exact_after_a_stop_in_validation(agent, capsys):
+    with pytest.raises(Interrupted):
+        trainer(At(6), num_sanity_val_steps=0).fit(Model(), hidden_counter(), loader(4))
+    agent.next_attempt()
+    trainer().fit(Model(), hidden_counter(), loader(4))
+    assert how_it_resumed(capsys.readouterr().err) == "the order that Hides gives could not be checked"
+
+
+def test_a_flag_is_not_restored_without_what_it_stands_for(agent, capsys):
+    class Lazy(Rows):
+        opened = False
+
+        def __getitem__(self, index):
+            if not self.opened:
+                self.opened, self.lock = True, threading.Lock()
+            with self.lock:
+                return super().__getitem__(index)
+
+    with pytest.raises(Interrupted):
+        trainer(At(7)).fit(Model(), DataLoader(Lazy(10), 2))
+    agent.next_attempt()
+    trainer().fit(Model(), DataLoader(Lazy(10), 2))
+    assert how_it_resumed(capsys.readouterr().err) == "exactly"
+
+
+def test_a_counter_in_the_module_that_starts_again_is_named(agent, capsys):
+    class Anneals(Model):
+        def __init__(self):
+            super().__init__()
+            self.beta = 0
+
+        def on_train_batch_end(self, *_):
+            self.beta += 1
+
+    with pytest.raises(Interrupted):
+        trainer(At(3)).fit(Anneals(), loader())
+    agent.next_attempt()
+    trainer().fit(Anneals(), loader())
+    assert "beta was 3 and is now 0. If training depends on one, this resume is not exact" in capsys.readouterr().err
+
+
+def test_a_best_checkpoint_that_is_gone_is_named_at_the_resume(agent, tmp_path, capsys):
+    options = {"checkpointing": {"monitor": "val"}}
+    interrupt(agent, first := Fit(PLAIN, tmp_path, 0, At(11), **options))
+    Path(best := first.trainer.checkpoint_callback.best_model_path).unlink()
+    Fit(PLAIN, tmp_path, 0, **options).run()
+    assert f"the best checkpoint that ModelCheckpoint remembers is gone: {best}" in capsys.readouterr().err
+
+
+def broken(*arguments, **keywords):
+    raise ZeroDivisionError("planted")
+
+
+def survives(agent, capsys, fit, plant=lambda attempt: None):
+    """Stop `fit` after three steps, resume it, and give what the resume called approximate."""
+    plant(1)
+    with pytest.raises(Interrupted):
+        fit(At(3))
+    assert agent.records("checkpoint")[-1]["step"] == 3
+    assert capsys.readouterr().err.count("warning:") <= 1
+    agent.next_attempt()
+    plant(2)
+    assert fit(At(0)).current_epoch == 2
+    assert agent.records("checkpoint")[-1]["final"]
+    said = capsys.readouterr().err
+    assert said.count("warning:") <= 1
+    assert "resumed at step 3" in said
+    return how_it_resumed(said)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        *((sums.Sums, name) for name in ("__init__", "capture", "restore")),
+        *((randomness, name) for name in ("take", "put")),
+        *((order.Order, name) for name in ("watch", "take", "put")),
+        *((data.Data, name) for name in ("capture", "own_order")),
+        *((Internals, name) for name in ("counters", "set_counters", "cycle")),
+        *((loggers, name) for name in ("csv_tables", "restore_csv_tables", "whereabouts", "return_to")),
+        *((optimizers.Settings, name) for name in ("__init__", "apply_changes")),
+        *((outline, name) for name in ("of", "of_weights")),
+        (script, "sources"),
+    ],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_an_error_of_ours_makes_the_resume_approximate(agent, tmp_path, capsys, monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, broken)
+    notes = survives(agent, capsys, lambda at: Fit(PLAIN, tmp_path, 0, at, num_sanity_val_steps=0).run().trainer)
+    assert "ZeroDivisionError: planted" in notes or "Lightning's own resume" in notes
+
+
+@pytest.mark.parametrize("fault", ["state_dict raises", "state cannot be pickled", "load_state_dict raises"])
+def test_a_loader_whose_state_fails_still_trains_and_saves(agent, capsys, fault):
+    class Faulty(DataLoader):
+        def state_dict(self):
+            return broken() if fault == "state_dict raises" else {"at": 0 if "load" in fault else lambda: 0}
+
+        load_state_dict = broken
+
+    def fit(at):
+        (fitted := trainer(at)).fit(Model(), Faulty(Rows(10), 2))
+        return fitted
+
+    assert "a loader's place could not be kept" in survives(agent, capsys, fit)
+
+
+def test_a_loader_that_fails_after_the_save_does_not_cost_the_requeue(agent, capsys):
+    class Fails(StatefulStream):
+        def __iter__(self):
+            yield from itertools.islice(super().__iter__(), 8)
+            if agent.attempt == 1:
+                raise OSError("the file server has gone")
+
+    def fit(at):
+        (fitted := trainer(at)).fit(Model(), stateful(Fails()))
+        return fitted
+
+    assert "Fails restores its own state" in survives(agent, capsys, fit)
+    assert len(agent.records("request")) == 1
+
+
+def test_unusual_parameters_and_batches(agent, capsys):
+    class Unusual(Model):
+        def __init__(self):
+            super().__init__()
+            self.lazy = torch.nn.LazyLinear(1)
+            self.odd = torch.nn.ParameterList([torch.ones(2, dtype=torch.cfloat), torch.ones(0), torch.ones(())])
+
+        def training_step(self, batch, batch_idx):
+            return self.lazy(batch["rows"].float()).sum()
+
+    class Picture:
+        """As one of PIL's, which offers an array but has no shape."""
+
+        __array_interface__ = property(broken)
+
+    def collate(samples):
+        rows = torch.stack([row for _, row in samples])
+        wide = rows.bfloat16().repeat(300, 1)
+        return {
+            "rows": wide,
+            "sparse": rows.to_sparse(),
+            "text": ["a b", b"\xff"],
+            "array": rows.numpy(),
+            "image": Picture(),
+        }
+
+    def fit(at):
+        (fitted := trainer(at)).fit(Unusual(), loader(collate_fn=collate))
+        return fitted
+
+    assert survives(agent, capsys, fit) == "exactly"
