@@ -23,10 +23,17 @@ CONTROLLER_PORT = 6817
 
 
 class Cluster:
-    """`conf` overrides slurm.conf, where None removes a setting. `cred_expire=None` gives Slurm's default."""
+    """`conf` overrides slurm.conf, where None removes a setting. `cred_expire=None` gives Slurm's default.
+
+    With `enroot_on_disk`, a node keeps its containers when it fails.
+    """
 
     def __init__(
-        self, flavor: str = FLAVORS[0], conf: Mapping[str, object] | None = None, cred_expire: int | None = 5
+        self,
+        flavor: str = FLAVORS[0],
+        conf: Mapping[str, object] | None = None,
+        cred_expire: int | None = 5,
+        enroot_on_disk: bool = False,
     ) -> None:
         if flavor not in FLAVORS:
             raise ValueError(f"{flavor!r} is not one of {FLAVORS}")
@@ -37,6 +44,7 @@ class Cluster:
         self.controller_is_up = False
         self._conf = {"AuthInfo": cred_expire and f"cred_expire={cred_expire}", **(conf or {})}
         self._system = tools.SLURM_24_11 if self.version == "24.11" else None
+        self._enroot_on_disk = enroot_on_disk
         self._hosts: dict[str, Host] = {}
 
     def __enter__(self) -> Cluster:
@@ -76,7 +84,7 @@ class Cluster:
         conf = {"ProctrackType": f"proctrack/{self.proctrack}", "StateSaveLocation": root / "state", **self._conf}
         plugin = "disabled" if self.flavor == "24.11-linuxproc" else "cgroup/v1"
         site.write_etc(root / "etc", self.shared / "home", conf, plugin, self.has_pyxis)
-        if self.has_pyxis:
+        if tools.HAVE_PYXIS:
             site.write_enroot_sysconf(self.enroot_sysconf)
         call("chmod", "-R", "a+rX", root)
         (root / "etc/munge.key").chmod(0o600)
@@ -110,11 +118,19 @@ class Cluster:
         """)
         if cgroup:
             host.shell(f"mkdir {FREEZER}; mount -t cgroup -o freezer cgroup {FREEZER}")
-        if self.has_pyxis:
+        if tools.HAVE_PYXIS:
             host.shell(f"mount --bind {self.enroot_sysconf} {tools.ENROOT_SYSCONF}")
+        if self._enroot_on_disk:
+            disk = self._scratch.path / f"disk-{name}"
+            host.shell(f"mkdir -p -m 1777 {disk}; mount --bind {disk} /run/enroot")
         if self._system:
             # Debian keeps all its programs and libraries in /usr, so this swaps the system and no other path.
-            host.shell(f"mount --bind -o ro {self._system}/usr /usr; hash -r")
+            # enroot comes along: unlike pyxis, it is not built for one Slurm.
+            host.shell(f"""
+                mkdir /run/local; mount --rbind /usr/local /run/local
+                mount --bind -o ro {self._system}/usr /usr; hash -r
+                {"mount --rbind /run/local /usr/local" if tools.HAVE_PYXIS else ""}
+            """)
         files = " ".join(f"--{kind}-file=/run/munge/{kind}" for kind in ("pid", "seed", "log"))
         host.shell(f"munged --force --key-file=/etc/munge.key {files}")
         if name != LOGIN:
@@ -219,6 +235,10 @@ class Cluster:
 
     def node_path(self, name: str, path: str | Path) -> Path:
         return self._hosts[name].path(path)
+
+    def enroot_data(self, node: str, user: str = "alice") -> Path:
+        """The folder that holds the user's containers on this node."""
+        return self.node_path(node, f"/run/enroot/data-{USERS[user]}")
 
     def start_controller(self) -> None:
         login = self._hosts[LOGIN]
