@@ -18,6 +18,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 TOOLS = Path(os.environ.get("REQUEUE_TEST_TOOLS") or f"/var/tmp/requeue-bridge-tools-{os.getuid()}")
 VENV = TOOLS / "venv"
 EXTRAS = TOOLS / "extras"
+LIBRARIES = TOOLS / "libraries"
 OLDEST_LIGHTNING = TOOLS / "oldest-lightning"
 STUBS_VENV = TOOLS / "stubs-venv"
 APPTAINER = TOOLS / "apptainer/bin/apptainer"

@@ -1,0 +1,6 @@
+rate: 0.01
+nodes: 1
+
+hydra:
+  job:
+    chdir: true
