@@ -44,3 +44,14 @@ def deep_resume(folder):
     ours, stock = result(folder, "resume.py")
     name = "Trained samples loaded on a resume at 4,000 of 10,000"
     yield Figure(name, str(ours), f"stock: {stock}", "0", not ours)
+
+
+def search(folder):
+    fits, ours, stock = result(folder, "search.py")
+    added, name = 100 * (ours / stock - 1), f"A search of {fits:,} short fits"
+    yield Figure(
+        f"{name}: time added", f"{added:.1f} %", f"stock: {1000 * stock / fits:.0f} ms a fit", "5 %", added <= 5
+    )
+    kept = list(folder.rglob("*.ckpt"))
+    megabytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 2**20
+    yield Figure(f"{name}: on disk", f"{megabytes:.0f} MiB", f"{len(kept)} checkpoints", "1 GiB", megabytes <= 1024)
