@@ -17,7 +17,6 @@ from bridge_client.errors import BridgeError, Interrupted
 from bridge_client.folder import Folder, default_place
 from bridge_client.ranks import Ranks
 from bridge_client.signals import Listener, parse_signal
-from bridge_client.text import say
 from bridge_client.watch import Watch
 
 if TYPE_CHECKING:
@@ -308,5 +307,4 @@ class Bridge:
         return checkpoint
 
     def _say(self, message: str) -> None:
-        if self._ranks.rank == 0:
-            say(message)
+        self._ranks.say(message)

@@ -17,6 +17,8 @@ INHERITED = "what it took over from the fit before"
 LOOP = "the loop around the call"
 TASK = "the task"
 SHAPES = "the model's shapes"
+# A change that the agent and the client each may find, and that the log names once.
+OTHER_DATA = "the data has changed"
 
 _loops: Counter[tuple[str, str]] = Counter()
 
@@ -28,11 +30,15 @@ def make(stage: str, alone: bool) -> tuple[str, str]:
     """
     key = os.environ.get(environment.TOKEN, ""), stage
     _loops[key] += 1
-    task = (os.environ.get("SLURM_PROCID", "0"), os.environ.get("RANK", "0")) if alone else ()
-    identity = digest(sys.argv, _loops[key], task)
+    identity = digest(sys.argv, _loops[key], task() if alone else ())
     # The ranks that torchrun starts again after a failure are the same loop.
     restartable = "TORCHELASTIC_RESTART_COUNT" in os.environ
     return digest(identity, os.getppid()) if restartable else secrets.token_hex(8), identity
+
+
+def task() -> tuple[str, str]:
+    """This process's number under srun, and under torchrun."""
+    return os.environ.get("SLURM_PROCID", "0"), os.environ.get("RANK", "0")
 
 
 def kind_of(name: str, marks: Mapping[str, str]) -> str:

@@ -11,6 +11,7 @@ from collections import Counter
 from typing import Any, Callable, Protocol, TypeVar
 
 from bridge_client.errors import BridgeError
+from bridge_client.text import say
 
 T = TypeVar("T")
 
@@ -36,6 +37,11 @@ class Ranks:
         self._store = store
         self._rounds: Counter[str] = Counter()
         self._abandoned = False
+
+    def say(self, message: str) -> None:
+        """Once for all ranks."""
+        if self.rank == 0:
+            say(message)
 
     def post(self, key: str, value: Any) -> None:
         if self._store is not None:

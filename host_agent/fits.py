@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from bridge_client.claims import INHERITED, LOOP, SHAPES, SITE, TASK
+from bridge_client.claims import INHERITED, LOOP, OTHER_DATA, SHAPES, SITE, TASK
 from host_agent.ledger import Record
 from host_agent.run import Run
 
@@ -164,7 +164,7 @@ class Judge:
             f"warning: the data has changed since the checkpoint ({_listed(changes)}); the fit resumes all the same. "
             "If the split was drawn anew, it has trained on what it now validates on: give the split a seed"
         )
-        return _same(known, changes=["the data has changed"], remarks=[remark])
+        return _same(known, changes=[OTHER_DATA], remarks=[remark])
 
     def _changed(self, fit: Record) -> Verdict:
         """No earlier fit has these marks: this is a new fit, or an edit of one that has not come back."""

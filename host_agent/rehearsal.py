@@ -77,7 +77,9 @@ def rehearse(settings: Settings, command: Sequence[str], stop_after: float, fini
     elif passed:
         log.say("the step numbers meet; --compare would also check the batches, losses and weights")
     log.say(f"rehearsal {'passed' if passed else 'FAILED'}")
-    return 0 if passed else 1 if compare and status == errors.REQUEUED else status or 1
+    if passed:
+        return 0
+    return 1 if compare and status == errors.REQUEUED else status or 1
 
 
 @contextlib.contextmanager

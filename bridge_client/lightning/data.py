@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+from bridge_client.claims import OTHER_DATA
 from bridge_client.lightning import marks, order, randomness
 from bridge_client.lightning.guard import Guard
 from bridge_client.lightning.internals import Internals
 from bridge_client.lightning.loaders import PLACE, Tracked, has_persistent_workers, unvouched
 
 RESIZED = "the batch size or the number of ranks has changed, so the place in the epoch is an estimate"
-OTHER_DATA = "the data has changed"
 
 
 class Data:

@@ -94,6 +94,10 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None
             vars(owner)[name] = earlier
 
 
+def _wrapped_if_there(owner: Any, name: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    return wrapped(owner, name, wrapper) if hasattr(owner, name) else contextlib.nullcontext()
+
+
 class Internals:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -172,18 +176,15 @@ class Internals:
         self.forget_restart()
 
     def wrap_checkpointer(self, callback: Any, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-        name = "_save_checkpoint"
-        return wrapped(callback, name, wrapper) if hasattr(callback, name) else contextlib.nullcontext()
+        return _wrapped_if_there(callback, "_save_checkpoint", wrapper)
 
     def silence_checkpointer(self, callback: Any) -> contextlib.AbstractContextManager[None]:
         """Keeps it from deleting its older files."""
-        name = "_remove_checkpoint"
-        return wrapped(callback, name, nothing) if hasattr(callback, name) else contextlib.nullcontext()
+        return _wrapped_if_there(callback, "_remove_checkpoint", nothing)
 
     def without_loader_states(self) -> contextlib.AbstractContextManager[None]:
         """Leaves them out of Lightning's part of a checkpoint."""
-        combined = self._fit._combined_loader
-        return wrapped(combined, "_state_dicts", lambda _: []) if combined is not None else contextlib.nullcontext()
+        return _wrapped_if_there(self._fit._combined_loader, "_state_dicts", lambda _: [])
 
     def mark_saved(self, callback: Any, path: str) -> None:
         """ModelCheckpoint does this after its save, too late to be in it."""

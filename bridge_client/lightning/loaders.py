@@ -13,19 +13,16 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from bridge_client.lightning import randomness
 from bridge_client.lightning.guard import Guard
 from bridge_client.lightning.order import Order, Saved, is_stateful, parts
+from bridge_client.lightning.outline import is_from
 from bridge_client.lightning.randomness import Snapshot
 
 Position = dict[str, Any]
 PLACE = "a loader's place"
 
 
-def _is_from(package: str, value: object) -> bool:
-    return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
-
-
 def _keeps_its_place(loader: Any, replay: bool) -> bool:
     dataset = getattr(loader, "dataset", None)
-    if replay and _is_from("datasets", dataset):
+    if replay and is_from("datasets", dataset):
         # The state of a Hugging Face stream leaves out its shuffle buffer.
         return False
     # The sampler that Lightning adds for DDP hides the state of the one inside, and the loader would reshuffle.
@@ -107,9 +104,9 @@ class Tracked:
 
     def _forget_the_resume(self) -> None:
         """These two would resume again in each later epoch, and so cut it short."""
-        if self._resumed and _is_from("litdata", self.loader):
+        if self._resumed and is_from("litdata", self.loader):
             self.loader.restore = False
-        if self._resumed and _is_from("datasets", dataset := getattr(self.loader, "dataset", None)):
+        if self._resumed and is_from("datasets", dataset := getattr(self.loader, "dataset", None)):
             vars(dataset)["_starting_state_dict"] = None
         self._resumed = False
 
@@ -145,7 +142,7 @@ class Tracked:
             if not self._count:
                 self._forget_the_resume()
             self._iterator = iter(loader)
-            if self._count and _is_from("litdata", loader) and loader.generator is None:
+            if self._count and is_from("litdata", loader) and loader.generator is None:
                 self._iterator = self._seeded_as_at_first(self._iterator)
             return
         by_index = (

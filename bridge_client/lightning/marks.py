@@ -124,23 +124,23 @@ class Marks:
                 self._samples += first[0]
 
     def _circumstances(self) -> None:
-        trainer, process = self._trainer, start.running()
-        task = os.environ.get("SLURM_PROCID", "0"), os.environ.get("RANK", "0")
+        trainer, command, task = self._trainer, start.running().command(), claims.task()
         # Tasks that each train a model of their own run the same code.
         if trainer.world_size == 1 and task != ("0", "0"):
             self.marks[claims.TASK] = "/".join(task)
-        words = list(map(start.masked, process.command()))
+        words = list(map(start.masked, command))
         arguments = [word for word in words[1:] if not names.means_nothing(start.name_of(word), word.split("=")[-1])]
         loaders = _loaders(Internals(trainer).data_sources()[0])
         folders = [trainer.default_root_dir, *(getattr(one, "dirpath", "") for one in trainer.checkpoint_callbacks)]
         seed = "" if is_unseeded() else str(torch.initial_seed())
+        bounds = limits(trainer)
         self._hints.update(
             arguments=digest(words[0], arguments),
             command=digest(words),
             seed=seed,
-            chosen_seed=seed if any(word.split("=")[-1] == seed for word in process.command()) else "",
-            sizes=digest([loader.batch_size for loader in loaders], limits(trainer), self._idle),
-            limits=digest(limits(trainer)),
+            chosen_seed=seed if any(word.split("=")[-1] == seed for word in command) else "",
+            sizes=digest([loader.batch_size for loader in loaders], bounds, self._idle),
+            limits=digest(bounds),
             ckpt_path=str(self.has_ckpt_path),
             folder=digest([start.masked(str(folder)) for folder in folders]),
         )

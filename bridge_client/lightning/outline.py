@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import collections
 import enum
-import functools
 import hashlib
 import itertools
+import math
 import os
 import types
 from typing import Any
@@ -36,6 +36,10 @@ def spread(count: int, most: int = _ITEMS) -> list[int]:
     return sorted({*range(0, count, max(1, -(-count // most))), count - 1}) if count else []
 
 
+def is_from(package: str, value: object) -> bool:
+    return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
+
+
 def is_array(value: object) -> bool:
     return isinstance(value, torch.Tensor) or all(hasattr(type(value), one) for one in ("__array_interface__", "shape"))
 
@@ -47,7 +51,7 @@ def of_array(array: Any) -> str:
         if array.layout != torch.strided or array.is_meta or array.is_quantized:
             return str(shape)
         array = array.detach()
-    if shape and functools.reduce(int.__mul__, shape) > _WHOLE_ELEMENTS:
+    if math.prod(shape) > _WHOLE_ELEMENTS:
         side = max(2, int(1024 ** (1 / len(shape))))
         array = array[tuple(slice(None, None, max(1, size // side)) for size in shape)]
     if isinstance(array, torch.Tensor):
@@ -64,11 +68,15 @@ def bytes_of(tensor: torch.Tensor) -> bytes:
     return bytes(content)
 
 
+def local_part(tensor: Any) -> Any:
+    """This rank's shard, or all of a tensor that has none."""
+    return getattr(tensor, "to_local", tensor.detach)().detach()
+
+
 def of_weights(module: torch.nn.Module) -> list[str]:
     """A few numbers of each parameter, which is enough to notice that they are other weights."""
     ready = (parameter for parameter in module.parameters() if not torch.nn.parameter.is_lazy(parameter))
-    local = (getattr(parameter, "to_local", parameter.detach)().detach() for parameter in ready)
-    dense = (one.reshape(-1) for one in local if one.layout == torch.strided and not one.is_meta)
+    dense = (one.reshape(-1) for one in map(local_part, ready) if one.layout == torch.strided and not one.is_meta)
     # An odd stride does not stay in one column.
     return [repr(one[:: one.numel() // 8 | 1].tolist()) for one in dense]
 

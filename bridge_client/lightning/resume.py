@@ -7,8 +7,8 @@ from typing import Any, Callable
 
 from bridge_client import checkpoints
 from bridge_client.checkpoints import Checkpoint
+from bridge_client.claims import OTHER_DATA
 from bridge_client.lightning import loggers, optimizers, script
-from bridge_client.lightning.data import OTHER_DATA
 from bridge_client.lightning.exact import Exact, has_start_hooks
 from bridge_client.lightning.finished import Finished
 from bridge_client.lightning.guard import Guard
@@ -16,7 +16,6 @@ from bridge_client.lightning.internals import Internals
 from bridge_client.lightning.stored import Stored
 from bridge_client.lightning.verdict import Verdict
 from bridge_client.ranks import Ranks
-from bridge_client.text import say
 
 
 class Resume:
@@ -58,12 +57,12 @@ class Resume:
         if not self._ranks.gather(finished.goes_on(end, had_finished))[0]:
             self._checkpoint.clear()
             if lost := finished.restore(end):
-                self._say(
+                self._ranks.say(
                     f"warning: the fit had set {', '.join(lost)}, which is not restored: too large, or no plain data"
                 )
-            self._say(f"{what}, so it is not trained again; loaded {self._found.path}")
+            self._ranks.say(f"{what}, so it is not trained again; loaded {self._found.path}")
             return False
-        self._say(f"{what} at step {self._found.step}, but the script has more to train, so it goes on")
+        self._ranks.say(f"{what} at step {self._found.step}, but the script has more to train, so it goes on")
         self._notes += finished.reopen(end, self._checkpoint)
         going_on = end.get("going_on", {}).get("state")
         self._state = self._exact.unpack([going_on] * end["ranks"]) if going_on else None
@@ -81,7 +80,9 @@ class Resume:
         if settings is not None:
             self._notes += self._guard.run(optimizers.PART, lambda: settings.apply_changes(self._stored.settings)) or []
         if OTHER_DATA in self._notes and OTHER_DATA not in self._match.get("changes", []):
-            self._say("warning: the data has changed since the checkpoint; if a split was drawn anew, give it a seed")
+            self._ranks.say(
+                "warning: the data has changed since the checkpoint; if a split was drawn anew, give it a seed"
+            )
         self._notice_counters()
         where = f"resumed at step {self._trainer.global_step} from {self._found.path}"
         return Verdict(where, self._notes, self._found.next_batch, self._exact.data, self._guard)
@@ -100,7 +101,7 @@ class Resume:
     def _notice_edits(self) -> None:
         if edited := script.changed(self._stored.code):
             self._notes.append("the script's code has changed")
-            self._say(f"warning: the script's code has changed since the checkpoint: {', '.join(edited[:10])}")
+            self._ranks.say(f"warning: the script's code has changed since the checkpoint: {', '.join(edited[:10])}")
 
     def _notice_counters(self) -> None:
         now = vars(self._trainer.lightning_module)
@@ -108,7 +109,7 @@ class Resume:
         if reset := [
             f"{name} was {then} and is now {now[name]}" for name, then in numbers.items() if now[name] != then
         ]:
-            self._say(
+            self._ranks.say(
                 f"warning: no checkpoint holds the module's plain attributes: {'; '.join(reset[:5])}. If training "
                 "depends on one, this resume is not exact: keep it in a buffer, or in on_save_checkpoint"
             )
@@ -119,7 +120,7 @@ class Resume:
             if "dirpath" in (state := self._checkpoint.get("callbacks", {}).get(callback.state_key, {})):
                 state["dirpath"] = callback.dirpath
             if (best := state.get("best_model_path")) and self._ranks.rank == 0 and not checkpoints.exists(best):
-                self._say(
+                self._ranks.say(
                     f"warning: the best checkpoint that ModelCheckpoint remembers is gone: {best}; unless a later one "
                     "beats it, loading the best will fail. Keep its folder on storage that outlives an attempt"
                 )
@@ -129,7 +130,3 @@ class Resume:
         hooked = [callback.state_key for callback in self._trainer.callbacks if has_start_hooks(callback)]
         states = {key: state for key, state in self._checkpoint.get("callbacks", {}).items() if key in hooked}
         return copy.deepcopy({"lr_schedulers": self._checkpoint.get("lr_schedulers"), "callbacks": states})
-
-    def _say(self, message: str) -> None:
-        if self._ranks.rank == 0:
-            say(message)

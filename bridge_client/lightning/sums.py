@@ -7,6 +7,7 @@ import pickle
 from typing import Any
 
 from bridge_client.lightning.internals import Internals, overrides
+from bridge_client.lightning.outline import is_from
 from bridge_client.lightning.state import Bounded, TooLarge
 
 # Every rank holds every rank's state during a save.
@@ -91,14 +92,10 @@ class Sums:
 
     def _metrics(self) -> dict[str, Any]:
         modules = self._trainer.lightning_module.named_modules()
-        return {name: module for name, module in modules if _is_metric(type(module))}
+        return {name: module for name, module in modules if is_from("torchmetrics", module)}
 
     def _lists(self) -> dict[str, list[Any]]:
         """Lightning's manual has modules keep each step's outputs in a list, for `on_train_epoch_end` to reduce."""
         module = self._trainer.lightning_module
         fields = vars(module) if overrides(module, "on_train_epoch_end") else {}
         return {name: value for name, value in fields.items() if type(value) is list}
-
-
-def _is_metric(kind: type) -> bool:
-    return any(base.__module__.startswith("torchmetrics.") for base in kind.__mro__)

@@ -65,7 +65,7 @@ class Trace:
 
 def _checksum(tensor: Any) -> int:
     """Of every bit, and summed where the tensor is: a copy to the host would take minutes for a large model."""
-    local = getattr(tensor, "to_local", tensor.detach)().detach()
+    local = outline.local_part(tensor)
     content = (local.to_dense() if local.is_sparse else local).contiguous().reshape(-1).view(torch.uint8)
     total = 0
     for piece in content.split(1 << 22):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from bridge_client.claims import digest
+from bridge_client.claims import OTHER_DATA, digest
 from bridge_client.lightning import outline
-from bridge_client.lightning.data import OTHER_DATA, RESIZED, Data
+from bridge_client.lightning.data import RESIZED, Data
 from bridge_client.lightning.guard import Guard
 from bridge_client.ranks import Ranks
 
