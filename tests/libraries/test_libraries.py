@@ -76,7 +76,7 @@ def test_litdata_trains_every_step(tmp_path, alone, at):
     run = stopped(tmp_path, "litdata_stream.py", at=at)
     assert run.result["steps"] == 60, run.log
     assert_same(run, alone("litdata_stream.py"))
-    assert run.resume().startswith(("exactly", "approximate: "))
+    assert run.resume() == "exactly"
 
 
 def test_a_hugging_face_stream_is_called_approximate(tmp_path):

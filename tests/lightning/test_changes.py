@@ -85,6 +85,17 @@ def test_a_changed_fit_trains_afresh_and_undoing_the_change_resumes(agent, capsy
         agent.next_attempt(99)
 
 
+def test_a_named_stage_is_not_given_to_a_trial_with_another_rate(agent, monkeypatch):
+    monkeypatch.setenv("REQUEUE_BRIDGE_STAGE", "trial-0")
+    fit(Saves(lr=0.05))
+    monkeypatch.setenv("REQUEUE_BRIDGE_STAGE", "trial-1")
+    stop(agent, Saves(lr=0.04))
+    for stage, rate in (("trial-0", 0.02), ("trial-1", 0.01)):
+        monkeypatch.setenv("REQUEUE_BRIDGE_STAGE", stage)
+        fitted = fit(model := Saves(lr=rate))
+        assert (len(model.seen), fitted.optimizers[0].param_groups[0]["initial_lr"]) == (10, rate)
+
+
 def test_names_paths_ids_times_and_limits_are_no_change(agent, tmp_path, capsys):
     def model(n):
         return Saves(
