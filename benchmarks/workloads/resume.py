@@ -9,16 +9,16 @@ import torch
 from tiny import QUIET, Tiny
 
 STOP = 4000
+# Not in the data set, whose attributes a resume restores.
+loaded = []
 
 
 class Samples(torch.utils.data.Dataset):
-    trained_loads = 0
-
     def __len__(self):
         return 10_000
 
     def __getitem__(self, index):
-        self.trained_loads += index < STOP
+        loaded.append(index)
         return index
 
 
@@ -29,8 +29,9 @@ class Stopped(Tiny):
 
 
 def fit(**options):
-    L.Trainer(max_epochs=1, **QUIET).fit(Stopped(), torch.utils.data.DataLoader(samples := Samples(), 10), **options)
-    return samples.trained_loads
+    loaded.clear()
+    L.Trainer(max_epochs=1, **QUIET).fit(Stopped(), torch.utils.data.DataLoader(Samples(), 10), **options)
+    return sum(index < STOP for index in loaded)
 
 
 ours = fit()
