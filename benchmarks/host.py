@@ -10,8 +10,9 @@ import time
 
 from benchmarks.figure import Figure
 from host_agent import ledger
+from host_agent.ledger import store
 from tests.rig import tools
-from tests.rig.agent import Agent, run
+from tests.rig.agent import Agent, records, run
 
 
 def seconds(times, *argv, **options):
@@ -69,12 +70,12 @@ def _write_ledger(folder, attempts):
     folder.mkdir()
     script = "bridge-requeue record --checkpoint . --step 1 --note $(printf %0100d 0); exit 3"
     run("bridge-agent", "rehearse", "--stop-after=never", "--run-id=long", "--", "bash", "-c", script, cwd=folder)
-    runs = ledger.run_folder(folder / ledger.DEFAULT_STATE_DIR, "long")
-    [(_, records)] = ledger.read(runs)
+    runs = store.run_folder(folder / store.DEFAULT_STATE_DIR, "long")
+    originals = records(folder)
     for attempt in range(1, attempts + 1):
         steps = range(100 * attempt, 100 * attempt + 100)
         lines = []
-        for record in records:
+        for record in originals:
             copies = [{"step": n, "path": f"{folder}/{n}.ckpt"} for n in steps] if "path" in record else [{}]
             lines += [json.dumps({**record, **changes}) + "\n" for changes in copies]
         (runs / f"attempt-{attempt:04}.jsonl").write_text("".join(lines))

@@ -24,6 +24,11 @@ MAX_REQUEST_BYTES = 32 * 1024
 LEFT_REQUEST = "request.pb"
 
 
+def lifeline(claim: str) -> str:
+    """The name of the file beside the socket that a loop keeps locked for as long as it lives."""
+    return f"loop-{claim.encode().hex()}"
+
+
 def get_status(**fields: Any) -> pb.Status:
     status: pb.Status = _call("GetStatus", pb.GetStatusRequest(**fields))
     return status

@@ -13,7 +13,7 @@ import click
 
 from bridge_client import __version__
 from bridge_client.signals import parse_signal
-from host_agent import errors, ledger, log
+from host_agent import errors, log
 from host_agent import settings as spellings
 from host_agent.errors import AgentError
 from host_agent.settings import Settings
@@ -111,8 +111,8 @@ def run(command: tuple[str, ...], **options: Any) -> int:
     settings = _settings(options)
     # Loading gRPC takes a moment, and a signal in that moment is kept for later.
     signal.pthread_sigmask(signal.SIG_BLOCK, {settings.warning_signal, signal.SIGTERM})
-    from host_agent.lifecycle import run_attempt
-    from host_agent.slurm import Slurm
+    from host_agent.runtime.attempt import run_attempt
+    from host_agent.scheduler.slurm import Slurm
 
     return run_attempt(settings, Slurm(os.environ), command)
 
@@ -129,7 +129,7 @@ def rehearse(
     command: tuple[str, ...], stop_after: float, finish: bool, compare: bool, compare_steps: int, **options: Any
 ) -> int:
     """Without Slurm: stop COMMAND, restart it, and report whether it saved and resumed."""
-    from host_agent import rehearsal
+    from host_agent.runtime import rehearse as rehearsal
 
     source = click.get_current_context().get_parameter_source("compare_steps")
     compare |= source is click.core.ParameterSource.COMMANDLINE
@@ -142,16 +142,17 @@ def rehearse(
 @_state_dir
 def history(run_or_job: str | None, as_json: bool, state_dir: str | None) -> None:
     """List the runs, or the attempts of one run. A job id also names its run."""
-    from host_agent.history import show
+    from host_agent.ledger.history import show
+    from host_agent.ledger.store import DEFAULT_STATE_DIR
 
-    click.echo(show(Path(os.path.expanduser(state_dir or ledger.DEFAULT_STATE_DIR)), run_or_job, as_json))
+    click.echo(show(Path(os.path.expanduser(state_dir or DEFAULT_STATE_DIR)), run_or_job, as_json))
 
 
 @agent.command()
 @click.argument("python_version")
 def lend(python_version: str) -> None:
     """Fetch grpcio and protobuf for images that have PYTHON_VERSION and lack them."""
-    from host_agent import kit
+    from host_agent.delivery import kit
 
     if not (version := re.fullmatch(r"(?:python)?(3\.\d+)(?:\.\d+)?", python_version.strip().lower())):
         raise click.BadParameter(f"{python_version!r} is not a Python version; write it as in 3.12")
@@ -161,7 +162,7 @@ def lend(python_version: str) -> None:
 @agent.command()
 def hook() -> None:
     """Print the enroot hook, for a site to install for everyone."""
-    from host_agent import kit
+    from host_agent.delivery import kit
 
     click.echo((kit.HOOKS / kit.ENROOT_HOOK).read_text(), nl=False)
 

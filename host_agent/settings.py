@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import signal
 from dataclasses import dataclass
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -15,7 +14,8 @@ _RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
 @dataclass(frozen=True)
 class Settings:
-    warning_signal: signal.Signals = signal.SIGUSR1
+    # SIGUSR1. Signals are plain numbers here, since the core imports this module.
+    warning_signal: int = 10
     min_margin: float = 0.0
     exit_grace: float = 30.0
     max_requeues: int = 100
@@ -23,7 +23,7 @@ class Settings:
     via: str = "auto"
     restart_delay: float = 10.0
     requeue_on_exit: frozenset[int] = frozenset()
-    notify_signal: signal.Signals | None = None
+    notify_signal: int | None = None
     run_id: str | None = None
     state_dir: str | None = None
     hooks: bool = True

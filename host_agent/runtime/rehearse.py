@@ -12,49 +12,24 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from host_agent import comparison, errors, history, ledger, lifecycle, log
-from host_agent.job import Job, Site
-from host_agent.run import Run
+from host_agent import errors, log
+from host_agent.core.records import Outcome
+from host_agent.core.run import Run
+from host_agent.ledger import history, store
+from host_agent.runtime import comparison
+from host_agent.runtime.attempt import run_attempt
+from host_agent.scheduler.rehearsal import Rehearsal
 from host_agent.settings import Settings, spell
 
 # With no client by then, the rehearsal has its answer.
 _CLIENT_SECONDS = 300.0
 
 
-class Rehearsal:
-    """A scheduler with one job and no time limit."""
-
-    def __init__(self) -> None:
-        # Inside an interactive allocation, the workload's job id is that allocation's.
-        ids = (os.environ.get("SLURM_JOB_ID", "rehearsal"),)
-        self._job = Job(
-            f"rehearsal-{secrets.token_hex(3)}", ids, os.getuid(), os.getcwd(), time.time(), name="rehearsal"
-        )
-
-    def job(self) -> Job:
-        return self._job
-
-    def state_of(self, target: str) -> str | None:
-        return None
-
-    def site(self) -> Site:
-        return Site(requeue_wait=0, appends_logs=True)
-
-    def requeue(self, *, past_limit: bool = False) -> None:
-        self._job = dataclasses.replace(self._job, restarts=self._job.restarts + 1)
-
-    def start_in(self, seconds: float) -> None:
-        """The next attempt starts at once."""
-
-    def signal_steps(self, number: int) -> None:
-        """There are none."""
-
-
 def rehearse(settings: Settings, command: Sequence[str], stop_after: float, finish: bool, compare: int = 0) -> int:
     """Stop the command once and restart it. Returns 0 if it saved and resumed, and `compare` steps then agreed."""
     run_id = settings.run_id or f"rehearsal-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
     settings = dataclasses.replace(settings, run_id=run_id, via="requeue")
-    state_dir = Path(os.path.expanduser(settings.state_dir or ledger.DEFAULT_STATE_DIR))
+    state_dir = Path(os.path.expanduser(settings.state_dir or store.DEFAULT_STATE_DIR))
     scheduler, status, count = Rehearsal(), errors.REQUEUED, 0
     while status == errors.REQUEUED and (finish or count < 2):
         count += 1
@@ -63,12 +38,12 @@ def rehearse(settings: Settings, command: Sequence[str], stop_after: float, fini
         asked = f"{'saved' if count == 1 else 'resumed'} {compare}" if compare and count <= 2 else ""
         with _stopper(settings, state_dir, run_id, stop_after) if stops else contextlib.nullcontext():
             before = scheduler.job().restarts
-            status = lifecycle.run_attempt(dataclasses.replace(settings, compare=asked), scheduler, command)
+            status = run_attempt(dataclasses.replace(settings, compare=asked), scheduler, command)
         if scheduler.job().restarts == before:
             break
     if not (stop_after or compare):
         return status
-    run = Run.load(state_dir, run_id)
+    run = store.load(state_dir, run_id)
     passed = _report(run, count) and status in (0, errors.REQUEUED)
     if compare and count > 1:
         first, folder = run.attempts[-count].number, state_dir / "checkpoints" / run_id / "compare"
@@ -86,13 +61,13 @@ def rehearse(settings: Settings, command: Sequence[str], stop_after: float, fini
 def _stopper(settings: Settings, state_dir: Path, run_id: str, stop_after: float) -> Iterator[None]:
     """Sends the agent its warning signal once the workload has trained for a while."""
     over = threading.Event()
-    earlier = len(Run.load(state_dir, run_id).attempts)
+    earlier = len(store.load(state_dir, run_id).attempts)
 
     def ready() -> bool:
-        records = [attempt.first for attempt in Run.load(state_dir, run_id).attempts[earlier:]]
+        begun = store.load(state_dir, run_id).attempts[earlier:]
         # A loop announces itself long before it trains; a shell script's first call is all there is.
-        called = any("training" in first or first.get("client", {}).get("loop") is False for first in records)
-        return called or bool(records and settings.notify_signal)
+        called = any(attempt.training or (attempt.client and not attempt.client.loop) for attempt in begun)
+        return called or bool(begun and settings.notify_signal)
 
     def stop() -> None:
         deadline = time.monotonic() + _CLIENT_SECONDS
@@ -112,17 +87,17 @@ def _stopper(settings: Settings, state_dir: Path, run_id: str, stop_after: float
 
 def _report(run: Run, count: int) -> bool:
     first, *later = history.attempts(run)[-count:]
-    if first["outcome"] == "not started":
+    if run.attempts[-count].outcome is Outcome.NOT_STARTED:
         return False
     if not later:
-        if "client" not in run.attempts[-1].first:
+        if run.attempts[-1].client is None:
             log.say("no client connected; run `bridge-requeue status` in the command to see why")
-        elif first["outcome"] == "finished":
+        elif run.attempts[-1].outcome is Outcome.FINISHED:
             log.say("the command finished before it was stopped; lower --stop-after, or train for longer")
         return False
     if first["checkpoint"] is None:
         log.say("the command was restarted, but recorded no checkpoint; whether it resumed, only its own output shows")
-        return first["stopped_by"] is not None and "client" not in run.attempts[-count].first
+        return first["stopped_by"] is not None and run.attempts[-count].client is None
     took = "" if first["save_seconds"] is None else f" in {spell(first['save_seconds'])}"
     log.say(f"saved at step {first['last_step']}{took}: {first['checkpoint']}")
     resumed = later[0]["first_step"]

@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from host_agent import identity, retry
-from host_agent.job import Job, Refused, SchedulerError
-from host_agent.slurm import Slurm
+from host_agent.core.job import Job
+from host_agent.scheduler import FOLLOWS, Refused, SchedulerError, retry
+from host_agent.scheduler.slurm import Slurm
 
 # The fields of a job's record that are given to sbatch as they are.
 _OPTIONS = {
@@ -56,7 +56,7 @@ _STALE = re.compile(
 _USES_ARGUMENTS = re.compile(r"^[^#\n]*(\$\{?[1-9@*#]|\bgetopts\b)", re.MULTILINE)
 
 
-class FollowUp:
+class FollowUpJobs:
     """A follow-up is submitted held, compared with this job, and only then released."""
 
     def __init__(self, slurm: Slurm, job: Job, run_id: str, command: Sequence[str], private: Path) -> None:
@@ -67,7 +67,7 @@ class FollowUp:
         scripts = [at for at, word in enumerate(command) if word.endswith("/slurm_script")]
         self._arguments = command[scripts[0] + 1 :] if scripts else None
         self._environ = {name: value for name, value in os.environ.items() if not _STALE.fullmatch(name)}
-        self._environ[identity.FOLLOWS] = f"{run_id} {job.target}"
+        self._environ[FOLLOWS] = f"{run_id} {job.target}"
 
     def try_out(self, deadline: float) -> None:
         """Raises now what would go wrong hours later."""
@@ -75,8 +75,8 @@ class FollowUp:
 
     def submit(self, dependency: str, deadline: float, *options: str) -> str:
         """Returns the id of a held job."""
-        own = retry.until(deadline, lambda: self._record(self._job.target))
-        retry.until(deadline, self._write_script)
+        own = retry(deadline, lambda: self._record(self._job.target))
+        retry(deadline, self._write_script)
         arguments = [*self._options(own), f"--dependency={dependency}:{self._job.target}", *options, str(self._script)]
         submit_dir = os.environ.get("SLURM_SUBMIT_DIR", "")
 
@@ -88,22 +88,22 @@ class FollowUp:
                 raise SchedulerError("the follow-up job does not show in the queue")
             return held[0]
 
-        target = retry.until(deadline, submit_once)
-        new = retry.until(deadline, lambda: self._record(target))
+        target = retry(deadline, submit_once)
+        new = retry(deadline, lambda: self._record(target))
         if lost := [f"{name}={own[name]}" for name in _COMPARED if _plain(name, own[name]) != _plain(name, new[name])]:
             self.discard(target, deadline)
             raise Refused(f"it would not get {', '.join(lost)}; write those options as #SBATCH lines in the script")
         return target
 
     def release(self, target: str, deadline: float) -> None:
-        retry.until(deadline, lambda: self._slurm.release(target))
+        retry(deadline, lambda: self._slurm.release(target))
         # An sbatch that timed out may have got through after all.
-        for other in retry.until(deadline, self._held):
+        for other in retry(deadline, self._held):
             if other != target:
                 self.discard(other, deadline)
 
     def discard(self, target: str, deadline: float) -> None:
-        retry.until(deadline, lambda: self._slurm.cancel_pending(target))
+        retry(deadline, lambda: self._slurm.cancel_pending(target))
 
     def _write_script(self) -> None:
         if len(self._job.ids) > 1:

@@ -10,8 +10,9 @@ from typing import Any
 
 from bridge_client.text import printable
 from host_agent import ledger
+from host_agent.core.run import Attempt, Run
 from host_agent.errors import AgentError
-from host_agent.run import AttemptRecords, Run
+from host_agent.ledger.store import load
 from host_agent.settings import spell
 
 Row = dict[str, Any]
@@ -37,7 +38,7 @@ def show(state_dir: Path, wanted: str | None, as_json: bool) -> str:
         raise AgentError(f"{state_dir} holds no runs; go to the job's working directory, or give --state-dir", 1)
     names = sorted(path.name for path in folder.iterdir() if path.is_dir())
     if wanted is None:
-        rows = sorted((summary(Run.load(state_dir, name)) for name in names), key=lambda row: row["started"] or "")
+        rows = sorted((summary(load(state_dir, name)) for name in names), key=lambda row: row["started"] or "")
         return json.dumps(rows, indent=2) if as_json else _table(_RUN_COLUMNS, rows)
     run = _find(state_dir, names, wanted)
     whole = {**summary(run), "attempts": attempts(run)}
@@ -50,62 +51,61 @@ def show(state_dir: Path, wanted: str | None, as_json: bool) -> str:
 
 def _find(state_dir: Path, names: list[str], wanted: str) -> Run:
     if wanted in names:
-        return Run.load(state_dir, wanted)
-    runs = [Run.load(state_dir, name) for name in names]
-    found = [run for run in runs if any(attempt.start.get("job") == wanted for attempt in run.attempts)]
+        return load(state_dir, wanted)
+    runs = [load(state_dir, name) for name in names]
+    found = [run for run in runs if any(attempt.job == wanted for attempt in run.attempts)]
     if not found:
         raise AgentError(f"{state_dir} has no run or job {wanted}; `bridge-agent history` lists them", 1)
     return max(found, key=lambda run: summary(run)["started"] or "")
 
 
 def summary(run: Run) -> Row:
-    first, last = (run.attempts[0], run.attempts[-1]) if run.attempts else (AttemptRecords(0),) * 2
-    checkpoint = run.last_checkpoint()
+    first, last = (run.attempts[0], run.attempts[-1]) if run.attempts else (Attempt(0),) * 2
+    checkpoint, last_word = run.last_checkpoint(), last.end or last.decision
     return {
         "run": run.id,
-        "name": last.start.get("name"),
-        "job": last.start.get("job"),
-        "started": first.start.get("time"),
+        "name": last.start and last.start.name,
+        "job": last.job or None,
+        "started": first.start and first.start.time,
         "attempts": len(run.attempts),
-        "step": checkpoint.get("step"),
-        "checkpoint": checkpoint.get("path"),
-        "state": last.end.get("outcome", "running or killed"),
-        "why": last.end.get("why"),
+        "step": checkpoint and checkpoint.step,
+        "checkpoint": checkpoint and checkpoint.path,
+        "state": last.outcome.value if last.outcome else "running or killed",
+        "why": last_word and last_word.why,
     }
 
 
 def attempts(run: Run) -> list[Row]:
     rows = []
     for attempt, following in zip(run.attempts, [*run.attempts[1:], None]):
-        checkpoint = attempt.last_checkpoint
-        path, kept = next(iter(attempt.start.get("logs", {}).items()), (None, None))
+        checkpoint, last_word = attempt.checkpoint, attempt.end or attempt.decision
+        path, kept = next(iter(attempt.start.logs.items() if attempt.start else []), (None, None))
         rows.append(
             {
                 "attempt": attempt.number,
-                "job": attempt.start.get("job"),
-                "started": attempt.start.get("time"),
-                "ended": attempt.end.get("time"),
-                "stopped_by": attempt.stop.get("reason"),
-                "first_step": attempt.first.get("training", {}).get("step"),
-                "last_step": checkpoint.get("step"),
-                "checkpoint": checkpoint.get("path"),
-                "save_seconds": checkpoint.get("save_seconds"),
+                "job": attempt.job or None,
+                "started": attempt.start and attempt.start.time,
+                "ended": last_word and last_word.time,
+                "stopped_by": attempt.stop and attempt.stop.reason,
+                "first_step": next((training.step for training in attempt.training.values()), None),
+                "last_step": checkpoint and checkpoint.step,
+                "checkpoint": checkpoint and checkpoint.path,
+                "save_seconds": checkpoint and checkpoint.save_seconds,
                 "lost_seconds": following and _lost(attempt, following),
-                "outcome": attempt.end.get("outcome", "killed" if following else "running or killed"),
-                "status": attempt.end.get("status"),
+                "outcome": last_word.outcome.value if last_word else "killed" if following else "running or killed",
+                "status": attempt.end and attempt.end.status,
                 "log": kept if kept and os.path.exists(kept) else path,
             }
         )
     return rows
 
 
-def _lost(attempt: AttemptRecords, following: AttemptRecords) -> float | None:
+def _lost(attempt: Attempt, following: Attempt) -> float | None:
     """From the last step that was kept until the next attempt trains."""
-    kept = attempt.last_checkpoint or attempt.first.get("training") or attempt.start
-    resumed = following.first.get("training") or following.start
-    if not (kept and resumed):
+    began, resumed = (next(iter(one.training.values()), one.start) for one in (attempt, following))
+    if not ((kept := attempt.checkpoint or began) and resumed):
         return None
-    return round(ledger.seconds(resumed) - ledger.seconds(kept) + float(kept.get("save_seconds") or 0), 3)
+    return round(ledger.seconds(vars(resumed)) - ledger.seconds(vars(kept)) + (vars(kept).get("save_seconds") or 0), 3)
 
 
 def _table(columns: tuple[str, ...], rows: list[Row]) -> str:

@@ -11,12 +11,12 @@ from pathlib import Path
 from urllib.parse import quote
 
 from host_agent import log
+from host_agent.core.job import RUNNING_STATES, Job
+from host_agent.core.run import Run
 from host_agent.errors import UNFINISHED, AgentError
-from host_agent.job import RUNNING_STATES, Job, Scheduler
-from host_agent.run import Run
+from host_agent.ledger.store import load
+from host_agent.scheduler import FOLLOWS, Scheduler
 
-# "RUN PARENT", given to a follow-up job.
-FOLLOWS = "REQUEUE_BRIDGE_FOLLOWS"
 SECOND_AGENT = "this attempt has an agent already; start one for the whole script, with every srun inside it"
 
 
@@ -56,15 +56,14 @@ def _restarted(state_dir: Path, starts: Path, job: Job) -> Run | None:
     # Job ids are reused, and a job may be restarted before its agent has ever run.
     if last["restarts"] >= job.restarts or last["command"] != job.command:
         return None
-    run = Run.load(state_dir, last["run"])
-    own = [attempt for attempt in run.attempts if attempt.start.get("job") == job.target]
-    if own and (own[-1].end.get("final") or own[-1].end.get("follow_up") or own[-1] is not run.attempts[-1]):
-        end = own[-1].end
+    run = load(state_dir, last["run"])
+    if own := run.closed_by(job.target):
+        how = own.outcome.value if own.outcome else "taken over"
         raise AgentError(
-            f"Slurm restarted this job, but its part in run {run.id} has ended ({end.get('outcome', 'taken over')}); "
+            f"Slurm restarted this job, but its part in run {run.id} has ended ({how}); "
             f"`bridge-agent history {run.id}` names its logs, "
             f"and a new job with REQUEUE_BRIDGE_RUN_ID={run.id} goes on",
-            end.get("status", 0),
+            own.end.status if own.end else 0,
         )
     return run
 
@@ -73,12 +72,12 @@ def _followed(state_dir: Path, job: Job, scheduler: Scheduler, follows: str | No
     if not follows:
         return None
     run_id, parent = follows.split()
-    run = Run.load(state_dir, run_id)
-    ends = [attempt.end for attempt in run.attempts if attempt.start.get("job") == parent]
+    run = load(state_dir, run_id)
+    successors = [attempt.follow_up for attempt in run.attempts if attempt.job == parent]
     # A job that the follow-up's script submits inherits the variable.
-    if ends and ends[-1].get("follow_up", job.target) != job.target:
+    if successors and successors[-1] not in ("", job.target):
         return None
-    if not ends:
+    if not successors:
         raise AgentError(
             f"{state_dir} has no record of run {run_id}; keep --state-dir on a file system that all nodes share"
         )
@@ -88,11 +87,11 @@ def _followed(state_dir: Path, job: Job, scheduler: Scheduler, follows: str | No
 
 
 def _named(state_dir: Path, job: Job, scheduler: Scheduler, run_id: str) -> Run:
-    run = Run.load(state_dir, run_id)
+    run = load(state_dir, run_id)
     # Every task of an array is given the same name, and each is a run of its own.
     if job.array_index and _last_job(run).partition("_")[2] != job.array_index:
         run_id = f"{run_id}_{job.array_index}"
-        run = Run.load(state_dir, run_id)
+        run = load(state_dir, run_id)
     last = _last_job(run)
     if (
         last
@@ -109,6 +108,4 @@ def _named(state_dir: Path, job: Job, scheduler: Scheduler, run_id: str) -> Run:
 
 
 def _last_job(run: Run) -> str:
-    if not run.attempts:
-        return ""
-    return str(run.attempts[-1].end.get("follow_up") or run.attempts[-1].start.get("job", ""))
+    return run.attempts[-1].follow_up or run.attempts[-1].job if run.attempts else ""

@@ -6,12 +6,16 @@ import csv
 import io
 import json
 import os
+import signal
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
 from bridge_client import environment
-from host_agent import kit
+from host_agent.core.state import State
+from host_agent.delivery import kit
+from host_agent.errors import AgentError
+from host_agent.scheduler import FOLLOWS
 
 # What the variables were before, for the agent of a job that this one submits.
 _BEFORE = "REQUEUE_BRIDGE_BEFORE"
@@ -19,7 +23,36 @@ _KIT = "REQUEUE_BRIDGE_KIT"
 _USERS_OWN = (environment.STAGE, environment.CALLBACK, environment.REPLAY)
 
 
-def without_outer_agent(inherited: Mapping[str, str]) -> dict[str, str]:
+def workload_environ(state: State, state_dir: Path, socket: Path, token: str) -> dict[str, str]:
+    settings, run, environ = state.setup.settings, state.run, _without_outer_agent(os.environ)
+    # A job that the workload submits is a run of its own.
+    for name in (FOLLOWS, "REQUEUE_BRIDGE_RUN_ID", environment.COMPARE):
+        environ.pop(name, None)
+    if settings.notify_signal is None:
+        # One rank's death would leave the others in a collective. Programs that we notify exit one by one as they save.
+        environ.setdefault("SLURM_KILL_BAD_EXIT", "1")
+    if run.attempts[-1].number > 1:
+        environ.setdefault("SLURM_OPEN_MODE", "a")
+    ours = {
+        environment.SOCKET: str(socket),
+        environment.TOKEN: token,
+        environment.JOB_IDS: ",".join(state.job.ids),
+        environment.RUN: run.id,
+        environment.RUN_BEGAN: run.attempts[0].start.time if run.attempts[0].start else "",
+        environment.ATTEMPT: str(run.attempts[-1].number),
+        environment.SIGNAL: signal.Signals(settings.warning_signal).name,
+        environment.RUN_FOLDER: str(state_dir / "checkpoints" / run.id),
+        environment.HOST_ROOT: environment.root_identity(),
+        **({environment.COMPARE: settings.compare} if settings.compare else {}),
+    }
+    try:
+        return _equip(environ, ours, state_dir if settings.hooks else None)
+    except OSError as error:
+        remedy = "make room, or choose another --state-dir"
+        raise AgentError(f"cannot write to {state_dir} ({error.strerror}); {remedy}") from None
+
+
+def _without_outer_agent(inherited: Mapping[str, str]) -> dict[str, str]:
     environ = dict(inherited)
     for name, (before, after) in json.loads(environ.pop(_BEFORE, "{}")).items():
         # What the submitting script changed since is its own.
@@ -28,9 +61,8 @@ def without_outer_agent(inherited: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environ.items() if value is not None}
 
 
-def equip(environ: Mapping[str, str], ours: Mapping[str, str], state_dir: Path | None) -> dict[str, str]:
-    """The workload's environment. With a `state_dir`, the hooks are on."""
-    ours = dict(ours)
+def _equip(environ: Mapping[str, str], ours: dict[str, str], state_dir: Path | None) -> dict[str, str]:
+    """With a `state_dir`, the hooks are on."""
     hooks: dict[str, str] = {}
     if state_dir is not None:
         os.makedirs(ours[environment.RUN_FOLDER], exist_ok=True)

@@ -33,7 +33,7 @@ class Process(NamedTuple):
 
 
 class Workload:
-    def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
+    def start(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
         if sys.platform == "linux":
             # Whatever the workload leaves behind becomes our child, and so can be found.
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

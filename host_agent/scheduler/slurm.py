@@ -12,11 +12,12 @@ import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 
+from host_agent.core.job import Job, Site
 from host_agent.errors import AgentError
-from host_agent.job import Job, Refused, SchedulerError, Site
+from host_agent.scheduler import Refused, SchedulerError
 
 # Under rate limiting a command would retry for ever.
-_TIMEOUT_SECONDS = 15.0
+TIMEOUT_SECONDS = 15.0
 # Slurm gives a job without a limit an end one year away.
 _UNLIMITED_SECONDS = 364 * 86400
 _FINAL_ERRORS = re.compile(
@@ -26,14 +27,16 @@ _FINAL_ERRORS = re.compile(
 )
 _JOB_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "UserID", "State", "Reason", "Requeue", "BatchFlag"),
-    *("RestartCnt", "StartTime", "EndTime", "PreemptTime", "WorkDir", "Name", "Command"),
+    *("RestartCnt", "StartTime", "EndTime", "PreemptTime", "WorkDir", "Name", "Command", "NumNodes", "NumTasks"),
 )
+# These would start our own step in a container.
+_PYXIS = "PYXIS_|_?SLURM_SPANK_.*pyxis"
 # srun takes most variables of these families as options, which are meant for the user's steps. It sets the rest anew.
-_STEP_OPTIONS = re.compile("SRUN_|SLURM_(?!JOB_ID$|JOB_NUM_NODES|CONF|JWT$|CLUSTER_NAME$|EXPORT_ENV$|SPANK_)")
+_STEP_OPTIONS = re.compile(f"{_PYXIS}|SRUN_|SLURM_(?!JOB_ID$|JOB_NUM_NODES|CONF|JWT$|CLUSTER_NAME$|EXPORT_ENV$|SPANK_)")
 _OWN_STEP = (
     *("--job-name=bridge-agent", "--ntasks-per-node=1", "--cpus-per-task=1", "--chdir=/", "--input=none", "--quiet"),
     # It runs beside the user's steps, whatever they hold.
-    *("--overlap", "--mem=0", "--gres=none", f"--immediate={_TIMEOUT_SECONDS:.0f}"),
+    *("--overlap", "--mem=0", "--gres=none", f"--immediate={TIMEOUT_SECONDS:.0f}"),
     # A site's defaults would otherwise end the slower nodes' tasks, or set up MPI.
     *("--kill-on-bad-exit=0", "--wait=0", "--mpi=none"),
 )
@@ -65,10 +68,11 @@ class Slurm:
             raise Refused(f"Slurm has no job {self._id}")
         if row["ArrayTaskID"].isdecimal():
             self._target = f"{row['ArrayJobID']}_{row['ArrayTaskID']}"
+        parts = [row, *(other for other in rows if other is not row and other["HetJobID"] == self._id)]
         start, end = _time(row["StartTime"]) or 0.0, _time(row["EndTime"])
         return Job(
             target=self._target,
-            ids=(self._id, *(other["JobID"] for other in rows if other is not row and other["HetJobID"] == self._id)),
+            ids=tuple(part["JobID"] for part in parts),
             uid=int(row["UserID"]),
             work_dir=row["WorkDir"],
             start=start,
@@ -81,6 +85,8 @@ class Slurm:
             batch=row["BatchFlag"] != "0",
             name=row["Name"],
             command=row["Command"],
+            nodes=sum(_count(part["NumNodes"]) for part in parts),
+            tasks=sum(_count(part["NumTasks"]) for part in parts),
         )
 
     def state_of(self, target: str) -> str | None:
@@ -116,18 +122,22 @@ class Slurm:
     def signal_steps(self, number: int) -> None:
         self._run("scancel", f"--signal={int(number)}", self._target)
 
-    def start_on_nodes(
-        self, argv: Sequence[str], environ: Mapping[str, str], job: Job, everywhere: bool
-    ) -> subprocess.Popen[bytes]:
+    def start_on_nodes(self, argv: Sequence[str], job: Job, everywhere: bool) -> subprocess.Popen[bytes]:
         """Start a command once on each of the job's nodes, or only on this one. Its output goes to no log."""
-        groups = [f"--het-group=0-{len(job.ids) - 1}"] if len(job.ids) > 1 else []
-        if everywhere:
-            argv = ["srun", *_OWN_STEP, *groups, *argv]
-            environ = {name: value for name, value in environ.items() if not _STEP_OPTIONS.match(name)}
+        argv, environ = _own_step(argv, job) if everywhere else (argv, dict(os.environ))
         pipe = subprocess.PIPE
         # srun hears blocked signals all the same, once it is ready to pass them on.
         with _signals_blocked() if everywhere else contextlib.nullcontext():
             return subprocess.Popen(argv, env=environ, cwd="/", stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
+
+    def nodes_alive(self, job: Job) -> bool | None:
+        """Whether a task can still be started on each of the job's nodes; None where that does not show."""
+        argv, environ = _own_step(["/bin/true"], job)
+        try:
+            self._run(*argv, environ=environ)
+        except SchedulerError as error:
+            return False if re.search("Task launch for .* failed on node|Node failure on", str(error)) else None
+        return True
 
     def records(self, fields: Sequence[str], *filters: str) -> list[dict[str, str]]:
         # squeue escapes nothing, so the separator is one that no job's name can hold.
@@ -159,10 +169,10 @@ class Slurm:
                     cwd=cwd,
                     stdin=subprocess.DEVNULL,
                     capture_output=True,
-                    timeout=_TIMEOUT_SECONDS,
+                    timeout=TIMEOUT_SECONDS,
                 )
         except subprocess.TimeoutExpired:
-            raise SchedulerError(f"{argv[0]} gave no answer in {_TIMEOUT_SECONDS:.0f}s") from None
+            raise SchedulerError(f"{argv[0]} gave no answer in {TIMEOUT_SECONDS:.0f}s") from None
         except OSError as error:
             raise SchedulerError(f"{argv[0]} did not start: {error}") from None
         if done.returncode:
@@ -171,14 +181,28 @@ class Slurm:
         return os.fsdecode(done.stdout)
 
 
-def step_died_of(number: int, job_id: str, output: str) -> bool:
-    """Whether this signal killed the task whose death ended the job's last step.
+def first_failure(job_id: str, output: str) -> int | None:
+    """The status of the task whose end made srun end the job's last step.
 
     Only srun's output tells: its exit status is the highest of all tasks', and Slurm ends the others with SIGTERM.
     """
     before = re.split(rf"Terminating StepId={job_id}\b", output)[:-1]
-    deaths = re.findall(r"srun: error: .*: tasks? .*: (.*)", before[-1]) if before else []
-    return deaths[-1:] == [signal.strsignal(number)]
+    how = "".join(re.findall(r"srun: error: .*: tasks? .*: (.*)", before[-1])[-1:]) if before else ""
+    if exited := re.fullmatch(r"Exited with exit code (\d+)", how):
+        return int(exited[1])
+    how = how.removesuffix(" (core dumped)")
+    return next((128 + number for number in signal.Signals if signal.strsignal(number) == how), None)
+
+
+def _own_step(argv: Sequence[str], job: Job) -> tuple[list[str], dict[str, str]]:
+    """All other variables stay, as does the choice of what srun passes on: enroot.conf may build paths from any."""
+    environ = {name: value for name, value in os.environ.items() if not _STEP_OPTIONS.match(name)}
+    if exported := environ.get("SLURM_EXPORT_ENV"):
+        environ["SLURM_EXPORT_ENV"] = (
+            ",".join(one for one in exported.split(",") if not re.match(_PYXIS, one)) or "NONE"
+        )
+    groups = [f"--het-group=0-{len(job.ids) - 1}"] if len(job.ids) > 1 else []
+    return ["srun", *_OWN_STEP, *groups, *argv], environ
 
 
 @contextlib.contextmanager
@@ -189,6 +213,11 @@ def _signals_blocked() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _count(value: str) -> int:
+    """A pending job may show a range, or nothing."""
+    return int(value) if value.isdecimal() else 1
 
 
 def _time(value: str) -> float | None:

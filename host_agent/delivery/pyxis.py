@@ -10,14 +10,14 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import signal
 import subprocess
 import time
-from collections.abc import Mapping
 from typing import Callable
 
 from host_agent import log
-from host_agent.attempt import Attempt
-from host_agent.slurm import Slurm
+from host_agent.core.job import Job
+from host_agent.scheduler.slurm import Slurm
 
 # A removal that hangs on a dead disk must not use up a long job.
 _LONGEST_SECONDS = 600.0
@@ -25,8 +25,6 @@ _LONGEST_SECONDS = 600.0
 _LOOKS_BETWEEN, _LOOKS_AFTER_KILL = 2, 20
 # pyxis finds enroot on the PATH of Slurm's daemon, not on the job's.
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# These would start our own step in a container.
-_OPTIONS = re.compile("PYXIS_|_?SLURM_SPANK_.*pyxis")
 
 # In bash, which enroot needs too: the agent's Python may not run on every node of a heterogeneous job.
 _HEAD = r"""
@@ -70,21 +68,19 @@ for name in $names; do enroot remove -f "$name" && echo "removed $name"; done
 class Pyxis:
     """Does nothing where enroot is not installed. No failure here is more than a warning."""
 
-    def __init__(self, attempt: Attempt, environ: Mapping[str, str]) -> None:
-        self._job = attempt.job
-        self._path = os.pathsep.join(filter(None, [_SYSTEM_PATH, environ.get("PATH")]))
-        installed = shutil.which("enroot", path=self._path)
-        self._slurm = attempt.scheduler if installed and isinstance(attempt.scheduler, Slurm) else None
-        self._environ = _without_options(environ)
+    def __init__(self, slurm: Slurm | None, job: Job, warning: int) -> None:
+        self._job = job
+        self._path = os.pathsep.join(filter(None, [_SYSTEM_PATH, os.environ.get("PATH")]))
+        self._slurm = slurm if shutil.which("enroot", path=self._path) else None
         # SIGTERM must still end our step, also where it is the warning.
-        self._warning = attempt.settings.warning_signal.name.replace("SIGTERM", "")
+        self._warning = signal.Signals(warning).name.replace("SIGTERM", "")
         # The second form is that of container_scope=job. Any other name is one that the user chose.
         self._pattern = "|".join(rf"pyxis_({one}_)?{one}\.[0-9]+" for one in self._job.ids)
 
     def before_start(self) -> None:
         """Remove what earlier attempts left."""
         if self._job.restarts:
-            deadline = time.time() + ((self._job.end or float("inf")) - time.time()) / 2
+            deadline = time.time() + (self._job.deadline - time.time()) / 2
             self._remove(self._pattern, lambda: time.time() < deadline, everywhere=True)
 
     def wait(self, in_time: Callable[[], bool], everywhere: bool) -> bool:
@@ -110,7 +106,7 @@ class Pyxis:
         argv = ["/bin/bash", "-pc", _HEAD + body, "bridge-agent", self._path, pattern, self._warning, str(looks)]
         deadline, output = time.monotonic() + _LONGEST_SECONDS, b""
         try:
-            child = self._slurm.start_on_nodes(argv, self._environ, self._job, everywhere)
+            child = self._slurm.start_on_nodes(argv, self._job, everywhere)
             output, problem = _follow(child, lambda: time.monotonic() < deadline and in_time())
         except OSError as error:
             problem = str(error)
@@ -143,11 +139,3 @@ def _follow(child: subprocess.Popen[bytes], in_time: Callable[[], bool]) -> tupl
 
 def _names(lines: list[str], word: str) -> set[str]:
     return {line.removeprefix(f"{word} ") for line in lines if line.startswith(f"{word} ")}
-
-
-def _without_options(environ: Mapping[str, str]) -> dict[str, str]:
-    """All else stays, as does the choice of what srun passes on: enroot.conf may build its paths from any variable."""
-    kept = {name: value for name, value in environ.items() if not _OPTIONS.match(name)}
-    if exported := kept.get("SLURM_EXPORT_ENV"):
-        kept["SLURM_EXPORT_ENV"] = ",".join(one for one in exported.split(",") if not _OPTIONS.match(one)) or "NONE"
-    return kept

@@ -1,0 +1,134 @@
+"""Answers the clients' calls, and keeps the books on their loops."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from bridge_client.v1 import bridge_pb2 as pb
+from host_agent.core import events as e
+from host_agent.core import policy, records, stages, stops, timing
+from host_agent.core.job import Cause
+from host_agent.core.records import Outcome
+from host_agent.core.state import Asked, Conclusion, FollowUp, Standing, Turn
+from host_agent.settings import spell
+
+_CHECKPOINT_FIELDS = [field.name for field in pb.Checkpoint.DESCRIPTOR.fields]
+_REFUSALS = {
+    Outcome.CANCELLED: pb.REFUSAL_CANCELLED,
+    Outcome.TERMINATED: pb.REFUSAL_TERMINATED,
+    Outcome.CAPPED: pb.REFUSAL_TOO_MANY_REQUEUES,
+    Outcome.STALLED: pb.REFUSAL_NO_PROGRESS,
+}
+
+
+def called(turn: Turn, request: e.Call) -> None:
+    if turn.state.run.attempts[-1].client is None:
+        turn.write(records.Client(turn.time, loop=getattr(request, "activity", None) == pb.ACTIVITY_STARTING))
+    if isinstance(request, pb.GetStatusRequest):
+        return turn.do(_status(turn, request))
+    if request.checkpoint.path:
+        _record(turn, request.stage, request.checkpoint)
+    turn.do(_request(turn, request) if isinstance(request, pb.RequestRequeueRequest) else pb.RecordCheckpointResponse())
+
+
+def gone(turn: Turn, event: e.LoopGone) -> None:
+    state, loops = turn.state, turn.state.launch.loops
+    if event.claim in loops.open:
+        _close(turn, event.claim)
+        turn.change_loops(standing=Standing.BROKEN, cut_short=loops.cut_short or bool(state.cause or state.suspicion))
+
+
+def _close(turn: Turn, claim: str) -> None:
+    loops = turn.state.launch.loops
+    saving = {other: since for other, since in loops.saving_since.items() if other != claim}
+    turn.change_loops(open=loops.open - {claim}, saving_since=saving)
+
+
+def _status(turn: Turn, request: pb.GetStatusRequest) -> pb.Status:
+    # Clients repeat the signal that they saw. All warnings mean the same, and SIGTERM something else.
+    heard, is_term = turn.state.launch.loops.signals, request.signal_seen == e.SIGTERM
+    if request.signal_seen and is_term not in heard:
+        turn.change_loops(signals=heard | {is_term})
+        stops.hear(turn, request.signal_seen, request.signal_is_warning, Cause.TASK_TERMINATED)
+    state = turn.state
+    status = pb.Status(
+        run_id=state.run.id,
+        attempt=state.run.attempts[-1].number,
+        job_id=state.job.target,
+        stop_due=state.cause is not None,
+        stop_reason=state.cause.value if state.cause else "",
+        cancelled=state.cause is Cause.CANCELLED,
+        undecided=state.suspicion is not None,
+        seconds_left=state.job.end and max(0.0, state.job.end - turn.now),
+    )
+    if not stages.admit(turn, request, status):
+        turn.change_loops(standing=Standing.UNPROTECTED)
+        return status
+    stage = status.match.stage if status.HasField("match") else request.stage
+    _follow(turn, request, stage)
+    if request.list_checkpoints:
+        for record in reversed(list(turn.state.run.stage(stage).checkpoints.values())):
+            status.checkpoints.add(**{name: getattr(record, name) for name in _CHECKPOINT_FIELDS})
+    return status
+
+
+def _follow(turn: Turn, request: pb.GetStatusRequest, stage: str) -> None:
+    state, loops, claim = turn.state, turn.state.launch.loops, request.claim
+    if request.activity == pb.ACTIVITY_STARTING:
+        turn.change_loops(open=loops.open | {claim}, standing=Standing.OPEN)
+    elif request.activity == pb.ACTIVITY_SAVING and state.cause is not Cause.CANCELLED:
+        turn.change_loops(saving_since={claim: turn.now, **loops.saving_since})
+    elif request.activity == pb.ACTIVITY_DONE:
+        _close(turn, claim)
+        turn.change_loops(standing=Standing.DONE if loops.standing is Standing.OPEN else loops.standing)
+    trained = state.run.attempts[-1].training
+    if request.HasField("first_step") and stage not in trained and len(trained) < stages.MAX_STAGES:
+        turn.write(records.Training(turn.time, stage, request.first_step))
+    if request.next_batch and (newest := state.run.newest(stage)) and not newest.next_batch:
+        turn.write(records.Batch(turn.time, stage, request.next_batch))
+    if request.HasField("save_seconds"):
+        turn.change_loops(unrecorded_save=max(loops.unrecorded_save or 0.0, request.save_seconds))
+    # An older client tells only its longest wait, ended or not, and that may be a hang.
+    if any(waits := request.waits or [min(request.wait_seconds, timing.DOUBTED_WAIT_SECONDS)]):
+        turn.change_loops(waits=timing.longest([*loops.waits, *waits]))
+    if state.cause and loops.told_at is None:
+        turn.change_loops(told_at=turn.now)
+
+
+def _record(turn: Turn, stage: str, checkpoint: pb.Checkpoint) -> None:
+    new = records.Checkpoint(turn.time, stage, **{field.name: value for field, value in checkpoint.ListFields()})
+    # Only within the attempt: in a later one the same path may hold new work, which shows only where there is a step.
+    old, told_at = turn.state.run.attempts[-1].checkpoint, turn.state.launch.loops.told_at
+    if old and all(
+        getattr(old, name) == getattr(new, name) for name in ("stage", "path", "step", "final", "fingerprint")
+    ):
+        return
+    if new.save_seconds is None and told_at is not None and not new.fingerprint:
+        new = dataclasses.replace(new, save_seconds=turn.now - told_at)
+    turn.write(new)
+    if told_at is not None or new.final:
+        step = "" if new.step is None else f" at step {new.step}"
+        took = "" if new.save_seconds is None else f", saved in {spell(new.save_seconds)}"
+        turn.say(f"{'final ' if new.final else ''}checkpoint{step}{took}: {new.path}")
+
+
+def _request(turn: Turn, request: pb.RequestRequeueRequest) -> pb.RequestRequeueResponse:
+    _close(turn, request.claim)
+    before, suspicion = turn.state.launch.asked, turn.state.suspicion
+    if before is Asked.NO:
+        step = request.checkpoint.step if request.checkpoint.HasField("step") else None
+        turn.write(records.Request(turn.time, request.stage, step))
+        turn.change_launch(asked=Asked.REFUSED)
+    if turn.state.cause is None and (suspicion is None or suspicion.cause is Cause.CLOCK):
+        stops.stop(turn, Cause.REQUEST)
+    state = turn.state
+    plan = policy.decide(state._replace(cause=state.cause or (suspicion.cause if suspicion else None)))
+    reply = pb.RequestRequeueResponse(accepted=True, message=plan.why)
+    if isinstance(plan, Conclusion):
+        reply = pb.RequestRequeueResponse(refusal=_REFUSALS[plan.outcome], message=plan.why)
+    elif isinstance(plan, FollowUp) and state.setup.follow_up_problem:
+        reply = pb.RequestRequeueResponse(refusal=pb.REFUSAL_CANNOT_CONTINUE, message=state.setup.follow_up_problem)
+    turn.change_launch(asked=Asked.ACCEPTED if reply.accepted else Asked.REFUSED)
+    if turn.state.launch.asked is not before:
+        turn.say("request accepted" if reply.accepted else f"request refused: {reply.message}")
+    return reply

@@ -1,0 +1,172 @@
+"""The phases after the launch: the decision, and then the requeue or the follow-up job."""
+
+from __future__ import annotations
+
+import math
+
+from host_agent import errors
+from host_agent.core import events as e
+from host_agent.core import policy, records, stops, timing
+from host_agent.core.job import PAST_REQUEUE, Cause, slurm_cause
+from host_agent.core.records import Outcome
+from host_agent.core.state import Conclusion, FollowUp, GiveUp, Phase, Recovery, Requeue, State, Turn
+from host_agent.settings import spell
+
+_FIRST_PAUSE_SECONDS = 0.5
+# These blame the workload for what a dead node, or Slurm, may have done to it.
+_BLAMING = (Outcome.FAILED, Outcome.TERMINATED, Outcome.UNFINISHED)
+
+
+def may_be_a_nodes_fault(state: State) -> bool:
+    """The other ranks fail at once when a node dies, and Slurm notices minutes later."""
+    plan = policy.decide(state)
+    blamed = isinstance(plan, GiveUp) and plan.outcome in _BLAMING
+    return blamed and bool(state.launch.status) and state.cause is not Cause.TERMINATED
+
+
+def decide(turn: Turn, answer: e.Answer) -> None:
+    stops.answered(turn, answer)
+    stops.settle(turn)
+    # Under --no-kill, Slurm takes a dead node out of the job and lets the rest run.
+    shrunk = answer.job and answer.job.state == "RUNNING" and answer.job.nodes < turn.state.setup.job.nodes
+    if (shrunk or turn.state.launch.nodes_alive is False) and may_be_a_nodes_fault(turn.state):
+        stops.stop(turn, Cause.NODE_LOST)
+    state, plan = turn.state, policy.decide(turn.state)
+    turn.write(_decision(turn, plan))
+    if isinstance(plan, Conclusion):
+        # Then Slurm may have requeued the job, or may yet for its node, and that attempt must carry on.
+        unsure = answer.job is None or state.launch.nodes_alive is None
+        return finish(turn, plan, final=not (unsure and plan.outcome in _BLAMING))
+    requeues, stalled = state.run.earlier_counts()
+    turn.do(e.Do.SYNC)
+    turn.say(
+        f"continuing: {plan.why}; requeue {requeues + 1} of {state.setup.settings.max_requeues}"
+        + (f"; attempt {stalled + 1} in a row without progress" if plan.stalled else "")
+    )
+    turn.change(plan=plan)
+    if isinstance(plan, Requeue):
+        turn.do(e.Do.KEEP_LOGS)
+    turn.enter(Phase.CHECKING, e.Look(turn.now))
+
+
+def _decision(turn: Turn, plan: Conclusion | Recovery) -> records.Decision:
+    launch, loops = turn.state.launch, turn.state.launch.loops
+    # A save that was cut off takes longer than it got, and the next margin must know.
+    saves = [1.5 * (launch.ended_at - since) for since in loops.saving_since.values() if launch.status is None]
+    return records.Decision(
+        turn.time,
+        plan.outcome if isinstance(plan, Conclusion) else Outcome.REQUEUEING,
+        plan.why,
+        stalled=isinstance(plan, Recovery) and plan.stalled,
+        save_seconds=max([0.0, *saves, loops.unrecorded_save or 0.0]) or None,
+        wait_seconds=timing.recurring(loops.waits),
+        exit_seconds=None if launch.grace_from is None else launch.ended_at - launch.grace_from,
+        waits=list(loops.waits),
+    )
+
+
+def checked(turn: Turn, answer: e.Answer) -> None:
+    """Looking first makes a second try harmless where the first got through."""
+    state, held = turn.state, turn.state.run.attempts[-1].follow_up
+    if answer.job is None:
+        return _failed(turn, answer.error, answer.refused)
+    cause = slurm_cause(state.setup.job, answer.job, state.cause)
+    if cause is Cause.CANCELLED:
+        _conclude(turn, policy.CANCELLED, e.Discard() if held else None)
+    elif held:
+        _conclude(turn, Conclusion(Outcome.FOLLOWED, 0, f"job {held} continues the run"), e.Release())
+    elif cause is Cause.REQUEUED:
+        site, delay = state.setup.site, state.setup.settings.restart_delay
+        hasten = 0 < delay < site.requeue_wait and not site.sets_requeue_delay
+        turn.do(e.Do.KEEP_LOGS)
+        _conclude(turn, _requeued(state, "when the scheduler allows"), e.Hasten() if hasten else None)
+    elif isinstance(state.plan, FollowUp):
+        if state.setup.settings.via == "requeue":
+            return _failed(turn, "Slurm does not requeue this job; use --via auto", refused=True)
+        # With afterok, Slurm itself drops the follow-up of a cancelled job. But a job that is preempted, timed
+        # out or short of a node never counts as ok; its follow-up checks for a cancel when it starts.
+        turn.enter(Phase.SUBMITTING, e.Submit("afterany" if cause or state.cause is Cause.NODE_LOST else "afterok"))
+    elif cause in PAST_REQUEUE:
+        _failed(turn, f"the job is ending: {cause.value}", refused=True)
+    elif state.phase is Phase.CONFIRMING:
+        _failed(turn, "scontrol reported success, but the restart count has not risen", refused=False)
+    else:
+        turn.enter(Phase.REQUEUEING, e.RequeueJob(past_limit=cause is Cause.TIMED_OUT))
+
+
+def requeue_sent(turn: Turn, answer: e.Answer) -> None:
+    if answer.error:
+        return _failed(turn, answer.error, answer.refused)
+    turn.enter(Phase.CONFIRMING, e.Look(turn.now))
+
+
+def submitted(turn: Turn, answer: e.Answer) -> None:
+    if answer.error:
+        return _failed(turn, answer.error, refused=True)
+    turn.write(records.Successor(turn.time, answer.follow_up))
+    turn.do(e.Do.SYNC)
+    turn.enter(Phase.CHECKING, e.Look(turn.now))
+
+
+def settled(turn: Turn, answer: e.Answer) -> None:
+    state, plan = turn.state, turn.state.plan
+    assert isinstance(plan, Conclusion)
+    if isinstance(answer.task, e.Hasten) and not answer.error:
+        plan = _requeued(state, f"in {spell(state.setup.settings.restart_delay)}")
+    if isinstance(answer.task, e.Release) and answer.error:
+        return _failed(turn, answer.error, refused=True)
+    finish(turn, plan, final=plan.outcome is Outcome.CANCELLED)
+
+
+def try_again(turn: Turn, _: e.Timer) -> None:
+    turn.change(retry_at=math.inf)
+    turn.enter(Phase.CHECKING, e.Look(turn.now))
+
+
+def finish(turn: Turn, end: Conclusion, final: bool = True) -> None:
+    state, run = turn.state, turn.state.run
+    turn.write(records.End(turn.time, end.outcome, end.status, end.why, final))
+    line = f"{end.outcome.value}: {end.why}"
+    if isinstance(end, GiveUp):
+        if checkpoint := run.last_checkpoint():
+            line += f"; the last checkpoint is {checkpoint.path}"
+        line += f"; to go on, submit the script again with REQUEUE_BRIDGE_RUN_ID={run.id}"
+    turn.say(line)
+    # Slurm may start this job again, although nobody asks it to.
+    had_grace = any(attempt.maybe_grace for attempt in run.attempts if attempt.job == state.job.target)
+    if had_grace and state.setup.job.requeueable and state.setup.site.restarts_after_grace and end != policy.CANCELLED:
+        turn.effects += [e.Do.KEEP_LOGS, e.Do.POINT_TO_LOGS]
+    turn.do(e.Do.SYNC)
+    turn.change(plan=end)
+    turn.enter(Phase.DONE)
+
+
+def _requeued(state: State, when: str) -> Conclusion:
+    return Conclusion(Outcome.REQUEUED, errors.REQUEUED, f"job {state.job.target} may start again {when}")
+
+
+def _conclude(turn: Turn, end: Conclusion, last_task: e.Task | None) -> None:
+    if isinstance(turn.state.plan, Requeue) and isinstance(end, GiveUp):
+        turn.do(e.Do.RESTORE_LOGS)
+    if last_task is None:
+        return finish(turn, end, final=end.outcome is Outcome.CANCELLED)
+    turn.change(plan=end)
+    turn.enter(Phase.SETTLING, last_task)
+
+
+def _failed(turn: Turn, error: str, refused: bool) -> None:
+    state, plan = turn.state, turn.state.plan
+    left = timing.retry_deadline(state) - turn.now
+    if refused and isinstance(plan, Requeue) and state.setup.settings.via != "requeue":
+        turn.say(f"Slurm refuses the requeue ({error}); trying a follow-up job")
+        turn.do(e.Do.RESTORE_LOGS)
+        turn.change(plan=FollowUp(plan.why, plan.stalled))
+        turn.enter(Phase.CHECKING, e.Look(turn.now))
+    elif refused or left <= 0:
+        why = f"the job could NOT be continued: {error}"
+        _conclude(turn, GiveUp(Outcome.NOT_CONTINUED, errors.OWN_FAILURE, why), None)
+    else:
+        turn.say(f"{error}; trying again for up to {left:.0f}s")
+        pause = min(2 * state.pause, state.setup.poll_seconds / 4) or _FIRST_PAUSE_SECONDS
+        turn.change(pause=pause, retry_at=turn.now + min(left, pause))
+        turn.enter(Phase.CHECKING)

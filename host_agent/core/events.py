@@ -1,0 +1,150 @@
+"""What the driver tells the machine (events), and what the machine asks of the driver (effects).
+
+A client's request is an event as it is. So is a `Timer`, once its time has come.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Union
+
+from bridge_client.v1 import bridge_pb2 as pb
+from host_agent.core.job import Job
+from host_agent.core.records import Record
+
+# The same on every Unix.
+SIGKILL, SIGTERM = 9, 15
+
+
+@dataclass(frozen=True)
+class Begun:
+    logs: Mapping[str, str]
+    version: str
+
+
+@dataclass(frozen=True)
+class Signal:
+    number: int
+
+
+@dataclass(frozen=True)
+class Exited:
+    status: int
+
+
+@dataclass(frozen=True)
+class LoopGone:
+    """It raised, or its process died."""
+
+    claim: str
+
+
+class Timer(enum.Enum):
+    POLL = "ask Slurm about the job"
+    ANSWER = "Slurm has not said what a SIGTERM or the clock means"
+    MARGIN = "the time limit is near"
+    NO_CLIENT = "a client should have called by now"
+    GRACE = "the workload should have exited by now"
+    LAST_MOMENT = "the job is about to end"
+    RETRY = "try Slurm again"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What came of a `Task`. Each task gets one, and fills in its own fields."""
+
+    task: Task
+    error: str = ""
+    # Trying again will not help. Any other failed task may still have taken effect.
+    refused: bool = False
+    # StartLaunch: the exit status for its error. EndLaunch: that of the task which failed first.
+    status: int | None = None
+    job: Job | None = None
+    # Look: srun is running. AwaitPyxis: pyxis was at work.
+    busy: bool = False
+    # EndLaunch: None where nothing shows it.
+    nodes_alive: bool | None = True
+    follow_up: str = ""
+
+
+@dataclass(frozen=True)
+class Task:
+    """An effect that takes time, or can fail."""
+
+
+@dataclass(frozen=True)
+class Prepare(Task):
+    try_follow_up: bool
+
+
+@dataclass(frozen=True)
+class Look(Task):
+    """Read the job's record."""
+
+    asked_at: float
+
+
+@dataclass(frozen=True)
+class EndLaunch(Task):
+    after_pyxis: bool
+    probe_nodes: bool
+
+
+@dataclass(frozen=True)
+class RequeueJob(Task):
+    past_limit: bool = False
+
+
+@dataclass(frozen=True)
+class Submit(Task):
+    """A follow-up job, held. This, `Release` and `Discard` are tried until `timing.retry_deadline`."""
+
+    dependency: str
+
+
+@dataclass(frozen=True)
+class SignalSteps(Task):
+    number: int
+
+
+class Release(Task):
+    pass
+
+
+class Discard(Task):
+    pass
+
+
+class StartLaunch(Task):
+    pass
+
+
+class AwaitPyxis(Task):
+    pass
+
+
+class Hasten(Task):
+    """Shorten the wait after a requeue."""
+
+
+class Do(enum.Enum):
+    NOTIFY = "send --notify-signal to the processes that handle it"
+    TERMINATE = "send SIGTERM to a workload that has no steps"
+    SYNC = "wait a moment for the ledger to reach the disk"
+    KEEP_LOGS = "move the logs aside, since Slurm truncates them when it starts the job again"
+    RESTORE_LOGS = "move them back"
+    POINT_TO_LOGS = "leave a line where they were"
+
+
+@dataclass(frozen=True)
+class Say:
+    line: str
+
+
+Call = Union[pb.GetStatusRequest, pb.RecordCheckpointRequest, pb.RequestRequeueRequest]
+Reply = Union[pb.Status, pb.RecordCheckpointResponse, pb.RequestRequeueResponse]
+Event = Union[Begun, Signal, Exited, LoopGone, Timer, Answer, Call]
+# A record is written to the ledger, and a reply goes to the call that was the event.
+Effect = Union[Task, Do, Say, Record, Reply]

@@ -1,0 +1,103 @@
+"""A job as Slurm records it, why it may have to stop, and how to tell the one from the other."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+# SIGNALING shows for an instant while a warning signal is sent.
+RUNNING_STATES = frozenset({"RUNNING", "SIGNALING", "CONFIGURING", "RESIZING", "SUSPENDED", "STOPPED"})
+
+
+@dataclass(frozen=True)
+class Job:
+    # What Slurm's commands take: for an array task `12_3`, as its plain id may stand for the whole array.
+    target: str
+    # What `SLURM_JOB_ID` may be in its tasks: several for a heterogeneous job.
+    ids: tuple[str, ...]
+    uid: int
+    work_dir: str
+    start: float
+    end: float | None = None
+    state: str = "RUNNING"
+    reason: str = ""
+    restarts: int = 0
+    preempted_at: float | None = None
+    requeueable: bool = True
+    batch: bool = True
+    name: str = ""
+    command: str = ""
+    nodes: int = 1
+    tasks: int = 1
+
+    @property
+    def array_index(self) -> str:
+        return self.target.partition("_")[2]
+
+    @property
+    def deadline(self) -> float:
+        return self.end or float("inf")
+
+
+@dataclass(frozen=True)
+class Site:
+    """The cluster's settings that matter here, with Slurm's defaults."""
+
+    kill_wait: float = 30.0
+    requeue_wait: float = 121.0
+    sets_requeue_delay: bool = False
+    appends_logs: bool = False
+    # After a preemption with grace, newer versions start the script once more when it has ended.
+    restarts_after_grace: bool = False
+
+
+class Cause(enum.Enum):
+    """Why a stop is due. From REQUEST on, a later one replaces an earlier one."""
+
+    CLOCK = "the time limit is near"
+    WARNING = "warning signal"
+    REQUEST = "the workload asked"
+    TASK_TERMINATED = "SIGTERM to a task"
+    TERMINATED = "SIGTERM"
+    NODE_LOST = "a node of the job is gone"
+    PREEMPTED = "preemption"
+    REQUEUED = "Slurm requeued the job"
+    TIMED_OUT = "the time limit has passed"
+    EVICTED = "preemption without requeue"
+    NODE_FAILED = "node failure without requeue"
+    CANCELLED = "cancelled"
+
+
+PREEMPTIONS = (Cause.PREEMPTED, Cause.REQUEUED, Cause.EVICTED)
+# However the workload then ends, that is not its own doing.
+MISHAPS = (*PREEMPTIONS, Cause.NODE_LOST, Cause.NODE_FAILED)
+PAST_REQUEUE = (Cause.EVICTED, Cause.NODE_FAILED)
+# Slurm has sent SIGTERM to the whole job, and SIGKILL follows after KillWait.
+ENDED_BY_SLURM = (Cause.REQUEUED, Cause.TIMED_OUT, *PAST_REQUEUE, Cause.CANCELLED)
+
+
+def slurm_cause(first: Job, now: Job, known: Cause | None = None) -> Cause | None:
+    """What Slurm has done to the job since the attempt began. `known` is the cause so far."""
+    if now.restarts > first.restarts:
+        return Cause.CANCELLED if now.state == "CANCELLED" else Cause.REQUEUED
+    if now.state in RUNNING_STATES:
+        # A requeue does not always clear the time of the preemption before it.
+        return Cause.PREEMPTED if now.preempted_at and now.preempted_at >= first.start else None
+    if now.reason == "TimeLimit" or now.state == "TIMEOUT":
+        return Cause.TIMED_OUT
+    if now.reason == "NodeDown" or now.state == "NODE_FAIL":
+        return Cause.NODE_FAILED
+    # A job that ends as it is preempted had no grace. One that ends during its grace was cancelled.
+    at_once = now.preempted_at is not None and now.end is not None and now.end - now.preempted_at <= 1
+    return Cause.EVICTED if at_once and known is not Cause.PREEMPTED else Cause.CANCELLED
+
+
+def outranks(new: Cause, old: Cause | None, requested: bool) -> bool:
+    """Whether `new` replaces `old` as the cause of the stop."""
+    if old is None:
+        return True
+    # Slurm ends a step's other tasks when one exits, and that must not undo a stop that is under way.
+    if new is Cause.TASK_TERMINATED or (new is Cause.TERMINATED and requested):
+        return False
+    order = list(Cause)
+    return order.index(new) > max(order.index(old), order.index(Cause.REQUEST))

@@ -1,0 +1,181 @@
+"""The agent as a pure function: `step`. Here are the phases up to the end of the launch; `ending` has the rest."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable
+
+from bridge_client.v1 import bridge_pb2 as pb
+from host_agent import errors
+from host_agent.core import clients, ending, policy, records, stops, timing
+from host_agent.core import events as e
+from host_agent.core.job import Cause
+from host_agent.core.records import Outcome
+from host_agent.core.run import Attempt
+from host_agent.core.state import LAUNCHED, Asked, GiveUp, Phase, Requeue, State, Turn
+from host_agent.settings import spell
+
+_CLIENT_SECONDS = 300.0
+# For srun and its script to exit, once pyxis has let the step go.
+_AFTER_PYXIS_SECONDS = 3.0
+
+
+def step(state: State, event: e.Event, now: float) -> tuple[State, list[e.Effect]]:
+    """`now` is in seconds since 1970. An event that the phase has no use for changes nothing."""
+    turn = Turn(state, now)
+    if isinstance(event, e.Answer) and event.task == state.awaited:
+        _ANSWERS[state.phase](turn, event)
+    else:
+        handler, phases = _EVENTS[event if isinstance(event, e.Timer) else type(event)]
+        if state.phase in phases:
+            handler(turn, event)
+    if turn.state.phase in LAUNCHED:
+        _move_on(turn)
+    return turn.state, turn.effects
+
+
+def _begin(turn: Turn, event: e.Begun) -> None:
+    run, job, settings = turn.state.run, turn.state.job, turn.state.setup.settings
+    number = run.next_number
+    turn.change(run=run.after([Attempt(number)]))
+    turn.write(records.Start(turn.time, run.id, number, job.target, job.name, job.restarts, event.logs, event.version))
+    if problem := timing.too_short(timing.measured(turn.state), job.deadline - job.start, settings.min_margin):
+        ending.finish(turn, GiveUp(Outcome.NOT_STARTED, errors.UNFINISHED, problem))
+    elif settings.via == "requeue" and not job.requeueable:
+        problem = "requeue is off for this job; add `#SBATCH --requeue`, or use --via auto"
+        ending.finish(turn, GiveUp(Outcome.NOT_STARTED, errors.OWN_FAILURE, problem))
+    else:
+        turn.enter(Phase.PREPARING, e.Prepare(try_follow_up=not policy.by_requeue(turn.state)))
+
+
+def _prepared(turn: Turn, answer: e.Answer) -> None:
+    """Says at the start how the run will go on, or that it cannot."""
+    state, setup, run = turn.state, turn.state.setup, turn.state.run
+    way = "requeue" if policy.by_requeue(state) else "follow-up job"
+    problem = f"a follow-up job cannot be submitted: {answer.error}" if answer.refused else answer.error
+    if (problem and isinstance(answer.task, e.StartLaunch)) or (answer.refused and setup.settings.via == "follow-up"):
+        return ending.finish(turn, GiveUp(Outcome.NOT_STARTED, answer.status or errors.OWN_FAILURE, problem))
+    if isinstance(answer.task, e.StartLaunch):
+        client_by = turn.now + min(_CLIENT_SECONDS, (state.job.deadline - state.job.start) / 4)
+        turn.change(poll_at=turn.now + setup.poll_seconds, client_by=client_by)
+        return turn.enter(Phase.RUNNING)
+    if answer.refused:
+        turn.change(setup=setup._replace(follow_up_problem=problem))
+        turn.say(f"warning: requeue is off, and {problem}; or add `#SBATCH --requeue`")
+        way = "nothing: it will save and stop"
+    elif problem:
+        turn.say(f"warning: could not try out a follow-up job: {problem}")
+    turn.say(f"run {run.id}, attempt {run.attempts[-1].number}, job {state.job.target}; continues by {way}")
+    if any(earlier.outcome is Outcome.FINISHED for earlier in run.attempts[-2:]):
+        turn.say(f"run {run.id} had finished; it goes on only where the script has more to train")
+    turn.say(timing.plan(state, turn.now))
+    turn.enter(Phase.PREPARING, e.StartLaunch())
+
+
+def _move_on(turn: Turn) -> None:
+    """The moves that follow from what is known, whichever event made it known."""
+    state, launch = turn.state, turn.state.launch
+    if launch.status is not None:
+        # A signal to the whole job kills the script, while the loop that it started is still saving.
+        return turn.enter(Phase.ORPHANED) if launch.status > 128 and launch.loops.open else _end_launch(turn)
+    if state.cause and state.phase is Phase.RUNNING:
+        turn.enter(Phase.STOPPING)
+    # Another process's request must not cut short a fit() that has yet to save.
+    saved = launch.asked is not Asked.NO and not launch.loops.open - {""}
+    deaf = state.cause is Cause.TERMINATED and not (launch.loops.open or launch.notified)
+    if launch.grace_from is None and (saved or deaf or state.cause is Cause.CANCELLED):
+        turn.change_launch(grace_from=turn.now)
+        turn.enter(Phase.EXITING)
+
+
+def _no_client(turn: Turn, _: e.Timer) -> None:
+    settings = turn.state.setup.settings
+    turn.change(client_by=math.inf)
+    if not (turn.state.run.attempts[-1].client or settings.notify_signal or settings.requeue_on_exit):
+        turn.say(
+            "warning: no client has connected, so nothing would be saved at the limit. Likely causes: "
+            "fit() has not begun; srun --export or ENROOT_CONFIG_PATH dropped the hook; "
+            "REQUEUE_BRIDGE_CALLBACK is off; the program needs Bridge or --notify-signal. "
+            "Run `bridge-requeue status` where the training runs"
+        )
+
+
+def _grace_over(turn: Turn, _: e.Timer) -> None:
+    if turn.state.phase is Phase.ORPHANED:
+        _end_launch(turn)
+    elif turn.state.launch.reprieve is None:
+        # Only once, or a script that starts step after step would never be ended.
+        turn.enter(Phase.REPRIEVED, e.AwaitPyxis())
+        stops.poll_soon(turn)
+    else:
+        _end_launch(turn, f"it has outstayed --exit-grace of {spell(turn.state.setup.settings.exit_grace)}")
+
+
+def _pyxis_done(turn: Turn, answer: e.Answer) -> None:
+    more = _AFTER_PYXIS_SECONDS if answer.busy and timing.can_wait(turn.state, turn.now) else 0.0
+    turn.change_launch(reprieve=turn.now + more)
+    turn.enter(Phase.EXITING)
+
+
+def _last_moment(turn: Turn, _: e.Timer) -> None:
+    state, kill_wait = turn.state, turn.state.setup.site.kill_wait
+    if state.slurm_kills_at < math.inf:
+        _end_launch(turn, "Slurm is about to kill the job")
+    elif state.launch.loops.saving_since and isinstance(policy.decide(state.with_launch(status=None)), Requeue):
+        # A save is about to be cut off. A requeue now keeps the job, and gives the save KillWait more seconds.
+        turn.say(f"requeueing now, which gives the save under way up to {spell(kill_wait)} more")
+        turn.change(slurm_kills_at=turn.now + kill_wait)
+        turn.do(e.RequeueJob())
+    else:
+        _end_launch(turn, f"{spell(max(0, state.job.deadline - turn.now))} are left")
+
+
+def _end_launch(turn: Turn, why: str = "") -> None:
+    state, launch = turn.state, turn.state.launch
+    if why:
+        turn.say(f"ending the workload: {why}")
+    # When a task exits with an error, srun signals the slower nodes, and with them pyxis.
+    after_pyxis = launch.status != 0 or launch.asked is not Asked.NO
+    turn.change_launch(ended_at=turn.now)
+    turn.enter(Phase.ENDING, e.EndLaunch(after_pyxis, state.setup.job.nodes > 1 and ending.may_be_a_nodes_fault(state)))
+    stops.poll_soon(turn)
+
+
+def _launch_ended(turn: Turn, answer: e.Answer) -> None:
+    turn.change_launch(first_status=answer.status, nodes_alive=answer.nodes_alive)
+    turn.change(poll_at=math.inf)
+    turn.enter(Phase.DECIDING, e.Look(turn.now))
+
+
+# Until the decision, calls are answered and news counts. What the command exits with once we end it means nothing.
+_UNDECIDED = (*LAUNCHED, Phase.REPRIEVED, Phase.ENDING, Phase.DECIDING)
+_EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
+    e.Begun: (_begin, (Phase.PREPARING,)),
+    e.Signal: (stops.signalled, _UNDECIDED),
+    e.Answer: (stops.answered, _UNDECIDED),
+    e.Exited: (lambda turn, event: turn.change_launch(status=event.status, ended_at=turn.now), _UNDECIDED[:-2]),
+    e.LoopGone: (clients.gone, _UNDECIDED[:-2]),
+    pb.GetStatusRequest: (clients.called, _UNDECIDED),
+    pb.RecordCheckpointRequest: (clients.called, _UNDECIDED),
+    pb.RequestRequeueRequest: (clients.called, _UNDECIDED),
+    e.Timer.POLL: (lambda turn, _: stops.poll(turn), _UNDECIDED),
+    e.Timer.ANSWER: (lambda turn, _: stops.settle(turn), _UNDECIDED),
+    # The limit may have been raised since the last look.
+    e.Timer.MARGIN: (lambda turn, _: stops.suspect(turn, Cause.CLOCK), LAUNCHED),
+    e.Timer.NO_CLIENT: (_no_client, LAUNCHED),
+    e.Timer.GRACE: (_grace_over, LAUNCHED),
+    e.Timer.LAST_MOMENT: (_last_moment, LAUNCHED),
+    e.Timer.RETRY: (ending.try_again, (Phase.CHECKING,)),
+}
+# What ends each phase that waits for a task.
+_ANSWERS: dict[Phase, Callable[[Turn, e.Answer], None]] = {
+    Phase.PREPARING: _prepared,
+    Phase.REPRIEVED: _pyxis_done,
+    Phase.ENDING: _launch_ended,
+    Phase.DECIDING: ending.decide,
+    Phase.CHECKING: ending.checked,
+    Phase.REQUEUEING: ending.requeue_sent,
+    Phase.CONFIRMING: ending.checked,
+    Phase.SUBMITTING: ending.submitted,
+    Phase.SETTLING: ending.settled,
+}

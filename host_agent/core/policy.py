@@ -1,0 +1,89 @@
+"""Whether a run goes on once its workload has stopped, and in which way."""
+
+from __future__ import annotations
+
+from host_agent import errors
+from host_agent.core.events import SIGKILL, SIGTERM
+from host_agent.core.job import MISHAPS, PAST_REQUEUE, PREEMPTIONS, Cause
+from host_agent.core.records import Outcome
+from host_agent.core.state import Asked, Conclusion, FollowUp, GiveUp, Recovery, Requeue, Standing, State
+
+CANCELLED = GiveUp(Outcome.CANCELLED, errors.UNFINISHED, "the job was cancelled")
+# When one task fails, Slurm ends the others, and srun reports the highest status.
+_ENDED_WITH_ANOTHER = (128 + SIGTERM, 128 + SIGKILL)
+
+
+def by_requeue(state: State) -> bool:
+    # After a mishap Slurm may requeue the job by itself, and a follow-up would then wait on it for ever.
+    wanted = state.setup.settings.via != "follow-up" or state.cause in MISHAPS
+    return state.cause is Cause.REQUEUED or (state.setup.job.requeueable and wanted and state.cause not in PAST_REQUEUE)
+
+
+def decide(state: State) -> Conclusion | Recovery:
+    settings, cause, launch = state.setup.settings, state.cause, state.launch
+    status, asked, listed = launch.status, launch.asked is not Asked.NO, settings.requeue_on_exit
+    if _finished(state):
+        return Conclusion(Outcome.FINISHED, 0, "the command exited with status 0")
+    if cause is Cause.CANCELLED:
+        return CANCELLED
+    first = launch.first_status if status else None
+    hidden = bool(listed) and status in (errors.REQUEUED, *_ENDED_WITH_ANOTHER) and status not in listed
+    status = first if hidden and first else status
+    # Nothing shows whether a listed status is behind it. A crash that is retried costs less than a run that is lost.
+    unknown = hidden and not first and status == 128 + SIGTERM and state.job.tasks > 1 and not settings.notify_signal
+    stopped = asked or status in (None, 0, errors.REQUEUED, *_ENDED_WITH_ANOTHER)
+    # Where a task has exited with a listed status, the others' SIGTERM came from srun.
+    from_outside = cause is Cause.TASK_TERMINATED and stopped and not (hidden and status in listed)
+    if launch.asked is not Asked.ACCEPTED and (cause is Cause.TERMINATED or from_outside):
+        return _give_up(Outcome.TERMINATED, "a SIGTERM came that was neither a warning nor a preemption")
+
+    # A task that has no handler yet dies of the warning.
+    ended_with_it = cause is Cause.WARNING and status in _ENDED_WITH_ANOTHER
+    died_of_warning = ended_with_it or 128 + settings.warning_signal in (status, first)
+    save_cut_off = status is None and launch.loops.saving_since
+    if asked or cause in MISHAPS:
+        why = (cause or Cause.REQUEST).value
+    elif status in listed:
+        why = f"status {status} is in --requeue-on-exit"
+    elif unknown:
+        why = f"status {status} may hide one that is in --requeue-on-exit, and srun's errors are not in the job's log"
+    elif cause in (None, Cause.TASK_TERMINATED) and not died_of_warning:
+        return GiveUp(Outcome.FAILED, status or errors.UNFINISHED, f"the command exited with status {status}")
+    elif launch.loops.standing is Standing.UNPROTECTED:
+        return _give_up(Outcome.UNFINISHED, "the running loop has no stage of its own, and so no checkpoint")
+    elif state.run.last_checkpoint() or launch.notified or save_cut_off or died_of_warning:
+        why = f"{(cause or Cause.WARNING).value}, and the workload stopped without a request"
+    else:
+        return _give_up(Outcome.UNFINISHED, "a stop was due, and there is no checkpoint to continue from")
+    return _within_limits(state, why, answered=asked or status in listed or (launch.notified and status is not None))
+
+
+def _finished(state: State) -> bool:
+    launch, loops = state.launch, state.launch.loops
+    if launch.status != 0 or launch.asked is not Asked.NO:
+        return False
+    if state.cause is None:
+        return True
+    # Much code exits with 0 when it is told to stop. A program that has a status for "continue me" does not.
+    told = state.cause not in (Cause.CLOCK, Cause.WARNING) or launch.notified
+    meant = loops.standing is Standing.DONE or (launch.notified and bool(state.setup.settings.requeue_on_exit))
+    return not (loops.open or loops.cut_short) and (meant or not told)
+
+
+def _within_limits(state: State, why: str, answered: bool) -> GiveUp | Recovery:
+    settings, run = state.setup.settings, state.run
+    requeues, in_a_row = run.earlier_counts()
+    # With no steps to go by, only an attempt that was cut down without any answer counts as stalled.
+    has_steps = any(stage.step is not None for stage in run.stages.values())
+    stalled = not run.attempts[-1].progressed and state.cause not in PREEMPTIONS and (has_steps or not answered)
+    if state.launch.asked is not Asked.ACCEPTED:
+        if requeues >= settings.max_requeues:
+            return _give_up(Outcome.CAPPED, f"the run has used all of --max-requeues={settings.max_requeues}")
+        if stalled and in_a_row + 1 >= settings.max_stalled_attempts:
+            why = f"{in_a_row + 1} attempts in a row made no progress; if start-up eats the time limit, raise --time"
+            return _give_up(Outcome.STALLED, why)
+    return (Requeue if by_requeue(state) else FollowUp)(why, stalled)
+
+
+def _give_up(outcome: Outcome, why: str) -> GiveUp:
+    return GiveUp(outcome, errors.UNFINISHED, why)

@@ -1,0 +1,143 @@
+"""The ledger's records. Their fields are its format: add one only with a default, and never rename one."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+class Outcome(enum.Enum):
+    FINISHED = "finished"
+    REQUEUEING = "requeueing"
+    REQUEUED = "requeued"
+    FOLLOWED = "followed"
+    CANCELLED = "cancelled"
+    TERMINATED = "terminated"
+    FAILED = "failed"
+    UNFINISHED = "unfinished"
+    CAPPED = "capped"
+    STALLED = "stalled"
+    NOT_STARTED = "not started"
+    NOT_CONTINUED = "not continued"
+
+
+class Progress(str, enum.Enum):
+    """What of a fit counts as progress in an attempt."""
+
+    STEPS = "steps"
+    END = "end"
+    NOTHING = "nothing"
+
+
+@dataclass(frozen=True)
+class Record:
+    time: str
+
+
+@dataclass(frozen=True)
+class Start(Record):
+    run: str
+    attempt: int
+    job: str
+    name: str
+    restarts: int
+    # From each of the job's logs to where it is kept.
+    logs: Mapping[str, str]
+    version: str
+
+
+@dataclass(frozen=True)
+class Client(Record):
+    loop: bool
+
+
+@dataclass(frozen=True)
+class Training(Record):
+    stage: str
+    step: int
+
+
+@dataclass(frozen=True)
+class Claim(Record):
+    stage: str
+    identity: str
+
+
+class Rival(Claim):
+    """A loop that came too late for the stage."""
+
+
+@dataclass(frozen=True)
+class Fit(Record):
+    name: str
+    marks: Mapping[str, str]
+    data: Mapping[str, str]
+    hints: Mapping[str, str]
+    kin: str
+    samples: int
+    stage: str = ""
+    # The stage of the fit's first version: an edit makes a new stage in the same family.
+    family: str = ""
+    counts: Progress = Progress.STEPS
+    # It ran beside a fit that nothing tells from it.
+    twins: bool = False
+
+
+@dataclass(frozen=True)
+class Checkpoint(Record):
+    """After `stage`, the fields of the protocol's Checkpoint."""
+
+    stage: str
+    path: str
+    step: int | None = None
+    final: bool = False
+    save_seconds: float | None = None
+    fingerprint: str = ""
+    note: str = ""
+    next_batch: str = ""
+    size: int = 0
+    stopped_early: bool = False
+
+
+@dataclass(frozen=True)
+class Batch(Record):
+    stage: str
+    next_batch: str
+
+
+@dataclass(frozen=True)
+class Stop(Record):
+    reason: str
+    maybe_grace: bool = False
+
+
+@dataclass(frozen=True)
+class Request(Record):
+    stage: str
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Decision(Record):
+    outcome: Outcome
+    why: str
+    stalled: bool = False
+    save_seconds: float | None = None
+    wait_seconds: float | None = None
+    exit_seconds: float | None = None
+    # The attempt's longest waits between safe points. Earlier agents kept only `wait_seconds`.
+    waits: Sequence[float] | None = None
+
+
+@dataclass(frozen=True)
+class Successor(Record):
+    follow_up: str
+
+
+@dataclass(frozen=True)
+class End(Record):
+    outcome: Outcome
+    status: int
+    why: str
+    final: bool

@@ -1,0 +1,167 @@
+"""What a run's records add up to. A value: `after` gives a new one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from host_agent.core import records as r
+from host_agent.core.records import Checkpoint, Fit, Outcome, Progress
+
+# Of each stage, a client is offered this many checkpoints to fall back on.
+_OFFERED = 64
+_RECENT_SAVES = 5
+
+
+class Stage(NamedTuple):
+    # By path, oldest first: a path that is written again holds only its newest content.
+    checkpoints: Mapping[str, Checkpoint] = {}
+    newest: Checkpoint | None = None
+    step: int | None = None
+    # How many attempts had begun at its newest checkpoint, and the size of its final one.
+    saved_in: int = 0
+    final_size: int = 0
+    # The identity of the loop that owns it, and those of the loops that came too late.
+    owner: str | None = None
+    rivals: frozenset[str] = frozenset()
+
+
+class Attempt(NamedTuple):
+    number: int
+    start: r.Start | None = None
+    client: r.Client | None = None
+    # By stage, in order.
+    training: Mapping[str, r.Training] = {}
+    fits: Mapping[str, Fit] = {}
+    checkpoint: Checkpoint | None = None
+    progressed: bool = False
+    stop: r.Stop | None = None
+    maybe_grace: bool = False
+    decision: r.Decision | None = None
+    follow_up: str = ""
+    end: r.End | None = None
+
+    @property
+    def job(self) -> str:
+        return self.start.job if self.start else ""
+
+    @property
+    def outcome(self) -> Outcome | None:
+        last_word = self.end or self.decision
+        return last_word.outcome if last_word else None
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    attempts: list[Attempt] = field(default_factory=list)
+    stages: dict[str, Stage] = field(default_factory=dict)
+    # By stage: the fit that its checkpoints are of.
+    fits: dict[str, Fit] = field(default_factory=dict)
+    # How long the latest saves took.
+    saves: list[float] = field(default_factory=list)
+
+    def after(self, entries: Iterable[r.Record | Attempt]) -> Run:
+        """An `Attempt` begins one, and records are the latest one's. Copies once, so that a replay stays linear."""
+        run = Run(self.id, list(self.attempts), dict(self.stages), dict(self.fits), list(self.saves))
+        for entry in entries:
+            if isinstance(entry, Attempt):
+                run.attempts.append(entry)
+            else:
+                run.attempts[-1] = run._add(run.attempts[-1], entry)
+        return run
+
+    def _add(self, attempt: Attempt, record: r.Record) -> Attempt:
+        if isinstance(record, (Checkpoint, r.Decision)) and record.save_seconds is not None:
+            self.saves[:] = [*self.saves, record.save_seconds][-_RECENT_SAVES:]
+        if isinstance(record, (Checkpoint, r.Request)):
+            return self._add_progress(attempt, record)
+        if isinstance(record, Fit):
+            if not self.newest(record.stage):
+                self.fits[record.stage] = record
+            elif record.stage in self.fits:
+                # The marks stay those of the checkpoint, until this fit has saved one of its own.
+                self.fits[record.stage] = dataclasses.replace(self.fits[record.stage], hints=record.hints)
+            return attempt._replace(fits={**attempt.fits, record.stage: record})
+        if isinstance(record, r.Claim):
+            stage, who = self.stage(record.stage), record.identity
+            owner, rivals = (
+                (stage.owner, stage.rivals | {who}) if type(record) is r.Rival else (who, stage.rivals - {who})
+            )
+            self.stages[record.stage] = stage._replace(owner=owner, rivals=rivals)
+        if isinstance(record, r.Batch) and (newest := self.newest(record.stage)):
+            stage, known = self.stage(record.stage), dataclasses.replace(newest, next_batch=record.next_batch)
+            self.stages[record.stage] = stage._replace(
+                checkpoints={**stage.checkpoints, known.path: known}, newest=known
+            )
+            return attempt._replace(checkpoint=known) if attempt.checkpoint is newest else attempt
+        if isinstance(record, r.Training):
+            return attempt._replace(training={**attempt.training, record.stage: record})
+        if isinstance(record, r.Stop):
+            return attempt._replace(stop=record, maybe_grace=attempt.maybe_grace or record.maybe_grace)
+        if isinstance(record, r.Successor):
+            return attempt._replace(follow_up=record.follow_up)
+        if isinstance(record, (r.Start, r.Client, r.Decision, r.End)):
+            return attempt._replace(**{type(record).__name__.lower(): record})  # type: ignore[arg-type]
+        return attempt
+
+    def _add_progress(self, attempt: Attempt, record: Checkpoint | r.Request) -> Attempt:
+        name, saved = record.stage, record if isinstance(record, Checkpoint) else None
+        stage, fit = self.stage(name), attempt.fits.get(name)
+        ended = bool(saved and saved.final) and not self.is_finished(name)
+        advanced = saved is not None if record.step is None else record.step > (stage.step or 0)
+        # Work that starts over in every attempt would otherwise be requeued to the cap.
+        counts = fit.counts if fit else Progress.STEPS
+        progressed = (ended and counts is not Progress.NOTHING) or (advanced and counts is Progress.STEPS)
+        step = stage.step if record.step is None else record.step
+        if saved is None:
+            self.stages[name] = stage._replace(step=step)
+        else:
+            offered = dict(stage.checkpoints)
+            if offered.pop(saved.path, None) is None and len(offered) == _OFFERED:
+                del offered[next(iter(offered))]
+            offered[saved.path], size = saved, saved.size if saved.final else stage.final_size
+            self.stages[name] = Stage(offered, saved, step, len(self.attempts), size, stage.owner, stage.rivals)
+            if fit:
+                self.fits[name] = fit
+        return attempt._replace(checkpoint=saved or attempt.checkpoint, progressed=attempt.progressed or progressed)
+
+    @property
+    def next_number(self) -> int:
+        return self.attempts[-1].number + 1 if self.attempts else 1
+
+    def stage(self, name: str) -> Stage:
+        return self.stages.get(name) or Stage()
+
+    def newest(self, stage: str) -> Checkpoint | None:
+        return self.stage(stage).newest
+
+    def is_finished(self, stage: str) -> bool:
+        return bool((newest := self.newest(stage)) and newest.final)
+
+    def finished_since(self, stage: str) -> bool:
+        """Whether the run has finished since the stage's newest checkpoint."""
+        saved_in = self.stage(stage).saved_in
+        return bool(saved_in) and any(one.outcome is Outcome.FINISHED for one in self.attempts[saved_in - 1 :])
+
+    def last_checkpoint(self) -> Checkpoint | None:
+        return next((attempt.checkpoint for attempt in reversed(self.attempts) if attempt.checkpoint), None)
+
+    def closed_by(self, job: str) -> Attempt | None:
+        """The attempt after which this job has no part in the run, should Slurm start it again."""
+        own = next((attempt for attempt in reversed(self.attempts) if attempt.job == job), None)
+        return own if own and ((own.end and own.end.final) or own.follow_up or own is not self.attempts[-1]) else None
+
+    def earlier_counts(self) -> tuple[int, int]:
+        """Requeues, and stalled attempts in a row, before this attempt. A restart by the user resets both."""
+        requeues = stalled = 0
+        progressed = False
+        for attempt in reversed(self.attempts[:-1]):
+            if attempt.end and attempt.end.final:
+                break
+            requeues += 1
+            progressed |= attempt.progressed
+            stalled += not progressed and bool(attempt.decision and attempt.decision.stalled)
+        return requeues, stalled

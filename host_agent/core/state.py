@@ -1,0 +1,221 @@
+"""The phases of an attempt, the moves between them, and all that the machine knows."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any, NamedTuple
+
+from bridge_client.v1 import bridge_pb2 as pb
+from host_agent.core.events import Effect, Say, Task
+from host_agent.core.job import Cause, Job, Site
+from host_agent.core.records import Outcome, Record
+from host_agent.core.run import Run
+from host_agent.settings import Settings
+
+
+class Phase(enum.Enum):
+    PREPARING = "checking that the run can go on"
+    RUNNING = "the workload runs"
+    STOPPING = "a stop is due, and loops save"
+    ORPHANED = "a signal killed the script, but its loop may still save"
+    EXITING = "the workload has --exit-grace to exit"
+    REPRIEVED = "pyxis may finish"
+    ENDING = "ending what is left of the launch"
+    DECIDING = "asking Slurm what became of the job"
+    CHECKING = "making sure that the job was not cancelled"
+    REQUEUEING = "scontrol requeue"
+    CONFIRMING = "reading the restart count"
+    SUBMITTING = "submitting a held follow-up job"
+    SETTLING = "shortening the wait, or releasing or discarding the follow-up"
+    DONE = "the agent exits"
+
+
+P = Phase
+# No other move is possible. docs/contributing.md shows this table as a diagram.
+MOVES = {
+    P.PREPARING: {P.RUNNING: "started", P.DONE: "cannot start"},
+    P.RUNNING: {P.STOPPING: "stop due", P.EXITING: "request", P.ORPHANED: "killed", P.ENDING: "exit"},
+    P.STOPPING: {P.EXITING: "saved, or nothing to save", P.ORPHANED: "killed", P.ENDING: "exit, or out of time"},
+    P.ORPHANED: {P.ENDING: "no loop left, or out of time"},
+    P.EXITING: {P.REPRIEVED: "grace over", P.ORPHANED: "killed", P.ENDING: "exit, or out of time"},
+    P.REPRIEVED: {P.EXITING: "waited"},
+    P.ENDING: {P.DECIDING: "all gone"},
+    P.DECIDING: {P.CHECKING: "continue", P.DONE: "finished, or give up"},
+    P.CHECKING: {P.REQUEUEING: "running", P.SUBMITTING: "no requeue", P.SETTLING: "settled", P.DONE: "over"},
+    P.REQUEUEING: {P.CONFIRMING: "sent", P.CHECKING: "failed", P.DONE: "out of time"},
+    P.CONFIRMING: {P.SETTLING: "risen", P.CHECKING: "not risen", P.DONE: "over"},
+    P.SUBMITTING: {P.CHECKING: "held", P.DONE: "refused"},
+    P.SETTLING: {P.DONE: "done"},
+}
+LAUNCHED = (P.RUNNING, P.STOPPING, P.ORPHANED, P.EXITING)
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    outcome: Outcome
+    status: int
+    why: str
+
+
+class GiveUp(Conclusion):
+    """The run is not finished, and does not go on."""
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """A way for the run to go on."""
+
+    why: str
+    stalled: bool
+
+
+class Requeue(Recovery):
+    pass
+
+
+class FollowUp(Recovery):
+    pass
+
+
+class Asked(enum.Enum):
+    """Whether the workload has asked to be continued."""
+
+    NO = enum.auto()
+    REFUSED = enum.auto()
+    ACCEPTED = enum.auto()
+
+
+class Standing(enum.Enum):
+    """Of the loop that began last."""
+
+    OPEN = "it has not ended, or there was none"
+    DONE = "it ran to its end"
+    BROKEN = "it, or one beside it, raised or died"
+    UNPROTECTED = "it got no stage of its own, so another attempt would start it from zero"
+
+
+class Loops(NamedTuple):
+    """What a launch's clients have said. A loop is known by its claim; evaluations make none, and share ""."""
+
+    open: frozenset[str] = frozenset()
+    standing: Standing = Standing.OPEN
+    # One went without a word while a stop was due.
+    cut_short: bool = False
+    saving_since: Mapping[str, float] = {}
+    told_at: float | None = None
+    # Whether each signal that they have passed on was SIGTERM.
+    signals: frozenset[bool] = frozenset()
+    waits: tuple[float, ...] = ()
+    unrecorded_save: float | None = None
+    # From each stage that is taken to its loop; what each fit was told; the topics of remarks that were made.
+    claims: Mapping[str, str] = {}
+    matches: Mapping[tuple[str, str], pb.Match] = {}
+    said: frozenset[str] = frozenset()
+
+
+class Launch(NamedTuple):
+    """One start of the command."""
+
+    loops: Loops = Loops()
+    asked: Asked = Asked.NO
+    notified: bool = False
+    grace_from: float | None = None
+    # Until when pyxis has prolonged the grace; None until it has been asked.
+    reprieve: float | None = None
+    # None while it runs, and where the agent had to end it.
+    status: int | None = None
+    ended_at: float = math.inf
+    # Of the task that failed first, where srun's output shows it.
+    first_status: int | None = None
+    nodes_alive: bool | None = True
+
+
+class Suspicion(NamedTuple):
+    """What a SIGTERM, or the clock, means if Slurm shows nothing else."""
+
+    cause: Cause
+    since: float
+
+
+class Setup(NamedTuple):
+    """What holds for the whole attempt."""
+
+    settings: Settings
+    # As it was when the attempt began.
+    job: Job
+    site: Site
+    # Drawn by the driver, to spread the questions of an array's tasks.
+    poll_seconds: float
+    follow_up_problem: str = ""
+
+
+class State(NamedTuple):
+    setup: Setup
+    run: Run
+    # As it was when its end last moved.
+    job: Job
+    phase: Phase = Phase.PREPARING
+    launches: tuple[Launch, ...] = (Launch(),)
+    cause: Cause | None = None
+    suspicion: Suspicion | None = None
+    # The task that ends this phase, and the pause before it is tried again.
+    awaited: Task | None = None
+    pause: float = 0.0
+    plan: Conclusion | Recovery | None = None
+    poll_at: float = math.inf
+    retry_at: float = math.inf
+    client_by: float = math.inf
+    slurm_kills_at: float = math.inf
+
+    @property
+    def launch(self) -> Launch:
+        return self.launches[-1]
+
+    @property
+    def can_start_steps(self) -> bool:
+        """Slurm starts none in a job that it is ending."""
+        return self.slurm_kills_at == math.inf
+
+    def with_launch(self, **changes: Any) -> State:
+        return self._replace(launches=(*self.launches[:-1], self.launch._replace(**changes)))
+
+
+class Turn:
+    """One step in the making: the state so far, and the effects so far. None outlives its step."""
+
+    def __init__(self, state: State, now: float) -> None:
+        self.state = state
+        self.now = now
+        self.effects: list[Effect] = []
+
+    @property
+    def time(self) -> str:
+        return datetime.fromtimestamp(self.now, timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+    def change(self, **changes: Any) -> None:
+        self.state = self.state._replace(**changes)
+
+    def change_launch(self, **changes: Any) -> None:
+        self.state = self.state.with_launch(**changes)
+
+    def change_loops(self, **changes: Any) -> None:
+        self.change_launch(loops=self.state.launch.loops._replace(**changes))
+
+    def enter(self, phase: Phase, awaited: Task | None = None) -> None:
+        assert phase is self.state.phase or phase in MOVES[self.state.phase], (self.state.phase, phase)
+        self.change(phase=phase, awaited=awaited)
+        self.effects += [awaited] if awaited else []
+
+    def do(self, effect: Effect) -> None:
+        self.effects.append(effect)
+
+    def say(self, line: str) -> None:
+        self.do(Say(line))
+
+    def write(self, record: Record) -> None:
+        self.change(run=self.state.run.after([record]))
+        self.do(record)

@@ -1,0 +1,138 @@
+"""How long a stop takes, and so when each timer falls due."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from host_agent.core.events import Timer
+from host_agent.core.state import LAUNCHED, Phase, State
+from host_agent.settings import spell
+
+# To end what is left of the workload.
+KILLING_SECONDS = 4.0
+# Before the job's end: for that, and for the requeue.
+RESERVE_SECONDS = KILLING_SECONDS + 2.0
+# How long a decision waits for Slurm's answer.
+ANSWER_SECONDS = 3.0
+# From a stop falling due until all ranks know of it.
+_HEARING_SECONDS = 2.0
+# A slower exit is cut short, which loses nothing: the checkpoint is safe by then.
+_LONGEST_EXIT_SECONDS = 5.0
+_UNMEASURED_MARGIN_SECONDS = 600.0
+# The most that a wait counts for until it has come three times.
+DOUBTED_WAIT_SECONDS = 300.0
+_RECENT_ATTEMPTS = 4
+# The controller is tried until the job's end, within these bounds.
+_LEAST_RETRY_SECONDS, _UNLIMITED_RETRY_SECONDS = 10.0, 3600.0
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Seconds: the slowest recent save, the longest wait between safe points that recurs, and the time to exit."""
+
+    save: float | None = None
+    wait: float = 0.0
+    exit: float = 0.0
+
+
+def longest(waits: Iterable[float]) -> tuple[float, ...]:
+    """Clients repeat what they have said, and no two waits are equally long."""
+    return tuple(sorted(set(waits), reverse=True)[:3])
+
+
+def recurring(waits: Iterable[float]) -> float:
+    """A wait that stands alone was a hang, and says nothing of the next step."""
+    top = longest(waits) or (0.0,)
+    return max(top[-1], min(top[:2][-1], DOUBTED_WAIT_SECONDS))
+
+
+def measured(state: State) -> Measured:
+    loops, decisions = (
+        state.launch.loops,
+        [one.decision for one in state.run.attempts[-_RECENT_ATTEMPTS:] if one.decision],
+    )
+    waits = list(loops.waits)
+    for decision in decisions:
+        waits += [min(decision.wait_seconds or 0, DOUBTED_WAIT_SECONDS)] if decision.waits is None else decision.waits
+    saves = [seconds for seconds in (*state.run.saves, loops.unrecorded_save) if seconds is not None]
+    slowest_exit = max((decision.exit_seconds or 0.0 for decision in decisions), default=0.0)
+    return Measured(max(saves, default=None), recurring(filter(None, waits)), slowest_exit)
+
+
+def least_margin(measured: Measured) -> float:
+    """What one stop takes if nothing is slower than before."""
+    return (measured.save or 0.0) + measured.wait + _HEARING_SECONDS + RESERVE_SECONDS
+
+
+def margin(measured: Measured, limit: float, floor: float) -> float:
+    """How long before the job's end a stop falls due."""
+    least = least_margin(measured)
+    wanted = least + (measured.save or 0.0) + measured.wait / 2 + min(measured.exit, _LONGEST_EXIT_SECONDS)
+    if measured.save is None:
+        wanted = max(wanted, min(_UNMEASURED_MARGIN_SECONDS, limit / 4))
+    # Under a short limit, safety and training share what is left.
+    return max(floor, least, min(wanted, (limit + least) / 2))
+
+
+def too_short(measured: Measured, limit: float, floor: float) -> str | None:
+    """Why no progress is possible under this time limit, if none is."""
+    if floor >= limit:
+        return (
+            f"--min-margin {spell(floor)} leaves nothing of the time limit of {spell(limit)}; lower it, or raise --time"
+        )
+    if least_margin(measured) >= limit:
+        return (
+            f"the time limit of {spell(limit)} is too short to make progress: "
+            f"a save takes {spell(measured.save or 0)}, "
+            f"and safe points are up to {spell(measured.wait)} apart; raise --time"
+        )
+    return None
+
+
+def stop_time(state: State) -> float:
+    job = state.job
+    return (
+        job.end - margin(measured(state), job.end - job.start, state.setup.settings.min_margin) if job.end else math.inf
+    )
+
+
+def plan(state: State, now: float) -> str:
+    if state.job.end is None:
+        return "no time limit; a stop comes only by signal or preemption"
+    save, end = measured(state).save, state.job.end
+    basis = "no save timed yet" if save is None else f"a save takes {spell(save)}"
+    return f"{spell(max(0, end - now))} left; a stop falls due {spell(end - stop_time(state))} before the end ({basis})"
+
+
+def can_wait(state: State, now: float) -> bool:
+    """For pyxis, or a node. With room to spare: what that leaves can be made good, and a missed requeue cannot."""
+    ended_by_slurm = state.slurm_kills_at < math.inf
+    return now + RESERVE_SECONDS < (state.slurm_kills_at if ended_by_slurm else state.job.deadline - RESERVE_SECONDS)
+
+
+def retry_deadline(state: State) -> float:
+    since = state.launch.ended_at
+    return max(state.job.end, since + _LEAST_RETRY_SECONDS) if state.job.end else since + _UNLIMITED_RETRY_SECONDS
+
+
+def next_timer(state: State) -> tuple[float, Timer]:
+    """The earliest, which may lie at infinity. They follow from the state, so none is ever set or cancelled."""
+    launch, due = state.launch, [(state.retry_at, Timer.RETRY), (state.poll_at, Timer.POLL)]
+    if state.suspicion:
+        due.append((state.suspicion.since + ANSWER_SECONDS, Timer.ANSWER))
+    if state.phase in LAUNCHED:
+        due.append((state.client_by, Timer.NO_CLIENT))
+        if state.slurm_kills_at < math.inf:
+            due.append((state.slurm_kills_at - KILLING_SECONDS, Timer.LAST_MOMENT))
+        elif state.cause:
+            due.append((state.job.deadline - RESERVE_SECONDS, Timer.LAST_MOMENT))
+        elif not state.suspicion:
+            due.append((stop_time(state), Timer.MARGIN))
+        if launch.grace_from is not None:
+            due.append((launch.reprieve or launch.grace_from + state.setup.settings.exit_grace, Timer.GRACE))
+        if state.phase is Phase.ORPHANED and not (state.cause or state.suspicion):
+            # The script's death may be noticed before the signal that caused it.
+            due.append((launch.ended_at + ANSWER_SECONDS, Timer.GRACE))
+    return min(due, key=lambda timer: timer[0])

@@ -1,0 +1,85 @@
+"""Sets up one attempt: hears signals, checks the job, finds its run, and hands over to the driver."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import queue
+import random
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from bridge_client import environment
+from host_agent.core.events import Signal
+from host_agent.core.job import Job, Site
+from host_agent.core.state import Setup, State
+from host_agent.errors import AgentError
+from host_agent.ledger import identity
+from host_agent.ledger.store import DEFAULT_STATE_DIR
+from host_agent.runtime import private
+from host_agent.runtime.driver import Driver, Inbox
+from host_agent.scheduler import Refused, Scheduler, SchedulerError, retry
+from host_agent.settings import Settings
+
+# A controller that is away when the job starts must not cost the job.
+_START_SECONDS = 600.0
+_POLL_SECONDS = (60.0, 80.0)
+_HEARD = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD)
+
+
+def run_attempt(settings: Settings, scheduler: Scheduler, command: Sequence[str]) -> int:
+    """Returns the agent's exit status."""
+    place, deadline = settings.state_dir or DEFAULT_STATE_DIR, time.time() + _START_SECONDS
+    with _signals_heard(settings.warning_signal) as inbox, private.folder() as folder:
+        try:
+            _check(job := retry(deadline, scheduler.job))
+            state_dir = Path(job.work_dir, os.path.expanduser(place)).resolve()
+            run = retry(deadline, lambda: identity.find_run(state_dir, job, scheduler, settings.run_id, os.environ))
+            setup = Setup(settings, job, _site(scheduler), random.uniform(*_POLL_SECONDS))
+            driver = Driver(State(setup, run, job), scheduler, command, state_dir, folder, inbox)
+        except Refused as error:
+            raise AgentError(f"{error}; SLURM_JOB_ID is stale or wrong, so submit the script with sbatch") from None
+        except SchedulerError as error:
+            raise AgentError(f"cannot read the job's record ({error}); submit it again when Slurm answers") from None
+        except OSError as error:
+            raise AgentError(
+                f"cannot keep the run's state in {error.filename or place} ({error.strerror}); "
+                "give --state-dir a writable folder that all nodes share"
+            ) from None
+        return driver.run()
+
+
+@contextlib.contextmanager
+def _signals_heard(warning: int) -> Iterator[Inbox]:
+    inbox: Inbox = queue.SimpleQueue()
+    before = {number: signal.signal(number, lambda heard, _: inbox.put(Signal(heard))) for number in {*_HEARD, warning}}
+    # The command line held these back while the agent was loading.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, before)
+    try:
+        yield inbox
+    finally:
+        # The others stay: a late warning, or the SIGTERM after our own requeue, must not replace the exit status.
+        signal.signal(signal.SIGINT, before[signal.SIGINT])
+
+
+def _site(scheduler: Scheduler) -> Site:
+    site = Site()
+    with contextlib.suppress(SchedulerError):
+        site = scheduler.site()
+    return dataclasses.replace(site, appends_logs=True) if os.environ.get("SLURM_OPEN_MODE", "")[:1] == "a" else site
+
+
+def _check(job: Job) -> None:
+    if job.uid != os.getuid():
+        raise AgentError(
+            f"job {job.target} belongs to uid {job.uid}, not to this user; run the agent in a job of your own"
+        )
+    if not job.batch:
+        raise AgentError(
+            "Slurm cannot requeue a job made by salloc or srun; use sbatch, or try it here with `bridge-agent rehearse`"
+        )
+    if os.environ.get(environment.SOCKET) and job.ids[0] in os.environ.get(environment.JOB_IDS, "").split(","):
+        raise AgentError(identity.SECOND_AGENT)

@@ -1,0 +1,190 @@
+"""The one loop that does I/O: it turns signals, calls, exits and timers into events, and carries out the effects."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import secrets
+import signal
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Callable, Union
+
+from bridge_client import __version__
+from bridge_client.wire import pb
+from host_agent import log
+from host_agent.core import events as e
+from host_agent.core import machine, timing
+from host_agent.core.records import Record
+from host_agent.core.state import Conclusion, Phase, State
+from host_agent.delivery import containers
+from host_agent.delivery.pyxis import Pyxis
+from host_agent.errors import AgentError
+from host_agent.ledger import store
+from host_agent.runtime import private
+from host_agent.runtime.processes import Workload
+from host_agent.runtime.server import Incoming, Server
+from host_agent.scheduler import FOLLOWS, Refused, Scheduler, SchedulerError
+from host_agent.scheduler.follow_up import FollowUpJobs
+from host_agent.scheduler.slurm import TIMEOUT_SECONDS, Slurm, first_failure
+
+# This queue, unlike the others, may be written to from a signal handler.
+Inbox = queue.SimpleQueue[Union[e.Event, Incoming]]
+# A signal that lands on another thread does not end the wait for an event.
+_NAP_SECONDS = 0.25
+_TRY_OUT_SECONDS = 30.0
+
+
+class Driver:
+    """Only `_feed` changes the state. Tasks run in threads, and may read it."""
+
+    def __init__(
+        self, state: State, scheduler: Scheduler, command: Sequence[str], state_dir: Path, folder: Path, inbox: Inbox
+    ) -> None:
+        self._state, self._scheduler, self._command, self._state_dir = state, scheduler, command, state_dir
+        self._settings, self._job, self._inbox = state.setup.settings, state.job, inbox
+        self._ledger = store.Writer(store.run_folder(state_dir, state.run.id), state.run.next_number)
+        self._logs = {path: f"{path}.attempt-{state.run.next_number}" for path in log.output_files()}
+        self._log_began = log.length()
+        self._slurm = slurm = scheduler if isinstance(scheduler, Slurm) else None
+        self._follow_ups = slurm and FollowUpJobs(slurm, state.job, state.run.id, command, folder)
+        self._pyxis = Pyxis(slurm, state.job, self._settings.warning_signal)
+        self._workload = Workload()
+        self._token, self._socket = secrets.token_hex(16), folder / private.SOCKET_NAME
+        self._server = Server(self._socket, self._token, state.job.ids, inbox.put)
+
+    def run(self) -> int:
+        """Returns the agent's exit status."""
+        with contextlib.closing(self._server), contextlib.ExitStack() as on_error:
+            on_error.callback(self._workload.kill, self._job.ids)
+            self._feed(e.Begun(self._logs, __version__))
+            while self._state.phase is not Phase.DONE:
+                due, timer = timing.next_timer(self._state)
+                try:
+                    # What is queued came first, but a flood of calls must not hold up a timer.
+                    news = (
+                        timer
+                        if due <= time.time()
+                        else self._inbox.get(timeout=max(0, min(due - time.time(), _NAP_SECONDS)))
+                    )
+                except queue.Empty:
+                    news = None
+                self._take(news)
+            on_error.pop_all()
+        assert isinstance(self._state.plan, Conclusion)
+        return self._state.plan.status
+
+    def _take(self, news: e.Event | Incoming | None) -> None:
+        polling = isinstance(news, Incoming) and getattr(news.request, "activity", None) == pb.ACTIVITY_TRAINING
+        # While all just train, nothing depends on which loops are left.
+        if self._state.phase is not Phase.RUNNING or not (polling or news is None):
+            nobody = self._state.phase is Phase.ORPHANED and not self._workload.living()
+            for claim in self._state.launch.loops.open:
+                if nobody or self._server.is_gone(claim):
+                    self._feed(e.LoopGone(claim))
+        if isinstance(news, Incoming):
+            self._feed(news.request, news)
+        elif news == e.Signal(signal.SIGCHLD):
+            self._workload.living()
+        elif isinstance(news, e.Signal) and news.number in {signal.SIGUSR1, signal.SIGUSR2} - {
+            self._settings.warning_signal
+        }:
+            log.say(f"ignoring {signal.Signals(news.number).name}; --warning-signal would make it ask for a stop")
+        elif news is not None:
+            self._feed(news)
+
+    def _feed(self, event: e.Event, call: Incoming | None = None) -> None:
+        self._state, effects = machine.step(self._state, event, time.time())
+        for effect in effects:
+            if isinstance(effect, e.Say):
+                log.say(effect.line)
+            elif isinstance(effect, Record):
+                self._ledger.append(effect)
+            elif isinstance(effect, e.Do):
+                self._do(effect)
+            elif isinstance(effect, (e.Prepare, e.StartLaunch)):
+                # Signals wait meanwhile, and the workload inherits this thread's mask.
+                self._feed(self._perform(effect))
+            elif isinstance(effect, e.Task):
+                self._in_background(lambda task=effect: self._perform(task))  # type: ignore[misc]
+            elif call is not None:
+                call.outcome.set_result((effect, None if isinstance(effect, pb.Status) else self._ledger.sync()))
+
+    def _in_background(self, work: Callable[[], e.Event]) -> None:
+        threading.Thread(target=lambda: self._inbox.put(work()), daemon=True).start()
+
+    def _do(self, action: e.Do) -> None:
+        if action is e.Do.SYNC:
+            store.written(self._ledger.sync())
+        elif action is e.Do.KEEP_LOGS and not self._state.setup.site.appends_logs:
+            log.move(self._logs)
+        elif action is e.Do.RESTORE_LOGS:
+            log.move({kept: path for path, kept in self._logs.items()})
+        elif action is e.Do.POINT_TO_LOGS:
+            log.point_to(self._logs)
+        elif action is e.Do.TERMINATE and not self._workload.has_steps():
+            self._workload.signal_group(signal.SIGTERM)
+        elif action is e.Do.NOTIFY and (number := self._settings.notify_signal):
+            steps = ", and to the job's steps" * self._workload.has_steps()
+            count = self._workload.signal_listeners(number)
+            log.say(f"sent {signal.Signals(number).name} to {count} processes that handle it{steps}")
+
+    def _perform(self, task: e.Task) -> e.Answer:
+        try:
+            return e.Answer(task, **self._work(task) or {})
+        except AgentError as error:
+            return e.Answer(task, str(error), status=error.status)
+        except Exception as error:
+            # Also for an error of our own: the machine waits for an answer.
+            text = str(error) if isinstance(error, SchedulerError) else repr(error)
+            return e.Answer(task, text, refused=isinstance(error, Refused))
+
+    def _work(self, task: e.Task) -> dict[str, Any] | None:
+        state, deadline = self._state, timing.retry_deadline(self._state)
+        if isinstance(task, e.Look):
+            return {"job": self._scheduler.job(), "busy": self._workload.has_steps()}
+        if isinstance(task, e.Prepare):
+            self._pyxis.before_start()
+            # A follow-up is itself the proof that this job can be rebuilt.
+            if task.try_follow_up and self._follow_ups and FOLLOWS not in os.environ:
+                self._follow_ups.try_out(time.time() + _TRY_OUT_SECONDS)
+        elif isinstance(task, e.StartLaunch):
+            environ = containers.workload_environ(state, self._state_dir, self._socket, self._token)
+            log.flush()
+            self._workload.start(self._command, environ)
+            self._in_background(lambda: e.Exited(self._workload.wait()))
+        elif isinstance(task, e.SignalSteps) and self._workload.has_steps():
+            self._scheduler.signal_steps(task.number)
+        elif isinstance(task, e.AwaitPyxis):
+            return {"busy": self._workload.has_steps() and self._pyxis.wait(self._can_wait, state.can_start_steps)}
+        elif isinstance(task, e.EndLaunch):
+            return self._end_launch(task)
+        elif isinstance(task, e.RequeueJob):
+            self._scheduler.requeue(past_limit=task.past_limit)
+        elif isinstance(task, e.Hasten):
+            self._scheduler.start_in(self._settings.restart_delay)
+        elif isinstance(task, e.Submit) and self._follow_ups:
+            return {"follow_up": self._follow_ups.submit(task.dependency, deadline)}
+        elif isinstance(task, (e.Release, e.Discard)) and self._follow_ups:
+            settle = self._follow_ups.release if isinstance(task, e.Release) else self._follow_ups.discard
+            settle(state.run.attempts[-1].follow_up, deadline)
+        return None
+
+    def _end_launch(self, task: e.EndLaunch) -> dict[str, Any]:
+        self._workload.terminate()
+        try:
+            # Before the kill, since srun's death is one more signal to its step.
+            if task.after_pyxis:
+                self._pyxis.after_stop(self._can_wait, self._state.can_start_steps)
+        finally:
+            self._workload.kill(self._job.ids)
+        self._server.collect()
+        first = first_failure(self._job.ids[0], log.tail(self._log_began)) if self._state.launch.status else None
+        probes = task.probe_nodes and self._state.can_start_steps and self._can_wait(TIMEOUT_SECONDS)
+        return {"status": first, "nodes_alive": self._slurm.nodes_alive(self._job) if probes and self._slurm else True}
+
+    def _can_wait(self, seconds: float = 0.0) -> bool:
+        return timing.can_wait(self._state, time.time() + seconds)

@@ -1,0 +1,48 @@
+"""What the agent needs from a scheduler. `slurm` gives it, and `rehearsal` stands in for that."""
+
+from __future__ import annotations
+
+import random
+import time
+from typing import Callable, Protocol, TypeVar
+
+from host_agent import log
+from host_agent.core.job import Job, Site
+
+T = TypeVar("T")
+# "RUN PARENT", given to a follow-up job.
+FOLLOWS = "REQUEUE_BRIDGE_FOLLOWS"
+_LONGEST_PAUSE_SECONDS = 20.0
+
+
+class SchedulerError(Exception):
+    """A command failed or timed out. It may still have taken effect."""
+
+
+class Refused(SchedulerError):
+    """Trying again will not help."""
+
+
+class Scheduler(Protocol):
+    """It is bound to one job, and acts on no other."""
+
+    def job(self) -> Job: ...
+    def state_of(self, target: str) -> str | None: ...
+    def site(self) -> Site: ...
+    def requeue(self, *, past_limit: bool = False) -> None: ...
+    def start_in(self, seconds: float) -> None: ...
+    def signal_steps(self, number: int) -> None: ...
+
+
+def retry(deadline: float, work: Callable[[], T]) -> T:
+    """While the controller is slow or away. `work` must be safe to repeat."""
+    pause = 0.5
+    while True:
+        try:
+            return work()
+        except SchedulerError as error:
+            if isinstance(error, Refused) or (left := deadline - time.time()) <= 0:
+                raise
+            log.say(f"{error}; trying again for up to {left:.0f}s")
+        time.sleep(min(left, pause * random.uniform(0.5, 1)))
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
