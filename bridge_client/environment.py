@@ -60,6 +60,11 @@ def _job_of_control_group() -> str:
     return ""
 
 
+def task() -> tuple[str, str]:
+    """This process's number under srun, and under torchrun."""
+    return os.environ.get("SLURM_PROCID", "0"), os.environ.get("RANK", "0")
+
+
 def agent_present() -> bool:
     """A job submitted from inside another inherits its variables, but that agent is not its own."""
     return bool(os.environ.get(SOCKET)) and job_id() in ("", *os.environ.get(JOB_IDS, "").split(","))

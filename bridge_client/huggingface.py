@@ -9,19 +9,13 @@ from typing import Any
 from transformers import TrainerCallback
 
 from bridge_client import checkpoints, mounts
+from bridge_client._group import Group
+from bridge_client._loop import Loop
+from bridge_client._storage.store import Store
 from bridge_client.checkpoints import Checkpoint
-from bridge_client.distributed import DistributedBridge
 from bridge_client.errors import BridgeError, Interrupted
 
 __all__ = ["RequeueCallback"]
-
-
-class _Session(DistributedBridge):
-    def record_folder(self, path: str, step: int, final: bool, started: float) -> None:
-        # The other ranks may still be writing their random state.
-        self._ranks.gather(None)
-        path, fingerprint = self._ranks.on(0, lambda: (checkpoints.locate(path), checkpoints.fingerprint(path)))
-        self._record(Checkpoint(path, step, final, fingerprint, save_seconds=time.monotonic() - started))
 
 
 class RequeueCallback(TrainerCallback):  # type: ignore[misc]
@@ -33,21 +27,26 @@ class RequeueCallback(TrainerCallback):  # type: ignore[misc]
     """
 
     def __init__(self, stage: str | None = None, *, signal: str | int | None = None) -> None:
-        self._bridge = _Session(stage, signal=signal)
-        self._asked = False
+        self._loop, self._group, self._store = Loop(stage, [signal], has_workers=True), Group(), Store()
         self._found: Checkpoint | None = None
-        self._stopping = False
+        self._has_looked = self._stopping = False
         self._step_ended = 0.0
 
     def resume_checkpoint(self) -> str | None:
         """The folder to resume from, or None. Call it on every rank, after the `Trainer` is made."""
-        if not self._asked:
-            self._asked, self._found = True, self._bridge.resume_checkpoint()
+        if self._loop.active and not self._loop.is_open and self._loop.open(group := Group.of_torch()):
+            self._group = group
+            self._store.open(group, self._loop.stage, self._loop.offered)
+        if self._loop.is_open and not self._has_looked:
+            if self._loop.unreachable:
+                raise BridgeError(self._loop.unreachable)
+            self._found, self._has_looked = self._store.newest_good(self._group), True
+            self._loop.training_begins((self._found.step or 0) if self._found else 0)
         return self._found.path if self._found else None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         path = self.resume_checkpoint()
-        if not self._bridge.active:
+        if not self._loop.active:
             return
         if self._found and state.global_step != self._found.step:
             raise BridgeError(
@@ -62,23 +61,33 @@ class RequeueCallback(TrainerCallback):  # type: ignore[misc]
             )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        if self._bridge.active:
+        if self._loop.active:
             self._step_ended = time.monotonic()
-            self._stopping = not control.should_training_stop and self._bridge.stop_requested()
+            self._stopping = not control.should_training_stop and self._loop.stop_requested(self._group)
             control.should_save |= self._stopping or control.should_training_stop
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         self._step_ended = time.monotonic()
 
     def on_save(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        if not self._bridge.active:
+        if not self._loop.active:
             return
-        path = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
-        self._bridge.record_folder(path, state.global_step, control.should_training_stop, self._step_ended)
+        group, step, place = (
+            self._group,
+            state.global_step,
+            os.path.join(args.output_dir, f"checkpoint-{state.global_step}"),
+        )
+        # The other ranks may still be writing their random state.
+        group.gather(None)
+        path, fingerprint = group.on(0, lambda: (checkpoints.locate(place), checkpoints.fingerprint(place)))
+        seconds = time.monotonic() - self._step_ended
+        self._loop.record(
+            group, Checkpoint(path, step, control.should_training_stop, fingerprint, save_seconds=seconds)
+        )
         if self._stopping and not control.should_training_stop:
-            self._bridge.request_requeue(step=state.global_step)
-            self._bridge.close(done=False, together=True)
+            self._loop.request(group, Checkpoint("", step), path)
+            self._loop.close(group, done=False)
             raise Interrupted
 
     def on_train_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        self._bridge.close()
+        self._loop.close(self._group)

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from bridge_client import environment, forks, lent
+from bridge_client import environment
+from bridge_client._transport import forks, lent
 from bridge_client.errors import BridgeError, Unreachable
 
 with lent.fallback():

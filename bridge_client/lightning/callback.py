@@ -1,4 +1,4 @@
-"""`RequeueCallback`, which hands Lightning's hooks to a session."""
+"""`RequeueCallback`, which hands Lightning's hooks to a session, or to a `Fit` with the exact layer on top."""
 
 from __future__ import annotations
 
@@ -8,17 +8,16 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from bridge_client import environment
+from bridge_client import _patches, environment
+from bridge_client._storage.store import Store
 from bridge_client.bridge import Bridge, PathLike
-from bridge_client.lightning.fit import FitSession
+from bridge_client.lightning import exact
+from bridge_client.lightning.fit import Fit
+from bridge_client.lightning.guard import say_once
 from bridge_client.lightning.internals import Internals
 from bridge_client.lightning.session import Session
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_STEP_HOOKS = (
-    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward"),
-    *("on_after_backward", "on_before_optimizer_step", "on_train_batch_end"),
-)
 
 
 def _base_classes() -> tuple[type, ...]:
@@ -63,19 +62,19 @@ class RequeueCallback(_Callback):
         keep: int = 2,
         replay: bool | None = None,
     ) -> None:
-        self._options: dict[str, Any] = {"dirpath": dirpath, "signal": signal, "keep": keep}
-        self._stage = stage
+        self._dirpath, self._stage, self._signal, self._keep = dirpath, stage, signal, keep
         self._replay = environment.switch(environment.REPLAY, False) if replay is None else replay
         self._session: Session | None = None
+        self._fit: Fit | None = None
         self._unprotected = False
         # Bad options fail here, on the laptop too.
-        Bridge(stage, **self._options)
+        Bridge(stage, signal=signal, dirpath=dirpath, keep=keep)
         if environment.agent_present():
             # So does an image without gRPC, before the data and the model are loaded.
             importlib.import_module("bridge_client.wire")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None}
+        return {**vars(self), "_session": None, "_fit": None}
 
     @property
     def state_key(self) -> str:
@@ -100,57 +99,57 @@ class RequeueCallback(_Callback):
             return
         if trainer.fast_dev_run or Internals(trainer).only_tuning():
             return
-        if trainer.state.fn == "fit":
-            self._session = FitSession(trainer, self._stage, self._replay, **self._options)
-        else:
-            self._session = Session(trainer, self._stage, not self._unprotected, signal=self._options["signal"])
+        fitting = trainer.state.fn == "fit"
+        store = Store(self._dirpath, self._keep, str(trainer.default_root_dir)) if fitting else Store()
+        self._session = session = Session(trainer, self._stage, self._signal, store)
         RequeueCallback._running = self
-        self._skip_idle_hooks()
-        # First, so that the others' setup() sees the loggers where they were.
-        trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback not in ours)]
+        if fitting:
+            self._fit = fit = Fit(session)
+            fit.exact = None if exact.why_not(trainer) else exact.Exact(fit, self._replay)
+        elif self._unprotected:
+            session.loop.stand_aside()
+        _go_first(session, self, ours)
         for callback in trainer.callbacks if os.environ[environment.ATTEMPT] != "1" else []:
-            # LightningCLI refuses to start where it finds the config.yaml of the attempt before.
             if hasattr(callback, "config_filename") and hasattr(callback, "overwrite"):
-                callback.overwrite = True
-
-    def _skip_idle_hooks(self) -> None:
-        """Lightning spends microseconds on each call of a hook, even an empty one, and passes over one that is None."""
-        exact = isinstance(self._session, FitSession) and self._session.is_exact
-        for hook in _STEP_HOOKS if exact else ():
-            if getattr(type(self), hook) is getattr(RequeueCallback, hook):
-                setattr(self, hook, None)
+                session.patches.enter_context(_patches.attribute("config overwrite", callback, "overwrite", True))
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._attach(trainer)
-        if self._session is not None:
-            self._session.begin()
-            self._unprotected = not self._session.active
+        if self._fit and not self._fit.exact and trainer.is_global_zero:
+            say_once(
+                f"warning: the exact resume is off, since {exact.why_not(trainer)}; a stop still saves, but the resume "
+                "is Lightning's own, which repeats the epoch's first samples. Upgrade requeue-bridge"
+            )
+        if self._session:
+            (self._fit or self._session).begin()
+            self._unprotected = not self._session.loop.active
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if isinstance(self._session, FitSession):
-            self._session.fit_starts()
+        if self._fit:
+            self._fit.saves.note_settings()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if session := self._detach():
-            session.close()
+            session.close(session.group)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        fit = self._fit
         if session := self._detach():
-            session.failed()
+            (fit or session).abort(exception)
 
     def _detach(self) -> Session | None:
-        session, self._session = self._session, None
+        session, self._session, self._fit = self._session, None, None
         if session is not None:
             RequeueCallback._running = None
         return session
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._session is not None:
-            self._session.add_state(checkpoint)
+        if self._fit:
+            self._fit.saves.add_state(checkpoint)
 
     def on_train_batch_end(self, *arguments: Any, **keywords: Any) -> None:
-        if isinstance(self._session, FitSession) and not self._session.is_exact:
-            self._session.batch_ended()
+        if self._fit and not self._fit.exact:
+            self._fit.batch_ended(self._fit.session.group)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._evaluation_begins(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)
@@ -163,15 +162,27 @@ class RequeueCallback(_Callback):
 
     def _evaluation_begins(self, batches: Any) -> None:
         if self._session is not None:
-            self._session.evaluation_begins(batches)
+            (self._fit or self._session).evaluation_begins(self._session.group, batches)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._session is not None:
-            self._session.evaluation_batch()
+            (self._fit or self._session).evaluation_batch(self._session.group)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+
+def _go_first(session: Session, chosen: RequeueCallback, ours: list[RequeueCallback]) -> None:
+    trainer = session.trainer
+
+    def undone(before: list[Any]) -> list[Any]:
+        # What other code has added or removed meanwhile stays so.
+        now, then = {id(one) for one in (*trainer.callbacks, *ours)}, {id(one) for one in before}
+        return [one for one in before if id(one) in now] + [one for one in trainer.callbacks if id(one) not in then]
+
+    callbacks = [chosen, *(callback for callback in trainer.callbacks if callback not in ours)]
+    session.patches.enter_context(_patches.attribute("callbacks", trainer, "callbacks", callbacks, undone))
 
 
 class AutomaticCallback(RequeueCallback):

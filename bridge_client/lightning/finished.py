@@ -7,12 +7,14 @@ import functools
 import pickle
 import re
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bridge_client.lightning import marks, outline, randomness, state
-from bridge_client.lightning.exact import Exact
 from bridge_client.lightning.guard import Guard
 from bridge_client.lightning.internals import Internals, is_lightnings, overrides
+
+if TYPE_CHECKING:
+    from bridge_client.lightning.exact.place import Place
 
 _PART = "what the finished fit left"
 # Of one attribute, which may be a copy of the best weights. Every rank holds every rank's state during a save.
@@ -21,10 +23,10 @@ _TIMING = re.compile(r"time|^_*t\d?$|tic$|start|began|elapsed|seconds")
 
 
 class Finished:
-    def __init__(self, trainer: Any, exact: Exact, guard: Guard, has_ckpt_path: bool) -> None:
+    def __init__(self, trainer: Any, place: Place | None, guard: Guard, has_ckpt_path: bool) -> None:
         self._trainer = trainer
         self._internals = Internals(trainer)
-        self._exact = exact
+        self._place = place
         self._guard = guard
         self._has_ckpt_path = has_ckpt_path
         self._owners = guard.run(_PART, self._watch) or {}
@@ -55,13 +57,13 @@ class Finished:
     def note_place(self, place: str) -> None:
         """Where training would go on: before the hooks that end it, which a longer run would not have run yet."""
         trainer = self._trainer
-        if self._going_on:
+        if self._going_on or self._place is None:
             return
         own = (trainer.lightning_module, *trainer.callbacks)
         hooked = any(overrides(one, "on_train_epoch_end") for one in own)
         early = place == "fetch" and (hooked or (trainer.should_stop and trainer.enable_validation))
         self._going_on = {
-            "state": self._exact.capture(place, True),
+            "state": self._place.capture(place, True),
             "epochs": self._internals.epochs_done(),
             "notes": ["the fit had ended in mid-epoch, and has run that epoch's end once already"] * bool(early),
         }
@@ -77,7 +79,7 @@ class Finished:
                 "attributes": self._guard.run(_PART, self._attributes),
                 "trainable": {name: one.requires_grad for name, one in trainer.lightning_module.named_parameters()},
                 "logged": dict(trainer.logged_metrics),
-                "sums": self._exact.capture_sums(),
+                "sums": self._place and self._place.capture_sums(),
                 "going_on": self._going_on,
                 "limits": marks.limits(trainer),
                 "should_stop": trainer.should_stop,
@@ -153,9 +155,8 @@ class Finished:
 
     def _restore(self, end: dict[str, Any]) -> None:
         trainer = self._trainer
-        if (ended := end.get("going_on", {}).get("state")) and (data := pickle.loads(ended)["data"]):
-            self._guard.run(_PART, lambda: self._exact.data.restore_end(data))
-        self._exact.restore_sums(end.get("sums"))
+        if self._place:
+            self._place.restore_end(end)
         for label, kept in (end.get("attributes") or {}).items():
             for name, stored in kept.items():
                 if stored and label in self._owners:

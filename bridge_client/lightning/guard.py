@@ -9,9 +9,17 @@ from bridge_client import environment
 from bridge_client.text import say
 
 T = TypeVar("T")
+PLACE = "a loader's place"
 
-# By the attempt's token. A search would repeat the warning for each of its fits.
-_warned: set[str] = set()
+# With the attempt's token.
+_said: set[tuple[str | None, str]] = set()
+
+
+def say_once(message: str, topic: str = "") -> None:
+    """A search would repeat it for each of its fits."""
+    if (key := (os.environ.get(environment.TOKEN), topic or message)) not in _said:
+        _said.add(key)
+        say(message)
 
 
 class Guard:
@@ -29,7 +37,6 @@ class Guard:
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"[:200]
             self.lost.setdefault(part, f"{part} could not be kept ({cause})")
-            if self._speaks() and (token := os.environ.get(environment.TOKEN, "")) not in _warned:
-                _warned.add(token)
-                say(f"warning: {self.lost[part]}; training goes on, and a resume is approximate")
+            if self._speaks():
+                say_once(f"warning: {self.lost[part]}; training goes on, and a resume is approximate", topic="guard")
             return None

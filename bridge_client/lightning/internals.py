@@ -8,10 +8,13 @@ import inspect
 import os
 import sys
 import warnings
-from collections.abc import Iterator
 from typing import Any, Callable
 
+from bridge_client import _patches
+from bridge_client._patches import nothing
+
 TESTED = ((2, 2), (2, 6))
+# By the name of each patch, the method on the trainer that it wraps.
 _SEAMS = {
     "choose checkpoint": "_checkpoint_connector.resume_start",
     "install handlers": "_signal_connector.register_signal_handlers",
@@ -45,17 +48,11 @@ _ALSO_USED = (
     *("fit_loop._combined_loader", "fit_loop._data_fetcher", "fit_loop._last_train_dl_reload_epoch"),
     *("fit_loop._combined_loader_states_to_load", "fit_loop.on_advance_start", "fit_loop.epoch_loop.on_advance_end"),
     *("fit_loop.epoch_loop._results", "_logger_connector._first_loop_iter"),
-    "fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed",
-    "fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed",
 )
 _CHECKPOINTER_VALUES = (
     *("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation"),
     "current_score",
 )
-
-
-def nothing(*arguments: Any, **keywords: Any) -> None:
-    return None
 
 
 def is_lightnings(module_name: str) -> bool:
@@ -72,30 +69,8 @@ def overrides(owner: object, *hooks: str) -> bool:
     return not all(map(is_lightnings, homes))
 
 
-class _Wrapper(functools.partial[Any]):
-    place: tuple[Any, str]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A spawned worker may be sent the whole trainer, through a data module's method. It gets the plain one.
-        return getattr, self.place
-
-
-@contextlib.contextmanager
-def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """On this one object, have a method call `wrapper(method, ...)` instead."""
-    earlier = vars(owner).get(name)
-    vars(owner)[name] = method = _Wrapper(wrapper, getattr(owner, name))
-    method.place = owner, name
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        if earlier is not None:
-            vars(owner)[name] = earlier
-
-
-def _wrapped_if_there(owner: Any, name: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    return wrapped(owner, name, wrapper) if hasattr(owner, name) else contextlib.nullcontext()
+def has_start_hooks(owner: object) -> bool:
+    return overrides(owner, "on_train_start", "on_train_epoch_start")
 
 
 class Internals:
@@ -115,7 +90,10 @@ class Internals:
         return all(map(self._exists, (*seams, *_PROGRESS, *_VALUES, *_ALSO_USED)))
 
     def wrap(self, seam: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-        return wrapped(*self._owner(_SEAMS[seam]), wrapper)
+        """Does nothing where this Lightning lacks the method."""
+        return (
+            _patches.method(seam, *self._owner(_SEAMS[seam]), wrapper) if self.has(seam) else contextlib.nullcontext()
+        )
 
     def _owner(self, path: str) -> tuple[Any, str]:
         *parents, name = path.split(".")
@@ -148,18 +126,13 @@ class Internals:
 
     def load(self, resume_start: Callable[..., None], path: str) -> dict[str, Any]:
         """We wrote this file and have verified it, so hyperparameters of any class may be unpickled."""
-        if "weights_only" in inspect.signature(resume_start).parameters:
+        if "weights_only" in inspect.signature(type(self._trainer._checkpoint_connector).resume_start).parameters:
             resume_start(path, weights_only=False)
         else:
-            before = dict(os.environ)
-            os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
-            try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "Environment variable TORCH_FORCE_NO")
-                    resume_start(path)
-            finally:
-                if "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD" not in before:
-                    del os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"]
+            variable = _patches.entry("full unpickling", os.environ, "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+            with variable, warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Environment variable TORCH_FORCE_NO")
+                resume_start(path)
         checkpoint: dict[str, Any] = self._trainer._checkpoint_connector._loaded_checkpoint
         return checkpoint
 
@@ -176,15 +149,15 @@ class Internals:
         self.forget_restart()
 
     def wrap_checkpointer(self, callback: Any, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-        return _wrapped_if_there(callback, "_save_checkpoint", wrapper)
+        return _patches.method("checkpointer save", callback, "_save_checkpoint", wrapper)
 
     def silence_checkpointer(self, callback: Any) -> contextlib.AbstractContextManager[None]:
         """Keeps it from deleting its older files."""
-        return _wrapped_if_there(callback, "_remove_checkpoint", nothing)
+        return _patches.method("checkpointer removal", callback, "_remove_checkpoint", nothing)
 
     def without_loader_states(self) -> contextlib.AbstractContextManager[None]:
         """Leaves them out of Lightning's part of a checkpoint."""
-        return _wrapped_if_there(self._fit._combined_loader, "_state_dicts", lambda _: [])
+        return _patches.method("loader states", self._fit._combined_loader, "_state_dicts", lambda _: [])
 
     def mark_saved(self, callback: Any, path: str) -> None:
         """ModelCheckpoint does this after its save, too late to be in it."""
@@ -232,13 +205,6 @@ class Internals:
         for callback in self._trainer.checkpoint_callbacks:
             vars(callback).update(counters["checkpointers"].get(callback.state_key, {}))
 
-    def steps_taken(self) -> int:
-        """Changes when `global_step` does, and costs one call where that costs seven."""
-        loop = self._fit.epoch_loop
-        automatic: int = loop.automatic_optimization.optim_progress.optimizer.step.total.completed
-        manual: int = loop.manual_optimization.optim_step_progress.total.completed
-        return automatic + manual
-
     def batches_done(self) -> int:
         return int(self._fit.epoch_loop.batch_progress.current.ready)
 
@@ -272,12 +238,9 @@ class Internals:
         if place == "on_train_epoch_end":
             for progress in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
                 progress.processed -= 1
-            callbacks, trainer.callbacks = trainer.callbacks, []
-            try:
-                with wrapped(trainer.lightning_module, "on_train_epoch_end", nothing):
-                    self._fit.on_advance_end()
-            finally:
-                trainer.callbacks = callbacks
+            modules_hook = _patches.method("hooks that ran", trainer.lightning_module, "on_train_epoch_end", nothing)
+            with _patches.attribute("hooks that ran", trainer, "callbacks", []), modules_hook:
+                self._fit.on_advance_end()
             return
         trainer._logger_connector._first_loop_iter = False if self.batches_done() else None
         if place == "on_train_batch_end":
@@ -298,7 +261,7 @@ class Internals:
         if self._fit.skip:
             self._fit.on_run_end()
         else:
-            with wrapped(self._fit, "on_run_start", nothing):
+            with _patches.method("hooks that ran", self._fit, "on_run_start", nothing):
                 run()
 
     def stop_workers(self) -> None:
@@ -345,41 +308,32 @@ class Internals:
             self._trainer.training = True
         return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)
 
-    def iterate_through(self, stand_ins: list[Any], made: Callable[[], None], fetching: Callable[[], None]) -> None:
+    def iterating(
+        self, stand_ins: list[Any], made: Callable[[], None], fetching: Callable[[], None]
+    ) -> contextlib.AbstractContextManager[None]:
         """Have Lightning iterate over `stand_ins`, while `trainer.train_dataloader` stays the user's.
 
         `fetching` is called before each fetch only where Lightning prefetches.
         """
         combined, prefetches = self._fit._combined_loader, self._prefetches
-        plain = vars(type(combined)).get("plain", type(combined))
+        plain = type(combined)
 
         def __iter__(self: Any) -> Any:
-            loaders, self._flattened = self._flattened, stand_ins
-            try:
+            with _patches.attribute("combined loader", self, "_flattened", stand_ins):
                 plain.__iter__(self)
-            finally:
-                self._flattened = loaders
             made()
-            type(self).__next__ = __next__
             return self
 
         def __next__(self: Any) -> Any:
             if prefetches():
                 fetching()
-            else:
-                # The rest of the epoch need not pay for the question.
-                type(self).__next__ = plain.__next__
             return plain.__next__(self)
 
         def __reduce__(self: Any) -> tuple[Any, ...]:
             return plain, (self.iterables, self._mode)
 
         methods = {"__iter__": __iter__, "__next__": __next__, "__reduce__": __reduce__}
-        combined.__class__ = type(plain.__name__, (plain,), {"plain": plain, **methods})
-
-    def release_loaders(self) -> None:
-        if (combined := self._fit._combined_loader) is not None:
-            combined.__class__ = vars(type(combined)).get("plain", type(combined))
+        return _patches.attribute("combined loader", combined, "__class__", type(plain.__name__, (plain,), methods))
 
     def _prefetches(self) -> bool:
         """Where it knows no length, Lightning holds one batch in hand."""

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, Callable
 
-from bridge_client import checkpoints
+from bridge_client import _patches, checkpoints
 from bridge_client.lightning import internals
 
 PART = "the logs"
@@ -52,7 +52,7 @@ def return_to(trainer: Any, places: list[Any]) -> None:
 
 
 def _close_unused(logger: Any) -> None:
-    getattr(logger.experiment, "close", internals.nothing)()
+    getattr(logger.experiment, "close", _patches.nothing)()
     with contextlib.suppress(OSError):
         for entry in os.scandir(logger.log_dir):
             # TensorBoard names a file after its process. This small, it holds only the header.
@@ -105,7 +105,7 @@ def held_back(trainer: Any, may_stop: Callable[[], bool]) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for logger in trainer.loggers:
-            stack.enter_context(internals.wrapped(logger, "log_metrics", log))
+            stack.enter_context(_patches.method("logger metrics", logger, "log_metrics", log))
         yield
     flush()
 
@@ -116,4 +116,9 @@ def finish(trainer: Any) -> None:
         logger.finalize("success")
         if _is(logger, "WandbLogger") and trainer.is_global_zero:
             logger.experiment.finish()
-    trainer.loggers = []
+        patch = contextlib.ExitStack()
+        patch.enter_context(_patches.method("logger finalize", logger, "finalize", functools.partial(_skip, patch)))
+
+
+def _skip(patch: contextlib.ExitStack, *arguments: Any) -> None:
+    patch.close()

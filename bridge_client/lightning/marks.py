@@ -124,7 +124,7 @@ class Marks:
                 self._samples += first[0]
 
     def _circumstances(self) -> None:
-        trainer, command, task = self._trainer, start.running().command(), claims.task()
+        trainer, command, task = self._trainer, start.running().command(), environment.task()
         # Tasks that each train a model of their own run the same code.
         if trainer.world_size == 1 and task != ("0", "0"):
             self.marks[claims.TASK] = "/".join(task)

@@ -3,39 +3,51 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Callable
+import pickle
+from typing import TYPE_CHECKING, Any, Callable
 
 from bridge_client import checkpoints
+from bridge_client._group import Group
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.claims import OTHER_DATA
 from bridge_client.lightning import loggers, optimizers, script
-from bridge_client.lightning.exact import Exact, has_start_hooks
 from bridge_client.lightning.finished import Finished
 from bridge_client.lightning.guard import Guard
-from bridge_client.lightning.internals import Internals
+from bridge_client.lightning.internals import Internals, has_start_hooks
 from bridge_client.lightning.stored import Stored
 from bridge_client.lightning.verdict import Verdict
-from bridge_client.ranks import Ranks
+
+if TYPE_CHECKING:
+    from bridge_client.lightning.exact.place import Place
 
 
 class Resume:
-    """All ranks make the same calls. `match` is what the agent made of the fit's marks."""
+    """`match` is what the agent made of the fit's marks. With no `place`, the resume is Lightning's own."""
 
     def __init__(
-        self, trainer: Any, found: Checkpoint, match: dict[str, Any], exact: Exact, ranks: Ranks, guard: Guard
+        self,
+        trainer: Any,
+        found: Checkpoint,
+        match: dict[str, Any],
+        place: Place | None,
+        guard: Guard,
+        say: Callable[[str], None],
     ) -> None:
         self.is_loaded = False
         self._trainer = trainer
         self._internals = Internals(trainer)
         self._found = found
         self._match = match
-        self._exact = exact
-        self._ranks = ranks
+        self._place = place
+        self._say = say
         self._guard = guard
         self._notes: list[str] = list(match.get("changes", []))
         self._state: dict[str, Any] | None = None
 
-    def load(self, resume_start: Callable[..., None]) -> None:
+    def choose(self, resume_start: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        """Ours beats the user's ckpt_path, which is where a fine-tuning run began."""
+        if self.is_loaded:
+            return resume_start(*arguments, **options)
         # Lightning's own dict, in which `on_load_checkpoint` has yet to make its changes.
         self._checkpoint = self._internals.load(resume_start, self._found.path)
         self._stored = stored = Stored.of(self._checkpoint, self._found.path)
@@ -46,46 +58,46 @@ class Resume:
         self._guard.run(loggers.PART, lambda: loggers.restore_csv_tables(self._trainer, stored.csv))
         self._copies = self._guard.run("the callbacks' state", self._copy) or {}
 
-    def has_more_to_train(self, finished: Finished) -> bool:
+    def has_more_to_train(self, group: Group, finished: Finished) -> bool:
         """Where it has not, the script gets what the fit left the first time."""
         self._checkpoint, self._copies = {**self._checkpoint, **self._copies}, {}
-        self._state = self._exact.unpack(self._stored.ranks)
+        self._state = self._unpack(self._stored.ranks)
         if not self._found.final:
             return True
         end, had_finished = self._state or {}, bool(self._match.get("run_had_finished"))
         what = "the run had finished" if had_finished else "this stage has finished"
-        if not self._ranks.gather(finished.goes_on(end, had_finished))[0]:
+        if not group.gather(finished.goes_on(end, had_finished))[0]:
             self._checkpoint.clear()
             if lost := finished.restore(end):
-                self._ranks.say(
+                self._say(
                     f"warning: the fit had set {', '.join(lost)}, which is not restored: too large, or no plain data"
                 )
-            self._ranks.say(f"{what}, so it is not trained again; loaded {self._found.path}")
+            self._say(f"{what}, so it is not trained again; loaded {self._found.path}")
             return False
-        self._ranks.say(f"{what} at step {self._found.step}, but the script has more to train, so it goes on")
+        self._say(f"{what} at step {self._found.step}, but the script has more to train, so it goes on")
         self._notes += finished.reopen(end, self._checkpoint)
         going_on = end.get("going_on", {}).get("state")
-        self._state = self._exact.unpack([going_on] * end["ranks"]) if going_on else None
+        self._state = self._unpack([going_on] * end["ranks"]) if going_on else None
         return True
 
-    def go_to_its_place(self, settings: optimizers.Settings | None) -> Verdict:
-        if not all(self._ranks.gather(self._state is not None and self._internals.complete())):
+    def go_to_its_place(self, group: Group, settings: optimizers.Settings | None) -> Verdict:
+        if not all(group.gather(self._state is not None and self._place is not None)):
             self._state = None
-        if self._state is None:
+        if self._state is None or self._place is None:
             self._notes.append("this is Lightning's own resume, which repeats the epoch's first samples")
         else:
-            self._notes += self._exact.resume(self._state, self._checkpoint)
+            self._notes += self._place.resume(self._state, self._checkpoint)
         self._checkpoint.clear()
         self._trainer.should_stop &= not self._found.final
         if settings is not None:
             self._notes += self._guard.run(optimizers.PART, lambda: settings.apply_changes(self._stored.settings)) or []
         if OTHER_DATA in self._notes and OTHER_DATA not in self._match.get("changes", []):
-            self._ranks.say(
-                "warning: the data has changed since the checkpoint; if a split was drawn anew, give it a seed"
-            )
+            self._say("warning: the data has changed since the checkpoint; if a split was drawn anew, give it a seed")
         self._notice_counters()
         where = f"resumed at step {self._trainer.global_step} from {self._found.path}"
-        return Verdict(where, self._notes, self._found.next_batch, self._exact.data, self._guard)
+        return Verdict(
+            where, self._notes, self._found.next_batch, self._place.data.own_order if self._place else list, self._guard
+        )
 
     @property
     def is_exact(self) -> bool:
@@ -93,15 +105,19 @@ class Resume:
 
     def train(self, run: Callable[[], None]) -> None:
         """Stands in for Lightning's fit loop, which is `run`."""
-        if self._state is None:
-            return run()
-        self._internals.finish_epoch(self._state["place"])
-        self._internals.finish_training(run)
+        return self._place.train(self._state["place"], run) if self._state and self._place else run()
+
+    def _unpack(self, states: list[bytes]) -> dict[str, Any] | None:
+        """This rank's state, of those of all ranks."""
+        if not states:
+            return None
+        mine = states[self._trainer.global_rank % len(states)]
+        return self._guard.run("the state for an exact resume", lambda: {**pickle.loads(mine), "ranks": len(states)})
 
     def _notice_edits(self) -> None:
         if edited := script.changed(self._stored.code):
             self._notes.append("the script's code has changed")
-            self._ranks.say(f"warning: the script's code has changed since the checkpoint: {', '.join(edited[:10])}")
+            self._say(f"warning: the script's code has changed since the checkpoint: {', '.join(edited[:10])}")
 
     def _notice_counters(self) -> None:
         now = vars(self._trainer.lightning_module)
@@ -109,7 +125,7 @@ class Resume:
         if reset := [
             f"{name} was {then} and is now {now[name]}" for name, then in numbers.items() if now[name] != then
         ]:
-            self._ranks.say(
+            self._say(
                 f"warning: no checkpoint holds the module's plain attributes: {'; '.join(reset[:5])}. If training "
                 "depends on one, this resume is not exact: keep it in a buffer, or in on_save_checkpoint"
             )
@@ -119,8 +135,8 @@ class Resume:
             # In another folder, ModelCheckpoint would forget which models were best.
             if "dirpath" in (state := self._checkpoint.get("callbacks", {}).get(callback.state_key, {})):
                 state["dirpath"] = callback.dirpath
-            if (best := state.get("best_model_path")) and self._ranks.rank == 0 and not checkpoints.exists(best):
-                self._ranks.say(
+            if (best := state.get("best_model_path")) and self._trainer.is_global_zero and not checkpoints.exists(best):
+                self._say(
                     f"warning: the best checkpoint that ModelCheckpoint remembers is gone: {best}; unless a later one "
                     "beats it, loading the best will fail. Keep its folder on storage that outlives an attempt"
                 )

@@ -1,130 +1,121 @@
-"""The bridge during one call of validate(), test() or predict(), and what a fit() has in common with those."""
+"""One call of fit(), validate(), test() or predict(): its loop, group and store, and the patches that end with it."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from typing import Any, Callable, NoReturn
 
-from bridge_client.distributed import DistributedBridge
+from bridge_client._group import Group
+from bridge_client._loop import Loop
+from bridge_client._patches import nothing
+from bridge_client._storage.store import Store
+from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import Interrupted
 from bridge_client.lightning import loggers, search
-from bridge_client.lightning.internals import Internals, nothing
-from bridge_client.signals import parse_signal
+from bridge_client.lightning.internals import Internals
 
 
-class Session(DistributedBridge):
-    """Nothing is saved here: the next attempt loads the finished stage, and evaluates again."""
+class Session:
+    """Alone it serves an evaluation, which saves nothing: the next attempt runs it again."""
 
-    def __init__(self, trainer: Any, stage: str | None, protected: bool = True, **options: Any) -> None:
-        super().__init__(stage, **options)
-        self._trainer = trainer
-        self._internals = Internals(trainer)
-        self._batches_left = 0.0
+    def __init__(self, trainer: Any, stage: str | None, signal: str | int | None, store: Store) -> None:
+        self.trainer = trainer
+        self.internals = Internals(trainer)
+        self.loop = Loop(stage, [signal, self.internals.requeue_signal()], has_workers=True)
+        self.group = Group()
+        self.store = store
+        self.patches = contextlib.ExitStack()
+        self.search = search.current()
+        self.began = time.monotonic()
         # In a search, a short loop may be over before it has told the agent anything.
-        self._silent = self._was_silent = False
-        self._search = search.current()
-        self._began = time.monotonic()
-        if signal := self._internals.requeue_signal():
-            self._signals.append(parse_signal(signal))
-        self._listen()
-        if not protected:
-            self._stand_aside()
+        self.silent = False
+        # Of the evaluation under way, the batches that are still safe points.
+        self.batches_left = 0.0
+        self._marks: Callable[[], dict[str, Any]] | None = None
+        self.loop.listen()
 
-    def begin(self) -> None:
-        """Called on every rank once they can talk to each other."""
-        alone = self.active and not self._has_peers()
-        if alone and self._search.allows_silence() and self._has_nothing_to_load():
-            self._silent = self._was_silent = True
-            self._join()
-        else:
-            self.__enter__()
+    def begin(self, marks: Callable[[], dict[str, Any]] | None = None, may_resume: bool = False) -> None:
+        """Called on every rank once they can talk to each other. Only a fit has `marks`."""
+        self._marks = marks
+        # One rank may evaluate alone while the process group still exists.
+        if self.loop.active and self.trainer.world_size > 1:
+            self.group = Group.of_torch()
+        self.silent = self.loop.active and self.group.size == 1 and self.search.allows_silence() and not may_resume
+        if self.loop.active and not self.silent:
+            self._open(self.group, begun=False)
         # Also without a stage: Lightning's own requeue would hand this model's weights to the next fit().
-        self._wrap("install handlers", self._loop_begins if self.active else nothing)
-        self._wrap("choose checkpoint", self._choose_checkpoint)
+        self.wrap("install handlers", (lambda _: self.loop.listen()) if self.loop.active else nothing)
+        self.wrap("choose checkpoint", self._pass_over_strays)
 
-    def stop_requested(self) -> bool:
-        if self._silent:
-            short = time.monotonic() - self._began < search.SILENT_SECONDS
-            if short and not (self._signal_seen() or self._search.stop_may_be_due()):
+    def wrap(self, seam: str, wrapper: Callable[..., Any]) -> None:
+        """Until the session ends."""
+        self.patches.enter_context(self.internals.wrap(seam, wrapper))
+
+    def stop_requested(self, group: Group) -> bool:
+        if self.silent:
+            short = time.monotonic() - self.began < search.SILENT_SECONDS
+            if short and not (self.loop.signal_seen or self.search.stop_may_be_due()):
                 return False
-            self._speak_up()
-        return super().stop_requested()
+            self.speak_up(group)
+        return self.loop.stop_requested(group)
 
-    def close(self, *, done: bool = True, together: bool = False) -> None:
-        if done and self._signal_seen():
-            # The agent passes the warning on to the next loop.
-            self._speak_up()
-        super().close(done=done, together=together)
+    def speak_up(self, group: Group) -> None:
+        if self.silent:
+            self.silent = False
+            self._open(group, begun=True)
 
-    def evaluation_begins(self, batches: Any) -> None:
+    def evaluation_begins(self, group: Group, batches: Any) -> None:
         """Only the batches that every rank has are safe points: the others would be waiting for the metrics."""
-        if self.active:
-            count = sum(batches) if isinstance(batches, list) else batches
-            counts = self._ranks.gather(count)
-            self._batches_left = 0 if math.inf in counts and len(counts) > 1 else min(counts)
+        if self.loop.active:
+            counts = group.gather(sum(batches) if isinstance(batches, list) else batches)
+            self.batches_left = 0 if math.inf in counts and len(counts) > 1 else min(counts)
 
-    def evaluation_batch(self) -> None:
-        if self._batches_left > 0:
-            self._batches_left -= 1
-            if self.stop_requested():
-                self._stop()
+    def evaluation_batch(self, group: Group) -> None:
+        if self.stops_at_this_batch(group):
+            self.leave(group, step=None)
 
-    def add_state(self, checkpoint: dict[str, Any]) -> None:
-        """Only a fit() has any."""
+    def stops_at_this_batch(self, group: Group) -> bool:
+        if self.batches_left <= 0:
+            return False
+        self.batches_left -= 1
+        return self.stop_requested(group)
 
-    def failed(self) -> None:
-        self.close(done=False)
-
-    def _signal_seen(self) -> int:
-        return self._listener.seen if self._listener else 0
-
-    def _has_nothing_to_load(self) -> bool:
-        return True
-
-    def _speak_up(self) -> None:
-        if self._silent:
-            self._silent = False
-            self._open()
-
-    def _greet(self) -> dict[str, Any] | None:
-        answer = super()._greet()
-        if answer is not None:
-            self._search.heard(answer["match"], answer["stop_due"])
-        return answer
-
-    def _stop(self) -> NoReturn:
-        self._leave(step=None)
-
-    def _leave(self, step: int | None) -> NoReturn:
-        self.request_requeue(step=step)
-        loggers.finish(self._trainer)
-        self._ranks.gather(None)
-        self.close(done=False, together=True)
+    def leave(self, group: Group, step: int | None) -> NoReturn:
+        self.speak_up(group)
+        self.loop.request(group, Checkpoint("", step), self.store.newest_path)
+        loggers.finish(self.trainer)
+        group.gather(None)
+        self.close(group, done=False)
         raise Interrupted
 
-    def _wrap(self, seam: str, wrapper: Callable[..., Any]) -> None:
-        if self._internals.has(seam):
-            self._cleanup.enter_context(self._internals.wrap(seam, wrapper))
+    def close(self, group: Group, done: bool = True) -> None:
+        with self.patches:
+            if done and self.loop.signal_seen:
+                # The agent passes the warning on to the next loop.
+                self.speak_up(group)
+            self.loop.close(group, done)
 
-    def _loop_begins(self, install_lightnings_handlers: object) -> None:
-        """Lightning's handlers save and broadcast inside the handler, so they are left out."""
-        self._listen()
+    def abort(self, error: BaseException) -> None:
+        with self.patches:
+            self.loop.abort(error)
 
-    def _choose_checkpoint(
+    def _open(self, group: Group, begun: bool) -> None:
+        marks, loop = self._marks, self.loop
+        fit = marks and group.on(0, lambda: {**marks(), "begun": begun})
+        # An evaluation may come after the fit() of its stage, and takes nothing from it.
+        if loop.open(group, fit, claims=marks is not None):
+            self.store.open(group, loop.stage, loop.offered)
+        if not loop.unreachable:
+            self.search.heard(loop.match, loop.began_too_late)
+
+    def _pass_over_strays(
         self, resume_start: Callable[..., None], path: Any = None, *more: Any, **options: Any
     ) -> None:
-        if self._internals.is_stray(path):
-            self._say(
+        if self.internals.is_stray(path):
+            self.group.say(
                 f"warning: not loading {path}, which any job may have written; to use it, rename it and pass ckpt_path"
             )
             path = None
         resume_start(path, *more, **options)
-
-    def _claim(self) -> tuple[str, str]:
-        # An evaluation may come after the fit() of its stage, and takes nothing from it.
-        return super()._claim() if self._trainer.state.fn == "fit" else ("", "")
-
-    def _has_peers(self) -> bool:
-        # One rank may evaluate alone while the process group still exists.
-        return self._trainer.world_size > 1 and super()._has_peers()

@@ -2,39 +2,41 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
+from bridge_client._group import Group
 from bridge_client.claims import OTHER_DATA, digest
 from bridge_client.lightning import outline
-from bridge_client.lightning.data import RESIZED, Data
 from bridge_client.lightning.guard import Guard
-from bridge_client.ranks import Ranks
 
 # Before a digest that was taken out of turn, so that a match proves the order and a mismatch nothing.
 OUT_OF_TURN = "?"
+RESIZED = "the batch size or the number of ranks has changed, so the place in the epoch is an estimate"
 _PART = "the check of the next batch"
 
 
-def of_batch(batch: Any, ranks: Ranks, guard: Guard) -> str:
+def of_batch(group: Group, batch: Any, guard: Guard) -> str:
     """Of the batches of all ranks. Empty where one has none."""
-    digests = ranks.gather(None if batch is None else guard.run(_PART, lambda: outline.of(batch)))
+    digests = group.gather(None if batch is None else guard.run(_PART, lambda: outline.of(batch)))
     return digest(digests) if all(digests) else ""
 
 
 class Verdict:
     """Waits for the first batch. `expected` is the digest that was recorded with the checkpoint, if any."""
 
-    def __init__(self, where: str, notes: list[str], expected: str, data: Data, guard: Guard) -> None:
+    def __init__(
+        self, where: str, notes: list[str], expected: str, own_order: Callable[[], list[str]], guard: Guard
+    ) -> None:
         self._where = where
         self._notes = notes
         self._expected = expected
         self._guard = guard
-        self._own_order = list(dict.fromkeys(guard.run(_PART, data.own_order) or []))
+        self._own_order = list(dict.fromkeys(guard.run(_PART, own_order) or []))
 
-    def line(self, found: str, ranks: Ranks) -> str:
+    def line(self, group: Group, found: str) -> str:
         """`found` is the first batch's digest, or empty where none came."""
         mine = [*self._notes, *self._guard.lost.values(), *self._about_the_batch(found)]
-        notes = list(dict.fromkeys(note for one_rank in ranks.gather(mine) for note in one_rank))
+        notes = list(dict.fromkeys(note for one_rank in group.gather(mine) for note in one_rank))
         return self._where + (f"; approximate: {'; '.join(notes)}" if notes else ", exactly")
 
     def _about_the_batch(self, found: str) -> list[str]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from bridge_client import checkpoints
-from bridge_client.lightning.internals import Internals, wrapped
+from bridge_client import _patches, checkpoints
+from bridge_client.lightning.internals import Internals
 
 
 def is_asynchronous(trainer: Any) -> bool:
@@ -20,22 +20,19 @@ def write(trainer: Any, path: str) -> None:
     inner = outer.checkpoint_io if is_asynchronous(trainer) else outer
     stock = type(inner) is internals.package().plugins.io.TorchCheckpointIO
     save = inner.save_checkpoint
-    failures: list[Exception] = []
 
     def save_now(_: object, checkpoint: dict[str, Any], path: str, **options: Any) -> None:
-        try:
-            if stock and not checkpoints.is_url(os.fspath(path)):
-                # Lightning would make a copy in memory and another in $TMPDIR, and swallow a PermissionError.
-                with open(path, "wb") as file:
-                    torch.save(checkpoint, file)
-            else:
-                save(checkpoint, path, **options)
-        except Exception as error:
-            # Raised here, it would leave the other ranks in the barrier that follows.
-            failures.append(error)
+        if stock and not checkpoints.is_url(os.fspath(path)):
+            with open(path, "wb") as file:
+                torch.save(checkpoint, file)
+        else:
+            save(checkpoint, path, **options)
 
-    internals.finish_async_saves()
-    with wrapped(outer, "save_checkpoint", save_now):
-        trainer.save_checkpoint(path, weights_only=False)
-    if failures:
-        raise failures[0]
+    try:
+        internals.finish_async_saves()
+        with _patches.method("checkpoint writer", outer, "save_checkpoint", save_now):
+            trainer.save_checkpoint(path, weights_only=False)
+    except Exception:
+        # The other ranks are in the barrier that ends a save.
+        trainer.strategy.barrier()
+        raise

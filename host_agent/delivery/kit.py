@@ -20,7 +20,8 @@ from pathlib import Path
 
 import bridge_client
 import pyxis_hooks
-from bridge_client import environment, lent, start
+from bridge_client import environment, start
+from bridge_client._transport import lent
 from host_agent.errors import AgentError
 
 HOOKS = Path(pyxis_hooks.__file__).parent

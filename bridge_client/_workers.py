@@ -15,31 +15,42 @@ from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any, Callable
 
+from bridge_client import _patches
+
+# The signals of each open block. Blocks may end in any order, so they share one patch.
+_shields: list[set[int]] = []
+_patch = contextlib.ExitStack()
+
 
 @contextlib.contextmanager
 def shielded(signals: Iterable[int]) -> Iterator[None]:
     """Covers every worker that starts inside the block, whoever made its loader."""
-    numbers, start = set(signals), BaseProcess.start
-
-    def start_shielded(process: Any) -> None:
-        if getattr(process._target, "__name__", "") != "_worker_loop":
-            return start(process)
-        if process._start_method != "fork":
-            # Starting this helper unblocks SIGTERM, so it must not start below.
-            resource_tracker.ensure_running()
-        process._target = functools.partial(_work, numbers, os.getpid(), process._target)
-        # The mask is inherited, and so also covers the seconds in which a spawned worker imports PyTorch.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-        try:
-            start(process)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    BaseProcess.start = start_shielded  # type: ignore[method-assign,assignment]
+    if not _shields:
+        start = functools.partialmethod(_start, BaseProcess.start)
+        _patch.enter_context(_patches.attribute("worker start", BaseProcess, "start", start))
+    _shields.append(numbers := set(signals))
     try:
         yield
     finally:
-        BaseProcess.start = start  # type: ignore[method-assign]
+        _shields.remove(numbers)
+        if not _shields:
+            _patch.close()
+
+
+def _start(process: Any, start: Callable[[Any], None]) -> None:
+    if getattr(process._target, "__name__", "") != "_worker_loop":
+        return start(process)
+    if process._start_method != "fork":
+        # Starting this helper unblocks SIGTERM, so it must not start below.
+        resource_tracker.ensure_running()
+    numbers = {number for shield in _shields for number in shield}
+    process._target = functools.partial(_work, numbers, os.getpid(), process._target)
+    # The mask is inherited, and so also covers the seconds in which a spawned worker imports PyTorch.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        start(process)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _work(numbers: set[int], trainer: int, loop: Callable[..., None], *arguments: Any, **keywords: Any) -> None:

@@ -12,25 +12,26 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from bridge_client.ranks import Ranks
+from bridge_client._group import Group, RankFailed
 from bridge_client.signals import Listener
 from bridge_client.text import say
 
 if TYPE_CHECKING:
-    from bridge_client.link import Link
+    from bridge_client._transport.link import Link
 
 _TICK_SECONDS = 0.2
 _POLL_SECONDS = 0.8
+# The agent refuses a call that has more.
+_MAX_SECONDS = 7 * 86400
 
 
 class Watch:
-    def __init__(self, ranks: Ranks, listener: Listener, link: Link | None, due: bool) -> None:
+    def __init__(self, group: Group, listener: Listener, link: Link | None, due: bool) -> None:
         """`link` is given on the one rank that talks to the agent."""
         self.first_step: int | None = None
-        self.saving = False
         # Held for each exchange with the agent, so that records reach it in order.
         self.talking = threading.Lock()
-        self._ranks = ranks
+        self._group = group
         self._listener = listener
         self._link = link
         self._points = 0
@@ -40,7 +41,10 @@ class Watch:
         self._agreed = threading.Event()
         self._wake = threading.Event()
         self._closing = False
-        self._longest_wait = 0.0
+        self._failure: RankFailed | None = None
+        # The three longest between safe points, shortest first, and when the last point was passed.
+        self._waits = [0.0] * 3
+        self._passed_at = 0.0
         self._first_training_point = math.inf
         self._thread = threading.Thread(target=self._run, name="requeue-bridge", daemon=True)
         if due:
@@ -50,13 +54,20 @@ class Watch:
 
     def reached_stop(self) -> bool:
         """Count a safe point, and say whether it is the agreed one. Every rank must pass the same points."""
-        self._points += 1
+        now, self._points = time.monotonic(), self._points + 1
+        wait, self._passed_at = now - self._passed_at, now
+        if wait > self._waits[0] and self._points > self._first_training_point + 1:
+            self._waits = sorted([wait, *self._waits[1:]])
         if not (self._alarm or self._listener.seen):
             return False
         if not self._agreed.is_set():
             self._halted_at = self._points
             self._wake.set()
             self._agreed.wait()
+            self._passed_at = time.monotonic()
+        # Up to that rank's last point, this one may yet come to the same exception by itself.
+        if self._failure and self._points > self._failure.points:
+            raise self._failure
         return self._points >= self._target
 
     def training_begins(self, step: int) -> None:
@@ -64,18 +75,27 @@ class Watch:
         self.first_step = step
         self._first_training_point = self._points + 1
 
+    def leave_out(self, seconds: float) -> None:
+        """Of the present wait."""
+        self._passed_at += seconds
+
     def news(self, signal: int) -> dict[str, Any]:
         """What the agent should know, as fields of a status request."""
         return {
             "signal_seen": signal,
             "signal_is_warning": signal in self._listener.warnings,
             "first_step": self.first_step,
-            "wait_seconds": self._longest_wait,
+            "wait_seconds": min(self._waits[-1], _MAX_SECONDS),
+            "waits": [wait for wait in self._waits if 0 < wait <= _MAX_SECONDS],
         }
+
+    def fail(self, error: BaseException) -> None:
+        self.close()
+        self._group.fail(error, self._points)
 
     def close(self) -> None:
         self._closing = True
-        self._ranks.abandon()
+        self._group.abandon()
         self._wake.set()
         if self._thread.is_alive():
             self._thread.join()
@@ -83,11 +103,13 @@ class Watch:
     def _run(self) -> None:
         try:
             if self._await_stop():
-                self._ranks.post("stop", True)
+                self._group.post("stop", True)
                 # The alarm goes up before the count is read, so the loop cannot slip past the vote.
                 self._alarm = True
                 vote = self._halted_at or self._points + 1
-                self._target = max(self._ranks.gather(vote, channel="vote"))
+                self._target = max(self._group.gather(vote, channel="vote"))
+        except RankFailed as failure:
+            self._failure = failure
         except Exception as error:
             if not self._closing:
                 say(f"warning: lost touch with the other ranks ({error}); no stop can be agreed any more")
@@ -95,23 +117,17 @@ class Watch:
             self._agreed.set()
 
     def _await_stop(self) -> bool:
-        polled = moved = time.monotonic()
-        points = 0
+        polled = time.monotonic()
         while not self._closing:
-            now = time.monotonic()
-            if self._points != points or self.saving or points <= self._first_training_point:
-                points, moved = self._points, now
-            self._longest_wait = max(self._longest_wait, now - moved)
-
+            if self._group.peek("stop"):
+                return True
             signal = self._listener.seen
             if self._link is None:
                 if signal:
-                    self._ranks.post("signal", signal)
-                    if self._ranks.size == 1:
+                    self._group.post("signal", signal)
+                    if self._group.size == 1:
                         return True
-                if self._ranks.peek("stop"):
-                    return True
-            elif (signal := signal or self._ranks.peek("signal") or 0) or now - polled >= _POLL_SECONDS:
+            elif (signal := signal or self._group.peek("signal") or 0) or time.monotonic() - polled >= _POLL_SECONDS:
                 if self._ask(self._link, signal) or signal:
                     return True
                 polled = time.monotonic()

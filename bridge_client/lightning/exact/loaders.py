@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from bridge_client import _patches
 from bridge_client.lightning import randomness
-from bridge_client.lightning.guard import Guard
-from bridge_client.lightning.order import Order, Saved, is_stateful, parts
+from bridge_client.lightning.exact.order import Order, Saved, is_stateful, parts
+from bridge_client.lightning.guard import PLACE, Guard
 from bridge_client.lightning.outline import is_from
 from bridge_client.lightning.randomness import Snapshot
 
 Position = dict[str, Any]
-PLACE = "a loader's place"
 
 
 def _keeps_its_place(loader: Any, replay: bool) -> bool:
@@ -193,13 +193,9 @@ class _Skipping:
     def start(self) -> Iterator[Any]:
         """An iterator of the loader that draws its indices from here."""
         # DataLoader forbids assignment to this field. Its iterator keeps what it finds.
-        fields = vars(self._owner.loader)
-        fields[self._field] = self
-        try:
+        with _patches.entry("index sampler", vars(self._owner.loader), self._field, self):
             iterator: Iterator[Any] = iter(self._owner.loader)
-            return iterator
-        finally:
-            fields[self._field] = self._sampler
+        return iterator
 
     def __bool__(self) -> bool:
         return True

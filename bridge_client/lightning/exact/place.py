@@ -9,22 +9,21 @@ from __future__ import annotations
 
 import copy
 import pickle
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
-from bridge_client.lightning.data import Data
-from bridge_client.lightning.guard import Guard
-from bridge_client.lightning.internals import TESTED, Internals, overrides
-from bridge_client.lightning.loaders import PLACE
-from bridge_client.lightning.sums import Sums
+from bridge_client.lightning.exact.data import Data
+from bridge_client.lightning.exact.sums import Sums
+from bridge_client.lightning.guard import PLACE, Guard
+from bridge_client.lightning.internals import Internals, has_start_hooks, overrides
+from bridge_client.lightning.saves import HOOKS
 
-PLACES = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 _COUNTERS = "the loops' counters"
 _METRICS = "the running metrics"
 
 
-class Exact:
+class Place:
     def __init__(self, trainer: Any, internals: Internals, replay: bool, guard: Guard) -> None:
         self.data = Data(trainer, internals, replay, guard)
         self._sums = guard.run(_METRICS, lambda: Sums(trainer, internals))
@@ -53,13 +52,6 @@ class Exact:
         sums = self._sums
         return bool(saved and sums and self._guard.run(_METRICS, lambda: sums.restore(saved)))
 
-    def unpack(self, states: list[bytes]) -> dict[str, Any] | None:
-        """This rank's state, of those of all ranks."""
-        if not states:
-            return None
-        mine = states[self._trainer.global_rank % len(states)]
-        return self._guard.run("the state for an exact resume", lambda: {**pickle.loads(mine), "ranks": len(states)})
-
     def resume(self, state: dict[str, Any], checkpoint: dict[str, Any]) -> list[str]:
         """Go to where the checkpoint was made, and say what is approximate. Empties `checkpoint`, which is large."""
         trainer, internals = self._trainer, self._internals
@@ -84,6 +76,17 @@ class Exact:
             torch.manual_seed(torch.initial_seed() + trainer.global_rank)
         return [*state.get("lost", []), *notes, *self._limits(state)]
 
+    def train(self, place: str, run: Callable[[], None]) -> None:
+        """After `resume`, this stands in for Lightning's fit loop, which is `run`."""
+        self._internals.finish_epoch(place)
+        self._internals.finish_training(run)
+
+    def restore_end(self, end: dict[str, Any]) -> None:
+        """Leave the loaders and the sums as a finished fit left them."""
+        if (ended := end.get("going_on", {}).get("state")) and (data := pickle.loads(ended)["data"]):
+            self._guard.run("what the finished fit left", lambda: self.data.restore_end(data))
+        self.restore_sums(end.get("sums"))
+
     def _undo_start_hooks(self, checkpoint: dict[str, Any]) -> None:
         """They ran again, to rebuild what no checkpoint holds. What they did to the rest, they had done before."""
         if any(map(has_start_hooks, (self._trainer.lightning_module, *self._trainer.callbacks))):
@@ -93,20 +96,13 @@ class Exact:
                 callback.load_state_dict(checkpoint["callbacks"][callback.state_key])
 
     def _limits(self, state: dict[str, Any]) -> list[str]:
-        version = self._internals.package().__version__
-        tested = TESTED[0] <= tuple(int(part) for part in version.split(".")[:2]) <= TESTED[1]
-        missed = state["place"] in PLACES[:2] and overrides(self._trainer.lightning_module, state["place"])
+        missed = state["place"] in HOOKS[:2] and overrides(self._trainer.lightning_module, state["place"])
         stock = self._internals.package().callbacks
         reshaping = any(isinstance(one, (stock.BaseFinetuning, stock.ModelPruning)) for one in self._trainer.callbacks)
         limits = {
             "a finetuning or pruning callback keeps state that no checkpoint holds": reshaping,
-            f"Lightning {version} is not one that exactness was tested on": not tested,
             "the checkpoint was made between optimizer steps, whose gradients are lost": not state["between_steps"],
             f"the checkpoint was made before the module's own {state['place']}, which is not made up for": missed,
             "with over two ranks, gradients may be summed in another order": self._trainer.world_size > 2,
         }
         return [limit for limit, applies in limits.items() if applies]
-
-
-def has_start_hooks(owner: object) -> bool:
-    return overrides(owner, "on_train_start", "on_train_epoch_start")

@@ -14,9 +14,9 @@ from typing import Callable
 from urllib.parse import quote
 
 from bridge_client import checkpoints, environment, mounts
+from bridge_client._group import Group
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import BridgeError
-from bridge_client.ranks import Ranks
 
 # No `ckpt_` in it: Lightning takes such names for its own.
 _NAME = re.compile(r"attempt-\d+-step-(\d+)(-final)?(-\d+)?\.ckpt")
@@ -30,10 +30,9 @@ def default_place(stage: str) -> str:
 
 
 class Folder:
-    """Every method is called by all ranks; rank 0 touches the disk."""
+    """Rank 0 touches the disk."""
 
-    def __init__(self, ranks: Ranks, stage: str, dirpath: str | None, default_root: str | None) -> None:
-        self._ranks = ranks
+    def __init__(self, group: Group, stage: str, dirpath: str | None, default_root: str | None) -> None:
         self._tail = f"/{os.environ[environment.RUN]}/{os.path.basename(default_place(stage))}"
         if dirpath is not None:
             roots = [dirpath]
@@ -42,11 +41,11 @@ class Folder:
             roots.append(os.path.dirname(os.environ[environment.RUN_FOLDER]))
         problems = []
         # A root with a timestamp in it may differ between ranks.
-        for root in ranks.on(0, lambda: list(map(checkpoints.locate, roots))):
+        for root in group.on(0, lambda: list(map(checkpoints.locate, roots))):
             self.path: str = root.rstrip("/") + self._tail
             try:
-                ranks.on(0, self._create)
-                ranks.each(self._await_sight)
+                group.on(0, self._create)
+                group.each(lambda: self._await_sight(group.rank))
                 return
             except BridgeError as error:
                 problems.append(f"{root} {error}")
@@ -56,25 +55,26 @@ class Folder:
             f"with dirpath=, and mount it: `srun --container-mounts={place}:{place}` or `apptainer --bind {place}`"
         )
 
-    def publish(self, write: Callable[[str], object], step: int, final: bool) -> tuple[str, str]:
+    def publish(self, group: Group, write: Callable[[str], object], step: int, final: bool) -> tuple[str, str]:
         """Have `write` make a checkpoint, and give it its name once it is whole. Returns path and fingerprint."""
-        path, partial = self._ranks.on(0, lambda: self._names(step, final))
+        path, partial = group.on(0, lambda: self._names(step, final))
         try:
-            self._ranks.each(lambda: _guarded(lambda: write(partial)))
-            return path, self._ranks.on(0, lambda: _guarded(lambda: _seal(partial, path)))
+            group.each(lambda: _guarded(lambda: write(partial)))
+            return path, group.on(0, lambda: _guarded(lambda: _seal(partial, path)))
         except BridgeError as error:
-            self._ranks.on(0, lambda: _remove(partial))
+            with contextlib.suppress(BridgeError):
+                group.on(0, lambda: _remove(partial))
             raise BridgeError(
                 f"could not save {path}: {error}. Earlier checkpoints are untouched; check the space and quota there"
             ) from None
 
-    def unrecorded(self, recorded: list[Checkpoint]) -> list[Checkpoint]:
+    def unrecorded(self, group: Group, recorded: list[Checkpoint]) -> list[Checkpoint]:
         """Published past the ledger's newest step while the agent was dead or its disk was full; newest first."""
         newest = (recorded[0].step or 0) if recorded else -1
         known = {checkpoint.path for checkpoint in recorded}
         found = [
             (int(match[1]), bool(match[2]), path)
-            for path in self._ranks.on(0, self._listing)
+            for path in group.on(0, self._listing)
             if (match := _NAME.fullmatch(os.path.basename(path))) and path not in known and int(match[1]) > newest
         ]
         return [Checkpoint(path, step, final) for step, final, path in sorted(found, reverse=True)]
@@ -84,13 +84,13 @@ class Folder:
         folder, name = os.path.split(path)
         return folder.endswith(self._tail) and bool(_NAME.fullmatch(name))
 
-    def prune(self, known: Iterable[str], keep: list[str]) -> None:
+    def prune(self, group: Group, known: Iterable[str], keep: list[str]) -> None:
         def remove() -> None:
             for path in {*known, *self._listing()}:
                 if self.owns(path) and path not in keep:
                     _remove(path)
 
-        self._ranks.on(0, remove)
+        group.on(0, remove)
 
     def _listing(self) -> list[str]:
         # An object store has no atomic rename, so there only the ledger says what is whole.
@@ -132,11 +132,11 @@ class Folder:
         if signed != began:
             sign.write_text(began)
 
-    def _await_sight(self) -> None:
+    def _await_sight(self, rank: int) -> None:
         deadline = time.monotonic() + _VISIBLE_SECONDS
         while not (checkpoints.is_url(self.path) or os.path.isdir(self.path)):
             if time.monotonic() > deadline:
-                raise BridgeError(f"is not shared: rank {self._ranks.rank} cannot see it")
+                raise BridgeError(f"is not shared: rank {rank} cannot see it")
             # Listing a folder makes NFS forget that a name was absent from it.
             for depth in (3, 2, 1):
                 with contextlib.suppress(OSError):
@@ -145,7 +145,7 @@ class Folder:
 
 
 def _guarded(work: Callable[[], object]) -> str:
-    """Turn a failed write into an error that the ranks share. PyTorch reports a full disk as a RuntimeError."""
+    """PyTorch reports a full disk as a RuntimeError."""
     try:
         result = work()
     except Exception as error:

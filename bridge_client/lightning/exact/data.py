@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Callable
 
 from bridge_client.claims import OTHER_DATA
-from bridge_client.lightning import marks, order, randomness
-from bridge_client.lightning.guard import Guard
+from bridge_client.lightning import marks, randomness
+from bridge_client.lightning.exact import order
+from bridge_client.lightning.exact.loaders import Tracked, has_persistent_workers, unvouched
+from bridge_client.lightning.guard import PLACE, Guard
 from bridge_client.lightning.internals import Internals
-from bridge_client.lightning.loaders import PLACE, Tracked, has_persistent_workers, unvouched
-
-RESIZED = "the batch size or the number of ranks has changed, so the place in the epoch is an estimate"
+from bridge_client.lightning.verdict import RESIZED
 
 
 class Data:
@@ -23,6 +24,7 @@ class Data:
         self._first_data: str | None = None
         self._tracked: list[Tracked] = []
         self._loaded: dict[str, Any] = {}
+        self._stand_ins = contextlib.ExitStack()
         self._standing_by = False
         self._before_fetch: dict[str, Any] | None = None
         self._resuming: dict[str, Any] | None = None
@@ -35,7 +37,7 @@ class Data:
 
     def loader_ready(self, load_states: Callable[[], None]) -> None:
         load_states()
-        self._drop_iterators()
+        self.release()
         loaders = self._internals.train_loaders()
         self._tracked = [Tracked(loader, self._replay, self._order, self._guard) for loader in loaders]
         self._guard.run(PLACE, lambda: self._order.watch(self._loaders()))
@@ -47,7 +49,7 @@ class Data:
         if self._standing_by:
             for tracked in self._tracked:
                 tracked.stand_by()
-        self._internals.iterate_through(self._tracked, self._iterator_made, self._fetching)
+        self._stand_ins.enter_context(self._internals.iterating(self._tracked, self._iterator_made, self._fetching))
 
     def validation_begins(self) -> None:
         self._guard.run(PLACE, lambda: self._order.watch(self._loaders()))
@@ -62,10 +64,7 @@ class Data:
         return any(tracked.stateful for tracked in self._tracked if tracked.loader is loader)
 
     def release(self) -> None:
-        self._drop_iterators()
-        self._internals.release_loaders()
-
-    def _drop_iterators(self) -> None:
+        self._stand_ins.close()
         # Left to the garbage collector, each worker would take five seconds to end.
         for tracked in self._tracked:
             tracked.stand_by()

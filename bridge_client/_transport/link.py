@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import time
+from pathlib import Path
 from typing import Any
 
-from bridge_client import wire
+from bridge_client import environment, wire
 from bridge_client.errors import BridgeError, Unreachable
 from bridge_client.text import say
 from bridge_client.wire import pb
@@ -22,6 +24,14 @@ class Link:
         self._claim = claim
         self._warned = False
         self._unrecorded: dict[str, Any] | None = None
+        self._lifeline = contextlib.ExitStack()
+        path = Path(environment.socket_path()).with_name(wire.lifeline(claim))
+        # By this lock the agent sees that the loop is gone, however it went. A forked worker does not inherit it.
+        with contextlib.suppress(OSError):
+            fcntl.lockf(self._lifeline.enter_context(path.open("a+b", 0)), fcntl.LOCK_SH)
+
+    def close(self) -> None:
+        self._lifeline.close()
 
     def start(self, identity: str, fit: dict[str, Any] | None) -> dict[str, Any]:
         """Raises where the agent is silent: without its answer, nobody knows where to resume."""

@@ -1,0 +1,194 @@
+"""What the ranks of a loop do together. A lone process is a group of one.
+
+Any function of the client that takes a group is one that all its ranks must call, in the same order. The exchanges go
+through a key-value store, which touches neither the GPU nor the training's process group, and which a thread may use.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Callable, Protocol, TypeVar
+
+from bridge_client.errors import BridgeError
+from bridge_client.text import say
+
+T = TypeVar("T")
+
+# One rank may be writing or verifying a very large checkpoint while the others wait.
+_PATIENCE_SECONDS = 3600.0
+# Of a rank whose work has raised: the others may be inside that work, in a collective that waits for it.
+_AFTER_ERROR_SECONDS = 10.0
+_POLL_SECONDS = 60.0
+_groups = itertools.count()
+
+
+class KeyValues(Protocol):
+    """The part of `torch.distributed.Store` that is used here."""
+
+    def set(self, key: str, value: str) -> None: ...
+    def get(self, key: str) -> bytes: ...
+    def check(self, keys: list[str]) -> bool: ...
+    def delete_key(self, key: str) -> bool: ...
+
+
+class RankFailed(BridgeError):
+    """Another rank has left the loop with an exception, after `points` safe points."""
+
+    def __init__(self, message: str, points: int = 0) -> None:
+        super().__init__(message)
+        self.points = points
+
+
+class Group:
+    """Values must fit JSON."""
+
+    def __init__(self, store: KeyValues | None = None, rank: int = 0, size: int = 1) -> None:
+        self.rank = rank
+        self.size = size
+        self._store = store
+        self._rounds: Counter[str] = Counter()
+        self._abandoned = False
+
+    @classmethod
+    def of_torch(cls) -> Group:
+        """The ranks of PyTorch's process group, if there is one."""
+        import torch.distributed as dist
+
+        if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+            return cls()
+        store: Any = dist.distributed_c10d._get_default_store()
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        # NCCL may hold the first connection while it waits for a rank.
+        own = dist.TCPStore(store.host, store.port) if isinstance(store, dist.TCPStore) else store
+        # torchrun keeps its store when it restarts the ranks.
+        store = dist.PrefixStore(
+            f"requeue-bridge/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_groups)}", own
+        )
+        return cls(store, dist.get_rank(), dist.get_world_size())
+
+    # What all ranks call
+
+    def gather(self, value: T, channel: str = "main", patience: float = _PATIENCE_SECONDS) -> list[T]:
+        """Every rank's value, on every rank. Each thread needs a channel of its own."""
+        if self._store is None:
+            return [value]
+        self._rounds[channel] += 1
+        key = f"{channel}/{self._rounds[channel]}"
+        self.post(f"{key}/{self.rank}", value)
+        if self.rank == 0:
+            keys = [f"{key}/{rank}" for rank in range(self.size)]
+            self._await(keys, patience)
+            self.post(key, [json.loads(self._store.get(one)) for one in keys])
+            for done in (*keys, f"{channel}/{self._rounds[channel] - 1}"):
+                self._store.delete_key(done)
+        self._await([key], patience)
+        values: list[T] = json.loads(self._store.get(key))
+        return values
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on every rank. Where it raises on one, all raise: that one its own error, the others its text."""
+        try:
+            value = work()
+        except BaseException as error:
+            text = str(error) if isinstance(error, BridgeError) else self._report_of(error)
+            try:
+                self.gather({"error": text}, patience=_AFTER_ERROR_SECONDS)
+            except BridgeError:
+                self.fail(error)
+            raise
+        outcomes: list[dict[str, Any]] = self.gather({"value": value})
+        for outcome in outcomes:
+            if "error" in outcome:
+                raise BridgeError(outcome["error"])
+        return [outcome["value"] for outcome in outcomes]
+
+    def on(self, rank: int, work: Callable[[], T]) -> T:
+        """Run `work` on one rank, and give its result or its error to all."""
+        results: list[Any] = self.each(work if rank == self.rank else lambda: None)
+        result: T = results[rank]
+        return result
+
+    def gather_bytes(self, value: bytes | None) -> list[bytes | None]:
+        """For megabytes, which go through the process group. That cannot be left, so all ranks meet here first."""
+        values = [value] * self.size
+        if self._store is not None:
+            import torch.distributed as dist
+
+            self.gather(None)
+            dist.all_gather_object(values, value)
+        return values
+
+    def any_rank(self, topic: str, mine: bool) -> bool:
+        """Whether any rank says yes. One that does need not wait, and then the others need not have been asked."""
+        self.post(f"{topic}/{'yes' if mine else self.rank}", True)
+        noes = [f"{topic}/{rank}" for rank in range(self.size)]
+        for _ in self._waiting(_POLL_SECONDS):
+            if self._store is None or mine or self._store.check(noes):
+                return mine
+            if self._store.check([f"{topic}/yes"]):
+                return True
+        return False
+
+    def leave(self) -> None:
+        """The store lives in rank 0's process, which must outlast the others' last read."""
+        self.post(f"left/{self.rank}", True)
+        if self.rank == 0:
+            self._await([f"left/{rank}" for rank in range(self.size)], _PATIENCE_SECONDS)
+
+    # What one rank does alone
+
+    def say(self, message: str) -> None:
+        """Only rank 0's is printed."""
+        if self.rank == 0:
+            say(message)
+
+    def post(self, key: str, value: Any) -> None:
+        if self._store is not None:
+            self._store.set(key, json.dumps(value))
+
+    def peek(self, key: str) -> Any:
+        """What any rank posted under `key`, or None."""
+        if self._store is not None and self._store.check([key]):
+            return json.loads(self._store.get(key))
+        return None
+
+    def fail(self, error: BaseException, points: int = 0) -> None:
+        """Have the others raise as soon as they wait for this rank, or pass more safe points than it has."""
+        # The store may have gone with rank 0, and then the others know.
+        with contextlib.suppress(RuntimeError):
+            if self.peek("failed") is None:
+                self.post("failed", [self._report_of(error), points])
+                self.post("stop", True)
+
+    def abandon(self) -> None:
+        """End any wait in another thread."""
+        self._abandoned = True
+
+    def _report_of(self, error: BaseException) -> str:
+        return f"rank {self.rank} failed with {type(error).__name__}: {error}"[:2000]
+
+    def _await(self, keys: list[str], patience: float) -> None:
+        for _ in self._waiting(patience):
+            # In this order: a rank that failed after an exchange has done its part in it.
+            failure = self.peek("failed")
+            if self._store is None or self._store.check(keys):
+                return
+            if failure:
+                raise RankFailed(*failure)
+        raise BridgeError("another rank stopped answering; look for its error in the job's log")
+
+    def _waiting(self, patience: float) -> Iterator[None]:
+        # A blocking get would hold the connection against the other thread.
+        deadline, pause = time.monotonic() + patience, 0.0005
+        yield
+        while not self._abandoned and time.monotonic() < deadline:
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.05)
+            yield

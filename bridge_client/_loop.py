@@ -1,0 +1,226 @@
+"""One loop's talk with the agent. One rank does the talking, and all get its answers."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import secrets
+import socket
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from signal import SIGTERM
+from typing import TYPE_CHECKING, Any, Callable
+
+from bridge_client import environment, start
+from bridge_client._group import Group
+from bridge_client._watch import Watch
+from bridge_client.checkpoints import Checkpoint
+from bridge_client.claims import digest
+from bridge_client.errors import BridgeError, Interrupted
+from bridge_client.signals import Listener, parse_signal
+
+if TYPE_CHECKING:
+    from bridge_client._transport.link import Link
+
+_NAME_THEM = "give each loop its own name with stage= or REQUEUE_BRIDGE_STAGE"
+# By the attempt's token and the stage.
+_loops: Counter[tuple[str, str]] = Counter()
+
+
+class Loop:
+    """`signals` are warnings to hear besides the agent's. `has_workers` says that it may use a PyTorch loader."""
+
+    def __init__(self, stage: str | None, signals: Iterable[str | int | None], has_workers: bool = False) -> None:
+        self.stage = environment.stage_name(stage)
+        # False with no agent, once the loop is closed, and where it got no stage.
+        self.active = environment.agent_present()
+        # From the agent's first answer: the stage's checkpoints, what it made of a fit's marks, and a stop.
+        self.offered: list[Checkpoint] = []
+        self.match: dict[str, Any] | None = None
+        self.began_too_late = False
+        # Why there was no such answer.
+        self.unreachable = ""
+        self.stopped_at: float | None = None
+        self._signals = [parse_signal(signal) for signal in signals if signal is not None]
+        self._has_workers = has_workers
+        self._cleanup = contextlib.ExitStack()
+        self._listener: Listener | None = None
+        self._watch: Watch | None = None
+        self._link: Link | None = None
+        self._leader = 0
+        self._has_asked = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._watch is not None
+
+    @property
+    def signal_seen(self) -> int:
+        return self._listener.seen if self._listener else 0
+
+    def listen(self) -> Listener:
+        """Safe to repeat, which takes back a signal that other code has claimed since."""
+        if self._listener is None:
+            self._listener = Listener([*self._signals, parse_signal(os.environ.get(environment.SIGNAL, "USR1"))])
+            self._cleanup.callback(self._listener.restore)
+            if self._has_workers:
+                from bridge_client import _workers
+
+                self._cleanup.enter_context(_workers.shielded(self._listener.signals))
+        self._listener.install()
+        return self._listener
+
+    def stand_aside(self) -> None:
+        """The loop cannot save, so a warning leaves it the time that remains, and SIGTERM ends it as usual."""
+        listener = self.listen()
+        self._cleanup.close()
+        self.active = False
+        listener.signals -= {SIGTERM}
+        listener.install()
+        self._cleanup.callback(listener.restore)
+
+    def open(self, group: Group, fit: dict[str, Any] | None = None, claims: bool = True) -> bool:
+        """Announce the loop, and say whether it has its stage. One that `claims` none takes nothing from its owner."""
+        listener = self.listen()
+        answer = self._greet(group, fit, *(self._claim(group) if claims else ("", "")))
+        if not self._owns_stage(group, answer):
+            group.leave()
+            self.stand_aside()
+            return False
+        self.offered = [Checkpoint(**fields) for fields in answer.get("checkpoints", [])]
+        self.began_too_late = answer.get("stop_due", False)
+        self._watch = Watch(group, listener, self._link, self.began_too_late)
+        self._cleanup.callback(self._watch.close)
+        return True
+
+    def training_begins(self, step: int) -> None:
+        if self._watch is not None:
+            self._watch.training_begins(step)
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[float]:
+        """Gives the time. A save is timed by itself, and must not also count as a wait between safe points."""
+        began = time.monotonic()
+        try:
+            yield began
+        finally:
+            if self._watch is not None:
+                self._watch.leave_out(time.monotonic() - began)
+
+    def stop_requested(self, group: Group) -> bool:
+        """A safe point. After `scancel` it raises `Interrupted`."""
+        if self._watch is None or not self._watch.reached_stop():
+            return False
+        if self.stopped_at is None:
+            self.stopped_at = time.monotonic()
+            status = self.report(group, "SAVING")
+            group.say(f"stopping: {status['reason']}")
+            if status["cancelled"]:
+                self.close(group, done=False)
+                raise Interrupted
+        return True
+
+    def report(self, group: Group, activity: str, **fields: Any) -> dict[str, Any]:
+        signal = max(group.gather(self.listen().seen))
+
+        def talk(link: Link) -> dict[str, Any] | None:
+            status = self._watch and link.report(activity, **self._watch.news(signal), **fields)
+            return {"reason": status.stop_reason, "cancelled": status.cancelled} if status else None
+
+        return self._tell(group, talk) or {"reason": "a signal came", "cancelled": False}
+
+    def record(self, group: Group, checkpoint: Checkpoint) -> bool:
+        """Whether it is safely in the ledger."""
+        return bool(self._tell(group, lambda link: link.record(dataclasses.asdict(checkpoint))))
+
+    def request(self, group: Group, checkpoint: Checkpoint, newest: str) -> bool:
+        """Ask for another attempt. `checkpoint` may have only a step; `newest` is the path of the one before."""
+        start.running().interrupted = True
+        terminated = any(group.gather(self.listen().terminated))
+        reply = self._tell(group, lambda link: link.request(dataclasses.asdict(checkpoint), terminated))
+        reply, self._has_asked = reply or {"accepted": False, "message": self.unreachable}, True
+        outcome = "requeue accepted" if reply["accepted"] else f"no requeue: {reply['message']}"
+        kept = checkpoint.path or newest
+        group.say(f"{outcome}; the checkpoint is {kept}" if kept else f"{outcome}; there is no checkpoint yet")
+        return bool(reply["accepted"])
+
+    def close(self, group: Group, done: bool = True) -> None:
+        """`done` says that the loop ran to its end."""
+        try:
+            if self._watch is not None:
+                if done and self.stopped_at is None:
+                    self.report(group, "DONE")
+                group.leave()
+        finally:
+            self.abort()
+
+    def abort(self, error: BaseException | None = None) -> None:
+        """Close on this rank alone. The others hear of `error`, unless all are leaving after their request."""
+        watch, self._watch, self.active = self._watch, None, False
+        with self._cleanup:
+            if watch is not None and error is not None and not self._has_asked:
+                watch.fail(error)
+
+    def _claim(self, group: Group) -> tuple[str, str]:
+        """A claim differs between all loops of an attempt; an identity is the same in every attempt."""
+        key = os.environ.get(environment.TOKEN, ""), self.stage
+        _loops[key] += 1
+        # Other tasks may be running the same command, each by itself.
+        identity = digest(sys.argv, _loops[key], environment.task() if group.size == 1 else ())
+        # The ranks that torchrun starts again after a failure are the same loop.
+        restartable = "TORCHELASTIC_RESTART_COUNT" in os.environ
+        return digest(identity, os.getppid()) if restartable else secrets.token_hex(8), identity
+
+    def _greet(self, group: Group, fit: dict[str, Any] | None, claim: str, identity: str) -> dict[str, Any]:
+        """Choose the rank that talks to the agent, and have it announce this loop."""
+        from bridge_client._transport.link import Link
+
+        path = environment.socket_path()
+        sees = group.gather(os.path.exists(path))
+        if not any(sees):
+            self.unreachable = (
+                f"no rank can see the agent's socket {path} (this one is on {socket.gethostname()}); run a task on the "
+                f"job's first node, and let its container see that folder: mount {os.path.dirname(path)}"
+            )
+            return {}
+        self._leader = sees.index(True)
+        if group.rank == self._leader:
+            self._link = self._cleanup.enter_context(contextlib.closing(Link(self.stage, claim)))
+        try:
+            answer: dict[str, Any] = self._tell(group, lambda link: link.start(identity, fit))
+        except BridgeError as error:
+            self.unreachable = f"{error}, so the checkpoint to resume from is unknown; see the agent's lines in the log"
+            return {}
+        return answer
+
+    def _owns_stage(self, group: Group, answer: dict[str, Any]) -> bool:
+        stage = f"stage {self.stage!r}" if self.stage else "the unnamed stage"
+        if match := answer.get("match"):
+            if "refusal" in match:
+                raise BridgeError(match["refusal"])
+            self.match, self.stage = match, match["stage"]
+            for remark in match.get("remarks", []):
+                group.say(remark)
+        if answer.get("stage_in_doubt"):
+            raise BridgeError(
+                f"several loops have used {stage}, so its checkpoints may be another model's; {_NAME_THEM}"
+            )
+        if answer.get("other_command"):
+            group.say(f"warning: another command line saved {stage}; if that was another model, {_NAME_THEM}")
+        if answer.get("stage_taken"):
+            group.say(
+                f"warning: another loop owns {stage}, so this one neither resumes, records nor requeues; {_NAME_THEM}"
+            )
+        return not answer.get("stage_taken")
+
+    def _tell(self, group: Group, talk: Callable[[Link], Any]) -> Any:
+        """Have the leading rank talk to the agent, and share the answer."""
+
+        def lead() -> Any:
+            with contextlib.nullcontext() if self._watch is None else self._watch.talking:
+                return self._link and talk(self._link)
+
+        return group.on(self._leader, lead)

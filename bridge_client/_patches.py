@@ -1,0 +1,108 @@
+"""Every change that the client makes to another library's code or objects, with its reason.
+
+A patch is applied only through this module, under its name here, and is undone when its block ends: at the latest
+with the fit. Where on the trainer each of Lightning's methods lies, `lightning.internals` says.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, MutableMapping
+from typing import Any, Callable
+
+PATCHES = {
+    # Any loop of PyTorch's
+    "worker start": "BaseProcess.start: a signal to the whole job would kill a loader's workers before the save.",
+    # Lightning's base
+    "callbacks": "Ours goes first and alone, so that the others' setup() sees the loggers where they were.",
+    "config overwrite": "LightningCLI refuses to start where it finds the config.yaml of the attempt before.",
+    "install handlers": "Lightning's signal handlers save and broadcast inside the handler, where they hang.",
+    "sigterm broadcast": "Each step would wait for all ranks, about a millisecond, for a flag of those handlers.",
+    "choose checkpoint": "No hook can choose the checkpoint: `trainer.ckpt_path` is read before the first one runs.",
+    "full unpickling": "Only PyTorch's variable has an older Lightning load hyperparameters of any class.",
+    "fit": "No hook can skip a finished fit, or come after the last on_train_end while the ranks are still joined.",
+    "sanity check": "A resumed fit has had it, and it would draw random numbers.",
+    "checkpointer save": "No hook tells that ModelCheckpoint has saved, or where.",
+    "checkpoint writer": "Lightning's copies the file through memory and $TMPDIR, and swallows a PermissionError.",
+    "logger finalize": "Lightning would record a stop as a failure. Undone by that call, just after the fit.",
+    # Lightning's exact layer
+    "load data": "`train_dataloader()` may draw random numbers, and no hook comes before it.",
+    "loader ready": "The loaders must be tracked before their first iterator is made.",
+    "combined loader": "Its class: Python looks up `__iter__` there, and the user's loaders must stay the trainer's.",
+    "index sampler": "A resumed loader skips ahead by index, without loading. Only while its iterator is made.",
+    "loader states": "A loader whose state cannot be taken would fail Lightning's save too.",
+    "train batch": "The safe point lies before the fetch, and the first hook comes after it.",
+    "batch fetched": "The check of the next batch needs it before any hook has changed it.",
+    "validation": "A stop in mid-validation saves the state from before its first hook; a resume may skip one.",
+    "logger metrics": "A validation that is stopped runs again, and must not be logged twice.",
+    "epoch end": "A fit that is later extended goes on from before the hooks that ended its epoch.",
+    "training end": "The same, for the hooks that ended training.",
+    "hooks that ran": "A resume does the rest of an epoch, without the hooks that ran before the save.",
+    "backward": "`rehearse --compare` notes each loss as the strategy gets it.",
+    "checkpointer removal": "`rehearse --compare` trains steps that are thrown away, and must delete nothing.",
+}
+
+# These do not pass through this module, and so stand apart.
+OTHERS = {
+    "log setter": "A property of our own callback. Lightning assigns it before the ranks meet or any hook runs, "
+    "and a warning in that time would kill the process.",
+    "signal handlers": "`signals.Listener` notes a warning, calls the earlier handler, and puts it back at the end.",
+    "fork guard": "`_transport.forks` has each fork wait for a call to the agent. Python cannot unregister that.",
+    "lent packages": "`_transport.lent` adds an import finder, only while gRPC is imported.",
+    "random start": "`start` seeds modules as they are imported, and NumPy's new generators. It belongs to the "
+    "command and not to a fit, so it lasts as long as the process.",
+}
+
+
+def _listed(name: str) -> None:
+    if name not in PATCHES:
+        raise KeyError(f"the patch {name!r} is not in the list; add it, with its reason")
+
+
+@contextlib.contextmanager
+def entry(name: str, mapping: MutableMapping[str, Any], key: str, value: Any) -> Iterator[None]:
+    """With `vars(owner)`, this changes one object, whatever its class allows."""
+    _listed(name)
+    earlier = {key: mapping[key]} if key in mapping else {}
+    mapping[key] = value
+    try:
+        yield
+    finally:
+        mapping.pop(key, None)
+        mapping.update(earlier)
+
+
+@contextlib.contextmanager
+def attribute(
+    name: str, owner: object, key: str, value: Any, undone: Callable[[Any], Any] | None = None
+) -> Iterator[None]:
+    """`undone` gives what to put back, from the earlier value."""
+    _listed(name)
+    earlier = getattr(owner, key)
+    setattr(owner, key, value)
+    try:
+        yield
+    finally:
+        setattr(owner, key, undone(earlier) if undone else earlier)
+
+
+class _Wrapper(functools.partial[Any]):
+    place: tuple[Any, str]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned worker may be sent the whole trainer, through a data module's method. It gets the plain one.
+        return getattr, self.place
+
+
+def method(name: str, owner: Any, key: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """On this one object, have a method call `wrapper(method, ...)` instead. Does nothing where there is none."""
+    if not hasattr(owner, key):
+        return contextlib.nullcontext()
+    wrapped = _Wrapper(wrapper, getattr(owner, key))
+    wrapped.place = owner, key
+    return entry(name, vars(owner), key, wrapped)
+
+
+def nothing(*arguments: Any, **keywords: Any) -> None:
+    return None

@@ -1,0 +1,95 @@
+"""One stage's checkpoints: which there are, which to resume from, and adding one."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import time
+from typing import Callable, Union
+
+from bridge_client import checkpoints, environment
+from bridge_client._group import Group
+from bridge_client._storage.folder import Folder, default_place
+from bridge_client.checkpoints import Checkpoint
+from bridge_client.errors import BridgeError
+
+PathLike = Union[str, "os.PathLike[str]"]
+# As many as the agent offers.
+_KNOWN = 64
+
+
+class Store:
+    """Saves go to `dirpath`; else under `default_root`, where that outlives the container; else to the run's folder."""
+
+    def __init__(self, dirpath: PathLike | None = None, keep: int = 2, default_root: str | None = None) -> None:
+        if keep < 1:
+            raise ValueError(f"keep={keep} would leave nothing to resume from; make it 1 or more")
+        # Newest first.
+        self.known: list[Checkpoint] = []
+        self._dirpath = None if dirpath is None else os.fspath(dirpath)
+        self._keep = keep
+        self._default_root = default_root
+        self._stage = ""
+        self._folder: Folder | None = None
+
+    @property
+    def newest_path(self) -> str:
+        return self.known[0].path if self.known else ""
+
+    def open(self, group: Group, stage: str, recorded: list[Checkpoint]) -> None:
+        self._stage, self.known = stage, list(recorded)
+        if self._dirpath is not None:
+            self.folder(group)
+
+    def folder(self, group: Group) -> Folder:
+        """Made at the first call, which raises where no checkpoint could be kept."""
+        if self._folder is None:
+            self._folder = Folder(group, self._stage, self._dirpath, self._default_root)
+        return self._folder
+
+    def newest_good(self, group: Group, may_be_gone: bool = False) -> Checkpoint | None:
+        """None if there never was one. Raises if all are lost, unless they `may_be_gone`."""
+        if self._folder is not None or group.on(0, lambda: os.path.isdir(default_place(self._stage))):
+            self.known = self.folder(group).unrecorded(group, self.known) + self.known
+        for at, checkpoint in enumerate(self.known):
+            if (problem := group.on(0, functools.partial(checkpoints.damage, checkpoint))) is None:
+                del self.known[:at]
+                return checkpoint
+            group.say(f"warning: cannot resume from {checkpoint.path}: {problem}")
+        if self.known and not may_be_gone:
+            raise BridgeError(
+                f"all {len(self.known)} recorded checkpoints of run {os.environ[environment.RUN]} are gone or damaged; "
+                "restore one, or mount its folder at the same path; to start from zero, submit a new job"
+            )
+        if self.known:
+            group.say("warning: this fit has no checkpoint left, so it trains afresh")
+        self.known = []
+        return None
+
+    def save(self, group: Group, write: Callable[[str], object], step: int, final: bool) -> Checkpoint:
+        """Have `write(path)` make a file or folder, and verify and publish it."""
+        folder, began = self.folder(group), time.monotonic()
+        path, fingerprint = folder.publish(group, write, step, final)
+        return Checkpoint(path, step, final, fingerprint, save_seconds=time.monotonic() - began)
+
+    def describe(self, group: Group, path: PathLike, step: int | None, final: bool, since: float | None) -> Checkpoint:
+        """One that the loop has written itself, in a save that began at the time `since`."""
+        path = group.on(0, lambda: checkpoints.locate(path))
+        if self.newest_path == path and self.known[0].fingerprint:
+            return dataclasses.replace(self.known[0], final=final or self.known[0].final)
+        if not group.on(0, lambda: checkpoints.is_url(path) or os.path.exists(path)):
+            raise BridgeError(f"the checkpoint {path} does not exist; write it before telling the agent")
+        seconds = None if since is None else time.monotonic() - since
+        return Checkpoint(path, None if step is None else int(step), final, save_seconds=seconds)
+
+    def add(self, checkpoint: Checkpoint) -> Checkpoint:
+        self.known = [checkpoint, *(known for known in self.known[: _KNOWN - 1] if known.path != checkpoint.path)]
+        return checkpoint
+
+    def prune(self, group: Group) -> None:
+        """Only once the newest is in the ledger."""
+        folder = self.folder(group)
+        own = [checkpoint.path for checkpoint in self.known if folder.owns(checkpoint.path)]
+        folder.prune(group, own, keep=own[: self._keep])
+        self.known = [checkpoint for checkpoint in self.known if checkpoint.path not in own[self._keep :]]
