@@ -71,10 +71,13 @@ def checked(turn: Turn, answer: e.Answer) -> None:
     if answer.job is None:
         return _failed(turn, answer.error, answer.refused)
     cause = slurm_cause(state.setup.job, answer.job, state.cause)
+    # With afterok, Slurm itself drops the follow-up of a cancelled job. But a job that is preempted, timed out or
+    # short of a node never counts as ok; its follow-up checks for a cancel when it starts.
+    dependency = "afterany" if cause or state.cause is Cause.NODE_LOST else "afterok"
     if cause is Cause.CANCELLED:
         _conclude(turn, policy.CANCELLED, e.Discard() if held else None)
     elif held:
-        _conclude(turn, Conclusion(Outcome.FOLLOWED, 0, f"job {held} continues the run"), e.Release())
+        _conclude(turn, Conclusion(Outcome.FOLLOWED, 0, f"job {held} continues the run"), e.Release(dependency))
     elif cause is Cause.REQUEUED:
         site, delay = state.setup.site, state.setup.settings.restart_delay
         hasten = 0 < delay < site.requeue_wait and not site.sets_requeue_delay
@@ -83,9 +86,7 @@ def checked(turn: Turn, answer: e.Answer) -> None:
     elif isinstance(state.plan, FollowUp):
         if state.setup.settings.via == "requeue":
             return _failed(turn, "Slurm does not requeue this job; use --via auto", refused=True)
-        # With afterok, Slurm itself drops the follow-up of a cancelled job. But a job that is preempted, timed
-        # out or short of a node never counts as ok; its follow-up checks for a cancel when it starts.
-        turn.enter(Phase.SUBMITTING, e.Submit("afterany" if cause or state.cause is Cause.NODE_LOST else "afterok"))
+        turn.enter(Phase.SUBMITTING, e.Submit(dependency))
     elif cause in PAST_REQUEUE:
         _failed(turn, f"the job is ending: {cause.value}", refused=True)
     elif state.phase is Phase.CONFIRMING:

@@ -105,12 +105,14 @@ class Submit(Task):
 
 
 @dataclass(frozen=True)
+class Release(Task):
+    # What has befallen the job since may call for another.
+    dependency: str
+
+
+@dataclass(frozen=True)
 class SignalSteps(Task):
     number: int
-
-
-class Release(Task):
-    pass
 
 
 class Discard(Task):

@@ -86,6 +86,7 @@ def _move_on(turn: Turn) -> None:
     if launch.grace_from is None and (saved or deaf or state.cause is Cause.CANCELLED):
         turn.change_launch(grace_from=turn.now)
         turn.enter(Phase.EXITING)
+        stops.poll_soon(turn)
 
 
 def _no_client(turn: Turn, _: e.Timer) -> None:
@@ -106,7 +107,6 @@ def _grace_over(turn: Turn, _: e.Timer) -> None:
     elif turn.state.launch.reprieve is None:
         # Only once, or a script that starts step after step would never be ended.
         turn.enter(Phase.REPRIEVED, e.AwaitPyxis())
-        stops.poll_soon(turn)
     else:
         _end_launch(turn, f"it has outstayed --exit-grace of {spell(turn.state.setup.settings.exit_grace)}")
 

@@ -10,7 +10,7 @@ from host_agent.core.job import ENDED_BY_SLURM, Cause, outranks, slurm_cause
 from host_agent.core.state import Asked, Phase, Suspicion, Turn
 from host_agent.settings import spell
 
-# A grace time is announced to the tasks alone, and there are none left while the agent waits for pyxis.
+# A grace time is announced to the tasks alone, and once they have saved, none passes that on.
 _POLL_WHILE_WAITING_SECONDS = 5.0
 
 
@@ -45,7 +45,7 @@ def poll(turn: Turn) -> None:
         return turn.enter(Phase.DECIDING, e.Look(turn.now))
     turn.change(poll_at=turn.now + turn.state.setup.poll_seconds)
     turn.do(e.Look(turn.now))
-    if turn.state.phase in (Phase.REPRIEVED, Phase.ENDING):
+    if turn.state.phase in (Phase.EXITING, Phase.REPRIEVED, Phase.ENDING):
         poll_soon(turn)
 
 
@@ -88,7 +88,8 @@ def stop(turn: Turn, cause: Cause, has_steps: bool = False) -> None:
     counted = left < math.inf and cause not in ENDED_BY_SLURM
     turn.say(f"stop due: {cause.value}" + (f"; {spell(max(0, left))} left" if counted else ""))
     if cause in ENDED_BY_SLURM:
-        turn.change(slurm_kills_at=min(state.slurm_kills_at, turn.now + site.kill_wait))
+        signalled = state.suspicion.since if state.suspicion else turn.now
+        turn.change(slurm_kills_at=min(state.slurm_kills_at, signalled + site.kill_wait))
     if cause is Cause.REQUEUED:
         turn.do(e.Do.KEEP_LOGS)
     if launch.ended_at < math.inf:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from host_agent.core.events import Timer
+from host_agent.core.job import PAST_REQUEUE, Cause
 from host_agent.core.state import LAUNCHED, Phase, State
 from host_agent.settings import spell
 
@@ -125,7 +126,9 @@ def next_timer(state: State) -> tuple[float, Timer]:
     if state.phase in LAUNCHED:
         due.append((state.client_by, Timer.NO_CLIENT))
         if state.slurm_kills_at < math.inf:
-            due.append((state.slurm_kills_at - KILLING_SECONDS, Timer.LAST_MOMENT))
+            # Where Slurm does not bring the job back by itself, we need time for that too.
+            needed = RESERVE_SECONDS if state.cause in (Cause.TIMED_OUT, *PAST_REQUEUE) else KILLING_SECONDS
+            due.append((state.slurm_kills_at - needed, Timer.LAST_MOMENT))
         elif state.cause:
             due.append((state.job.deadline - RESERVE_SECONDS, Timer.LAST_MOMENT))
         elif not state.suspicion:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import secrets
@@ -15,7 +16,7 @@ from host_agent.core.job import RUNNING_STATES, Job
 from host_agent.core.run import Run
 from host_agent.errors import UNFINISHED, AgentError
 from host_agent.ledger.store import load
-from host_agent.scheduler import FOLLOWS, Scheduler
+from host_agent.scheduler import FOLLOWS, Refused, Scheduler
 
 SECOND_AGENT = "this attempt has an agent already; start one for the whole script, with every srun inside it"
 
@@ -26,7 +27,7 @@ def find_run(state_dir: Path, job: Job, scheduler: Scheduler, run_id: str | None
     marker = starts / f"{int(job.start):012}-{job.restarts:06}"
     if marker.exists():
         raise AgentError(SECOND_AGENT)
-    run = _restarted(state_dir, starts, job) or _followed(state_dir, job, scheduler, environ.get(FOLLOWS))
+    run = _restarted(state_dir, starts, job, scheduler) or _followed(state_dir, job, scheduler, environ.get(FOLLOWS))
     if run is None and run_id is not None:
         run = _named(state_dir, job, scheduler, run_id)
     if run is None:
@@ -48,7 +49,7 @@ def find_run(state_dir: Path, job: Job, scheduler: Scheduler, run_id: str | None
     return run
 
 
-def _restarted(state_dir: Path, starts: Path, job: Job) -> Run | None:
+def _restarted(state_dir: Path, starts: Path, job: Job, scheduler: Scheduler) -> Run | None:
     markers = sorted(path for path in starts.glob("*-*") if path.stat().st_size)
     if not (job.restarts and markers):
         return None
@@ -58,6 +59,10 @@ def _restarted(state_dir: Path, starts: Path, job: Job) -> Run | None:
         return None
     run = load(state_dir, last["run"])
     if own := run.closed_by(job.target):
+        if own.follow_up and not own.end:
+            # Its agent died as it handed over, and the follow-up may still be held.
+            with contextlib.suppress(Refused):
+                scheduler.release(own.follow_up)
         how = own.outcome.value if own.outcome else "taken over"
         raise AgentError(
             f"Slurm restarted this job, but its part in run {run.id} has ended ({how}); "

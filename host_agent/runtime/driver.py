@@ -168,9 +168,10 @@ class Driver:
             self._scheduler.start_in(self._settings.restart_delay)
         elif isinstance(task, e.Submit) and self._follow_ups:
             return {"follow_up": self._follow_ups.submit(task.dependency, deadline)}
-        elif isinstance(task, (e.Release, e.Discard)) and self._follow_ups:
-            settle = self._follow_ups.release if isinstance(task, e.Release) else self._follow_ups.discard
-            settle(state.run.attempts[-1].follow_up, deadline)
+        elif isinstance(task, e.Release) and self._follow_ups:
+            self._follow_ups.release(state.run.attempts[-1].follow_up, task.dependency, deadline)
+        elif isinstance(task, e.Discard) and self._follow_ups:
+            self._follow_ups.discard(state.run.attempts[-1].follow_up, deadline)
         return None
 
     def _end_launch(self, task: e.EndLaunch) -> dict[str, Any]:

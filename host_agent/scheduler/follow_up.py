@@ -62,6 +62,7 @@ class FollowUpJobs:
     def __init__(self, slurm: Slurm, job: Job, run_id: str, command: Sequence[str], private: Path) -> None:
         self._slurm = slurm
         self._job = job
+        self._dependency = ""
         # Slurm records this path, which is how the follow-up is found after a time-out.
         self._script = private / "follow-up.sh"
         scripts = [at for at, word in enumerate(command) if word.endswith("/slurm_script")]
@@ -75,6 +76,7 @@ class FollowUpJobs:
 
     def submit(self, dependency: str, deadline: float, *options: str) -> str:
         """Returns the id of a held job."""
+        self._dependency = dependency
         own = retry(deadline, lambda: self._record(self._job.target))
         retry(deadline, self._write_script)
         arguments = [*self._options(own), f"--dependency={dependency}:{self._job.target}", *options, str(self._script)]
@@ -95,7 +97,9 @@ class FollowUpJobs:
             raise Refused(f"it would not get {', '.join(lost)}; write those options as #SBATCH lines in the script")
         return target
 
-    def release(self, target: str, deadline: float) -> None:
+    def release(self, target: str, dependency: str, deadline: float) -> None:
+        if dependency != self._dependency:
+            retry(deadline, lambda: self._slurm.set_dependency(target, f"{dependency}:{self._job.target}"))
         retry(deadline, lambda: self._slurm.release(target))
         # An sbatch that timed out may have got through after all.
         for other in retry(deadline, self._held):

@@ -35,5 +35,8 @@ class Rehearsal:
     def start_in(self, seconds: float) -> None:
         """The next attempt starts at once."""
 
+    def release(self, target: str) -> None:
+        """Nothing is ever held."""
+
     def signal_steps(self, number: int) -> None:
         """There are none."""

@@ -153,6 +153,9 @@ class Slurm:
     def submit_held(self, arguments: Sequence[str], environ: Mapping[str, str], cwd: str) -> None:
         self._run("sbatch", "--hold", *arguments, environ=environ, cwd=cwd)
 
+    def set_dependency(self, target: str, dependency: str) -> None:
+        self._run("scontrol", "update", f"JobId={target}", f"Dependency={dependency}")
+
     def release(self, target: str) -> None:
         self._run("scontrol", "release", target)
 

@@ -1,0 +1,32 @@
+"""`python -m tests.simulation [--seeds N]` plays many runs; with `--show SEED` it tells one, event by event."""
+
+import argparse
+import collections
+import multiprocessing
+import sys
+import time
+
+from tests.simulation.world import World, broken_by
+
+parser = argparse.ArgumentParser(prog="python -m tests.simulation")
+parser.add_argument("--seeds", type=int, default=1_000_000)
+parser.add_argument("--first", type=int, default=0, help="the first seed")
+parser.add_argument("--show", type=int, metavar="SEED")
+
+if __name__ == "__main__":
+    options = parser.parse_args()
+    if options.show is not None:
+        world = World(options.show, say=print)
+        print(world.plan)
+        world.play()
+        sys.exit()
+    began, broken = time.monotonic(), collections.defaultdict(list)
+    seeds = range(options.first, options.first + options.seeds)
+    with multiprocessing.Pool() as pool:
+        for seed, promise in zip(seeds, pool.imap(broken_by, seeds, chunksize=500)):
+            if promise:
+                broken[promise].append(seed)
+    for promise, found in sorted(broken.items()):
+        print(f"{promise}: {len(found)} seeds, such as {', '.join(map(str, found[:3]))}")
+    print(f"{len(seeds):,} seeds in {time.monotonic() - began:.0f} s; {sum(map(len, broken.values()))} broke a promise")
+    sys.exit(bool(broken))

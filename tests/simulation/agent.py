@@ -1,0 +1,166 @@
+"""The driver's part: feeds the real core, and carries out its effects on the model."""
+
+import math
+
+from host_agent.core import events as e
+from host_agent.core import machine, timing
+from host_agent.core.job import Site
+from host_agent.core.records import Record
+from host_agent.core.run import Attempt
+from host_agent.core.state import Phase, Setup, State
+from host_agent.ledger import store
+from host_agent.scheduler import Refused
+from tests.simulation.clock import Process
+from tests.simulation.script import Script
+
+_COMMANDS = (e.Look, e.RequeueJob, e.Hasten, e.SignalSteps, e.Submit, e.Release, e.Discard)
+
+
+class Agent:
+    def __init__(self, world, job):
+        self.world, self.job, self.clock, self.draw, self.slurm = world, job, world.clock, world.draw, world.slurm
+        self.script, self.state, self.alive, self.lines = Script(self), None, False, []
+        # What it could not help: a command failed, or a node other than its own has died.
+        self.hindered, self.node_died, self.last_look = False, False, None
+        self.lost_power, self._timer = False, math.inf
+
+    def start(self):
+        """With the checks of `ledger.identity`."""
+        world, job, plan = self.world, self.job, self.world.plan
+        if closed := world.run.closed_by(job.target):
+            if closed.follow_up and not closed.end:
+                self.slurm.release(self.slurm.jobs[int(closed.follow_up) - 1])
+            return self.slurm.batch_ended(job, self, closed.end.status if closed.end else 0)
+        if job.parent and job.parent.state == "CANCELLED":
+            return self.slurm.batch_ended(job, self, 124)
+        record, site = self.slurm.squeue(job), Site(plan.kill_wait, restarts_after_grace=plan.restarts_after_grace)
+        self.alive, self.state = (
+            True,
+            State(Setup(plan.settings, record, site, self.draw.uniform(60, 80)), world.run, record),
+        )
+        self.feed(e.Begun({}, "simulated"))
+
+    def signal(self, number, whole_job=False):
+        self.feed(e.Signal(number))
+
+    def call(self, request):
+        return self.feed(request)
+
+    def kill(self):
+        if self.alive:
+            self._end(None)
+        self.slurm.when_up(self.slurm.batch_ended, self.job, self, None)
+
+    def lose_power(self):
+        self.lost_power = True
+        if self.alive:
+            self._end(None)
+
+    def feed(self, event):
+        if not self.alive:
+            return None
+        before, reply = self.state, None
+        self.state, effects = machine.step(before, event, self.clock.now)
+        self.world.stepped(self, before, event, effects)
+        for effect in effects:
+            if isinstance(effect, Record):
+                self.lines.append(store.encode(effect))
+            elif isinstance(effect, e.Task):
+                Process(self.clock, self._perform(effect))
+            elif effect is e.Do.TERMINATE and not self.world.plan.srun:
+                self.clock.after(0, self.script.signal, e.SIGTERM, True)
+            elif not isinstance(effect, (e.Do, e.Say)):
+                reply = effect
+        if self.state.cause and not before.cause:
+            self.clock.after(self.draw.uniform(0, 1.4), self.script.poll)
+        if self.state.phase is Phase.DONE:
+            self._end(self.state.plan.status)
+        elif (due := timing.next_timer(self.state)[0]) < self._timer:
+            self._timer = due
+            self.clock.after(due - self.clock.now, self._wake, due)
+        return reply
+
+    def _wake(self, set_for):
+        if self.alive and set_for == self._timer:
+            self._timer, (due, timer) = math.inf, timing.next_timer(self.state)
+            if due <= self.clock.now + 1e-6:
+                self.feed(timer)
+            elif due < math.inf:
+                self._timer = due
+                self.clock.after(due - self.clock.now, self._wake, due)
+
+    def _end(self, status):
+        self.alive = False
+        self.script.die(137)
+        records = map(store.decode, self.lines)
+        self.world.attempt_ended(self, self.world.run.after([Attempt(self.world.run.next_number), *records]))
+        if status is not None:
+            self.clock.after(
+                self.draw.uniform(0, 0.2), self.slurm.when_up, self.slurm.batch_ended, self.job, self, status
+            )
+
+    def _perform(self, task):
+        if isinstance(task, _COMMANDS):
+            fields = yield from self._command(task)
+        else:
+            fields = yield from self._on_the_node(task)
+        self.feed(e.Answer(task, **fields))
+
+    def _command(self, task):
+        """It takes effect between two delays, and its reply may be lost."""
+        plan, draw = self.world.plan, self.draw
+        patient = isinstance(task, (e.Submit, e.Release, e.Discard))
+        yield draw.uniform(0.01, 0.2)
+        while self.slurm.is_down and self.alive:
+            self.hindered = True
+            yield 10
+            if not patient or self.clock.now > timing.retry_deadline(self.state):
+                return {"error": "the controller is down"}
+        try:
+            fields = self._on_the_controller(task) if self.alive else {}
+        except Refused as error:
+            fields = {"error": str(error), "refused": True}
+        if draw.random() < plan.lost_replies and not patient:
+            self.hindered = True
+            yield draw.choice([0.1, 2, 15])
+            return {"error": "no answer"}
+        yield draw.uniform(0.01, 0.2)
+        return fields
+
+    def _on_the_controller(self, task):
+        slurm, job = self.slurm, self.job
+        if isinstance(task, e.Look):
+            self.last_look = record = slurm.squeue(job)
+            return {"job": record, "busy": self.world.plan.srun and self.script.alive}
+        if isinstance(task, e.RequeueJob):
+            slurm.requeue(job, incomplete=not task.past_limit)
+        elif isinstance(task, e.SignalSteps) and self.world.plan.srun:
+            self.script.signal(task.number)
+        elif isinstance(task, e.Submit):
+            return {"follow_up": slurm.submit(job, task.dependency).target}
+        elif isinstance(task, (e.Release, e.Discard)):
+            held = slurm.jobs[int(self.state.run.attempts[-1].follow_up) - 1]
+            held.dependency = getattr(task, "dependency", None)
+            (slurm.release if isinstance(task, e.Release) else slurm.cancel)(held)
+        return {}
+
+    def _on_the_node(self, task):
+        plan = self.world.plan
+        if isinstance(task, e.StartLaunch):
+            self.world.launched(self)
+            self.script.start()
+        elif isinstance(task, e.AwaitPyxis):
+            yield from self._wait_for_pyxis()
+            return {"busy": plan.pyxis > 0}
+        elif isinstance(task, e.EndLaunch):
+            yield self.draw.uniform(0, 3.5) * self.script.alive
+            self.script.die(137)
+            if task.after_pyxis:
+                yield from self._wait_for_pyxis()
+            return {"status": self.script.first_status, "nodes_alive": not (task.probe_nodes and self.node_died)}
+        return {}
+
+    def _wait_for_pyxis(self):
+        end = self.clock.now + self.world.plan.pyxis
+        while self.clock.now < end and self.alive and timing.can_wait(self.state, self.clock.now):
+            yield 1

@@ -1,0 +1,74 @@
+"""The core keeps its promises in the model, and the model notices a core that does not."""
+
+import shutil
+import sys
+
+import pytest
+
+from host_agent.core.state import MOVES
+from tests.rig import tools
+from tests.rig.agent import run
+from tests.simulation.world import Broken, World
+
+SEEDS = 4000
+
+
+def test_no_seed_breaks_a_promise_and_every_move_is_made():
+    moves = set()
+    for seed in range(SEEDS):
+        try:
+            moves |= World(seed).play().moves
+        except Broken as promise:
+            pytest.fail(f"{promise}; see `python -m tests.simulation --show {seed}`")
+    assert moves >= {(phase, target) for phase, targets in MOVES.items() for target in targets}
+
+
+def test_a_seed_always_tells_the_same_story():
+    stories = [[], []]
+    for story in stories:
+        World(7, say=story.append).play()
+    assert stories[0] == stories[1] != []
+
+
+# The file, its text, what a slip would make of that, and the promise that this breaks.
+FAULTS = {
+    "a plain requeue": ("core/ending", "past_limit=cause is Cause.TIMED_OUT", "past_limit=True", "revived"),
+    "a restart after the end": ("core/run", "(own.end and own.end.final) or ", "", "revived"),
+    "a cancel read as a time-out": ("core/job", "else Cause.CANCELLED\n\n\n", "else Cause.TIMED_OUT\n\n\n", "revived"),
+    "a follow-up and a restart": ("core/run", " or own.follow_up or ", " or ", "revived|doubled"),
+    "a second follow-up": ("core/ending", "elif held:", "elif held and cause is None:", "endless|lost|doubled"),
+    "a node's failure read as a cancel": ("core/job", 'now.reason == "NodeDown"', "False", "lost"),
+    "a dead node blamed on the workload": ("core/ending", "turn.state.launch.nodes_alive is False", "False", "lost"),
+    "a follow-up that needs a success": ("core/ending", '"afterany" if cause or ', '"afterany" if ', "lost"),
+    "a crashed loop left open": ("core/clients", "if event.claim in loops.open:", "if False:", "wasteful"),
+    "a hang learned as a step": ("core/timing", "max(top[-1], ", "max(top[0], ", "wasteful"),
+    "no time kept for the requeue": ("core/timing", "deadline - RESERVE_SECONDS, Timer", "deadline, Timer", "overrun"),
+    "exit 0 taken at its word": (
+        "core/policy",
+        " or launch.asked is not Asked.NO:\n        return False\n    if state.cause is None:",
+        ":\n        return False\n    if True:",
+        "false finish",
+    ),
+    "a record that is not written": (
+        "core/state",
+        "        self.do(record)\n",
+        "        self.do(record) if 'Stop' not in repr(record) else None\n",
+        "replay",
+    ),
+    "a field that is not read": ("ledger/store", "found.keys() & ", "found.keys() - {'maybe_grace'} & ", "replay"),
+}
+FIRST_BROKEN = f"""
+from tests.simulation.world import broken_by
+print(next(filter(None, map(broken_by, range({SEEDS}))), "nothing was noticed"))
+"""
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught(tmp_path, name):
+    module, right, wrong, promises = FAULTS[name]
+    shutil.copytree(tools.CHECKOUT / "host_agent", tmp_path / "host_agent", ignore=shutil.ignore_patterns("*.pyc"))
+    source = (path := tmp_path / f"host_agent/{module}.py").read_text()
+    assert source.count(right) == 1
+    path.write_text(source.replace(right, wrong))
+    done = run(sys.executable, "-c", FIRST_BROKEN, cwd=tmp_path, env={"PYTHONPATH": str(tools.CHECKOUT)})
+    assert done.stdout.partition(":")[0] in promises.split("|"), done.stdout + done.stderr

@@ -1,0 +1,241 @@
+"""One seed's run: what is drawn for it, what befalls it, and the promises that are checked."""
+
+import random
+from types import SimpleNamespace
+
+from host_agent.core import events as e
+from host_agent.core import timing
+from host_agent.core.job import Cause
+from host_agent.core.records import Outcome
+from host_agent.core.run import Run
+from host_agent.settings import Settings
+from tests.simulation.agent import Agent
+from tests.simulation.clock import Clock
+from tests.simulation.slurm import Slurm
+
+WARNING = Settings().warning_signal
+_MOST_ACTIONS = 50_000
+_MOST_FAULTS = 5
+
+
+class Broken(AssertionError):
+    """Its text begins with the promise."""
+
+
+def draw_plan(draw):
+    def chance(share):
+        return draw.random() < share
+
+    limit, step, requeueable = draw.choice([None, 120, 120, 300]), draw.choice([0.1, 1, 5]), chance(0.7)
+    via = draw.choice(["auto", "auto", "follow-up", "requeue"])
+    return SimpleNamespace(
+        # The site and the job
+        limit=limit,
+        requeueable=requeueable,
+        kill_wait=draw.choice([10, 30]),
+        restarts_after_grace=chance(0.5),
+        nodes=draw.choice([1, 2]),
+        no_kill=chance(0.2),
+        pyxis=draw.choice([0, 0, 0, 4, 25]),
+        lost_replies=draw.choice([0, 0, 0.1, 0.3]),
+        settings=Settings(via=via, max_requeues=draw.choice([2, 100, 100]), exit_grace=draw.choice([2, 30])),
+        # The script
+        start_up=draw.uniform(1, 15),
+        step=step,
+        steps=int(draw.uniform(0.3, 2) * (limit or 100) / step) + 3,
+        save=draw.choice([0.2, 3, 12]),
+        after=draw.choice([0.1, 15]),
+        srun=chance(0.7),
+        shell_dies=chance(0.3),
+        deaf=chance(0.07),
+        lingers=chance(0.15),
+        hides_status=chance(0.3),
+        prunes=chance(0.2),
+        periodic=chance(0.4),
+        crashes=chance(0.07),
+        hang=draw.choice([0, 0, 0, 70]),
+    )
+
+
+class World:
+    def __init__(self, seed, say=None):
+        self.draw, self.clock, self.say = random.Random(seed), Clock(), say
+        self.plan = draw_plan(self.draw)
+        self.slurm = Slurm(self)
+        # As a new attempt reads it from the ledger.
+        self.run = Run("run")
+        self.agents, self.happened, self.moves = [], set(), set()
+        self.saved, self.trained, self._faults = 0, False, 0
+
+    def play(self):
+        self.slurm.submit()
+        require(self.clock.run(_MOST_ACTIONS), "endless: the run never comes to rest")
+        require(self._ended_rightly(), f"lost: the run ended as {self.run.attempts[-1].outcome} after {self.happened}")
+        return self
+
+    def new_agent(self, job):
+        self.agents.append(agent := Agent(self, job))
+        return agent
+
+    def milestones(self, script, step):
+        """The steps at which the script does something of its own."""
+        plan = self.plan
+        found = [(step + 2, script.save_on_its_own)] * plan.periodic + [(plan.steps // 2, script.crash)] * plan.crashes
+        found += [(plan.steps // 3, script.hang)] * (plan.hang > 0 and "hang" not in self.happened)
+        return [(at, action) for at, action in found if step < at < plan.steps]
+
+    # Faults
+
+    def _draw_fault(self, agent, within):
+        if self._faults < _MOST_FAULTS:
+            self._faults += 1
+            fault = self.draw.choice(
+                [
+                    self._cancel,
+                    self._preempt,
+                    self._preempt,
+                    self._fail_node,
+                    self._outage,
+                    self._signal,
+                    self._move_end,
+                ]
+            )
+            self.clock.after(self.draw.uniform(0, within), self._befall, fault, agent)
+
+    def _befall(self, fault, agent):
+        # The others need a controller.
+        if (agent.alive or fault == self._cancel) and (not self.slurm.is_down or fault == self._fail_node):
+            if self.say:
+                self.say(f"{self.clock.now % 1e5:9.2f}  ** {fault.__name__.strip('_').replace('_', ' ')}")
+            fault(agent)
+
+    def _cancel(self, agent):
+        if self.slurm.cancel(agent.job):
+            self.happened.add("cancel")
+
+    def _preempt(self, agent):
+        self.slurm.preempt(agent.job, self.draw.choice([0, 20, 60]) if self.plan.srun else 0)
+
+    def _fail_node(self, agent):
+        """Slurm notices later. The other ranks may crash at once, or wait for the dead one."""
+        first = self.plan.nodes == 1 or self.draw.random() < 0.3
+        if agent.node_died:
+            return
+        agent.node_died, noticed = True, self.draw.choice([0, 0.5, 20])
+        if first:
+            agent.lose_power()
+        elif self.plan.no_kill or self.draw.random() < 0.5:
+            self.clock.after(self.draw.uniform(0, 1), agent.script.die, 1)
+        self.clock.after(noticed, self.slurm.when_up, self.slurm.node_is_down, agent.job, agent, first)
+
+    def _outage(self, agent):
+        self.slurm.down_until = self.clock.now + self.draw.choice([3, 25, 150])
+
+    def _signal(self, agent):
+        number, target = self.draw.choice([WARNING, WARNING, e.SIGTERM]), self.draw.choice([agent, agent.script])
+        if number == e.SIGTERM:
+            self.happened.add("SIGTERM")
+        target.signal(number)
+
+    def _move_end(self, agent):
+        job = agent.job
+        if job.state == "RUNNING" and job.end and not job.grace:
+            # Never so near that it could fall between two of the agent's looks.
+            self.slurm.move_end(job, max(job.end + self.draw.choice([-100, 100]), min(job.end, self.clock.now + 130)))
+
+    # Promises
+
+    def stepped(self, agent, before, event, effects):
+        state = agent.state
+        if self.say:
+            self.say(f"{self.clock.now % 1e5:9.2f}  job {agent.job.target} {before.phase.name}: {_spelled(event)}")
+            for effect in effects:
+                self.say(f"{'':14}{_spelled(effect)}")
+        if state.phase is not before.phase:
+            self.moves.add((before.phase, state.phase))
+            # Most faults that matter fall into the instants between two of the agent's acts.
+            if self.draw.random() < 0.06:
+                self._draw_fault(agent, 0.5)
+        if state.cause is Cause.CLOCK and not before.cause:
+            plan, left = self.plan, state.job.end - self.clock.now
+            enough = max((state.job.end - state.job.start) / 4, 9 * plan.save + 5 * plan.step + 15)
+            require(left <= enough + 0.01, f"wasteful: a stop fell due {left:.0f}s before the end")
+
+    def launched(self, agent):
+        require("cancel" not in self.happened or agent.job.state != "RUNNING", "revived: a cancelled run was launched")
+        over = [attempt.end for attempt in self.run.attempts if attempt.end and attempt.end.final]
+        require(not over, f"revived: the run was launched after {over}")
+        require(not any(other.script.alive for other in self.agents), "doubled: two attempts run at once")
+        for _ in range(self.draw.choice([0, 0, 1, 1, 2])):
+            self._draw_fault(agent, self.plan.limit or 100)
+
+    def resumed(self, step):
+        require(step == self.saved, f"lost: resumed at step {step}, after a save at {self.saved}")
+
+    def limit_reached(self, job, agent, end):
+        if job.agent is agent and job.state == "RUNNING" and job.end == end and not job.grace:
+            # A lowered limit is heard of only through Slurm, which also must answer for the job to end.
+            excused = agent.hindered and (agent.state.job.end != end or agent.state.slurm_kills_at < float("inf"))
+            require(not agent.script.alive or excused, "overrun: the workload still runs at the time limit")
+            require(not agent.alive or agent.hindered, "overrun: the agent is still at work at the time limit")
+
+    def attempt_ended(self, agent, replayed):
+        require(replayed == agent.state.run, "replay: the ledger does not add up to the agent's state")
+        self.run, last = replayed, replayed.attempts[-1]
+        require(last.outcome is not Outcome.FINISHED or self.trained, "false finish: the work is not done")
+        made = [job for job in self.slurm.jobs if job.parent is agent.job and not job.held and job.state == "PENDING"]
+        require(len(made) <= 1, "doubled: a job has two follow-ups")
+        require(agent.job.restarts <= agent.state.setup.job.restarts + 1, "doubled: an attempt was requeued twice")
+        needless = self.trained and agent.state.launch.status == 0 and agent.state.cause in (None, Cause.CLOCK)
+        require(not needless or last.outcome in (None, Outcome.FINISHED), "wasteful: a finished run goes on")
+
+    def _ended_rightly(self):
+        """Finished, or stopped for a reason that the model bears out."""
+        plan, last, happened = self.plan, self.run.attempts[-1], self.happened
+        agent = next(agent for agent in reversed(self.agents) if agent.state)
+        if last.outcome is Outcome.FINISHED or "cancel" in happened:
+            return True
+        # Nothing outlives the first node but Slurm's own requeue.
+        if agent.lost_power and agent.job.restarts == agent.state.setup.job.restarts:
+            return True
+        # The agent cannot act without Slurm, nor on what befalls the job after its last look.
+        too_late = agent.last_look and agent.last_look.state == "RUNNING" and agent.job.state != "COMPLETED"
+        requeues, stalled = self.run.earlier_counts()
+        reasons = {
+            Outcome.FAILED: "crash" in happened or "SIGTERM" in happened,
+            Outcome.TERMINATED: "SIGTERM" in happened,
+            Outcome.CAPPED: requeues >= plan.settings.max_requeues,
+            Outcome.STALLED: stalled + 1 >= plan.settings.max_stalled_attempts,
+            Outcome.UNFINISHED: not self.saved,
+            Outcome.NOT_STARTED: (plan.settings.via == "requeue" and not plan.requeueable) or self._too_short(agent),
+            Outcome.FOLLOWED: too_late,
+            # Once a grace time has run out, a job that is not requeued reads like a cancelled one.
+            Outcome.CANCELLED: agent.hindered and agent.job.state == "PREEMPTED",
+        }
+        return reasons.get(last.outcome) or (agent.hindered and last.outcome not in _NEVER_FOR_SLURMS_SILENCE)
+
+    def _too_short(self, agent):
+        return self.plan.limit and timing.least_margin(timing.measured(agent.state)) >= self.plan.limit
+
+
+_NEVER_FOR_SLURMS_SILENCE = (Outcome.REQUEUED, Outcome.CANCELLED, Outcome.CAPPED, Outcome.STALLED)
+
+
+def require(holds, promise):
+    if not holds:
+        raise Broken(promise)
+
+
+def _spelled(value):
+    if hasattr(value, "ListFields"):
+        return f"{type(value).__name__}({' '.join(str(value).split())})"
+    return value.line if isinstance(value, e.Say) else str(value)
+
+
+def broken_by(seed):
+    """The promise that this seed breaks, if any. The core's own assertions count too."""
+    try:
+        World(seed).play()
+    except AssertionError as error:
+        return str(error)
+    return None
