@@ -4,12 +4,25 @@ export PATH := $(TOOLS)/venv/bin:$(PATH)
 PROTOC := $(TOOLS)/stubs-venv/bin/python -m grpc_tools.protoc -Iproto proto/bridge_client/v1/bridge.proto
 # Most cluster tests wait for Slurm's clock, so there are more workers than cores.
 WORKERS ?= 8
+# What `make quick` runs of the Lightning tier.
+QUICK := tests/lightning/test_callback.py tests/lightning/test_patches.py tests/lightning/test_format_1.py
 
-.PHONY: demo test lint stubs benchmarks campaign tools
+.PHONY: demo quick test simulation lint stubs diagram benchmarks campaign tools
 
 demo:
 	scripts/install-test-tools --venv-only
 	bridge-agent rehearse --stop-after 3s --finish -- python examples/train.py
+
+quick:
+	scripts/install-test-tools --venv-only
+	ruff check .
+	ruff format --check .
+	mypy --strict
+	pytest -q -n 3 --dist worksteal tests/unit tests/simulation tests/agent $(QUICK)
+
+simulation:
+	scripts/install-test-tools --venv-only
+	python -m tests.simulation $(SIMULATION)
 
 test: tools
 	pytest -n $(WORKERS) --dist worksteal
@@ -25,6 +38,10 @@ lint: tools
 
 stubs: tools
 	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
+
+diagram:
+	scripts/install-test-tools --venv-only
+	python -m tests.rig.diagram
 
 benchmarks: tools
 	python -m benchmarks

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import threading
 import time
+from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
 
 from bridge_client._group import Group, RankFailed
@@ -54,7 +55,7 @@ class Watch:
 
     def reached_stop(self) -> bool:
         """Count a safe point, and say whether it is the agreed one. Every rank must pass the same points."""
-        now, self._points = time.monotonic(), self._points + 1
+        now, self._points = clock(), self._points + 1
         wait, self._passed_at = now - self._passed_at, now
         if wait > self._waits[0] and self._points > self._first_training_point + 1:
             self._waits = sorted([wait, *self._waits[1:]])
@@ -64,7 +65,7 @@ class Watch:
             self._halted_at = self._points
             self._wake.set()
             self._agreed.wait()
-            self._passed_at = time.monotonic()
+            self._passed_at = clock()
         # Up to that rank's last point, this one may yet come to the same exception by itself.
         if self._failure and self._points > self._failure.points:
             raise self._failure

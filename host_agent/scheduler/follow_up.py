@@ -78,6 +78,8 @@ class FollowUpJobs:
         """Returns the id of a held job."""
         self._dependency = dependency
         own = retry(deadline, lambda: self._record(self._job.target))
+        # The record counts only the nodes that the job still holds.
+        own.update(NumNodes=str(self._job.nodes), NumTasks=str(self._job.tasks))
         retry(deadline, self._write_script)
         arguments = [*self._options(own), f"--dependency={dependency}:{self._job.target}", *options, str(self._script)]
         submit_dir = os.environ.get("SLURM_SUBMIT_DIR", "")

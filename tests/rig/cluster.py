@@ -259,10 +259,16 @@ class Cluster:
         until(lambda: not running(), 90, lambda: f"the controller to stop\n{self.daemon_logs()}")
 
     def fail_node(self, name: str) -> None:
-        """Cut a node's power. It loses its processes, /tmp and /dev/shm."""
+        self.cut_power(name)
+        self.mark_down(name)
+
+    def cut_power(self, name: str) -> None:
+        """The node loses its processes, /tmp and /dev/shm. Slurm would notice only after minutes."""
         host = self._hosts.pop(name)
         host.power_off()
         host.wait()
+
+    def mark_down(self, name: str) -> None:
         # A late reply from before the cut undoes DOWN, and Slurm would give the dead node a job. DRAIN outlasts it.
         for state in ("DRAIN", "DOWN"):
             self.run("scontrol", "update", f"NodeName={name}", f"State={state}", "Reason=power cut", user="root")

@@ -1,0 +1,81 @@
+"""A fit leaves other libraries as it found them, and the base works without the exact layer."""
+
+import contextlib
+import os
+import signal
+from multiprocessing.process import BaseProcess
+
+import pytest
+
+from bridge_client import Interrupted
+from bridge_client.distributed import DistributedBridge
+from tests.lightning.fits import PLAIN, Killed, how_it_resumed, interrupt, kill, trainer
+from tests.workloads.models import At, Fit, Model, loader, pl
+
+
+def traces(fit):
+    """Whatever of ours is an attribute, or the class, of an object that the trainer leads to."""
+    found, seen, queue = [], set(), [("trainer", fit.trainer)]
+    for path, thing in queue:
+        if id(thing) in seen or isinstance(thing, (type, type(os))) or type(thing).__name__.endswith("Callback"):
+            continue
+        seen.add(id(thing))
+        homes = (type(thing).__module__, getattr(getattr(type(thing), "__iter__", None), "__module__", None) or "")
+        if any(home.startswith("bridge_client") for home in homes):
+            found.append(path)
+        elif isinstance(thing, (list, tuple)):
+            queue += [(f"{path}[]", item) for item in thing]
+        else:
+            queue += [(f"{path}.{name}", value) for name, value in getattr(thing, "__dict__", {}).items()]
+    return found
+
+
+def surroundings(fit):
+    handlers = [signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGTERM)]
+    return handlers, BaseProcess.start, list(fit.trainer.loggers), [id(one) for one in fit.trainer.callbacks]
+
+
+@pytest.mark.parametrize("ending", ["finished", "stopped", "killed", "resumed"])
+def test_every_patch_is_undone(agent, tmp_path, ending):
+    options, during = {"checkpointing": {"every_n_train_steps": 1}, "num_sanity_val_steps": 0}, []
+    if ending == "resumed":
+        interrupt(agent, Fit(PLAIN, tmp_path, 0, At(3), **options))
+    last = {"stopped": At(3), "killed": At(3, kill)}.get(ending, At(0))
+    fit = Fit(PLAIN, tmp_path, 0, At(1, lambda: during.extend(traces(fit))), last, **options)
+    before = surroundings(fit)
+    with contextlib.suppress(Interrupted, Killed):
+        fit.run()
+    assert {"trainer.fit_loop.run", "trainer.fit_loop._combined_loader"} <= set(during)
+    assert traces(fit) == []
+    assert surroundings(fit) == before
+    assert [name for one in fit.trainer.callbacks for name in vars(one) if name.startswith("on_")] == []
+
+
+def test_bridges_that_close_in_another_order_leave_no_patch(agent):
+    before = vars(BaseProcess)["start"]
+    first, second = DistributedBridge("a").__enter__(), DistributedBridge("b").__enter__()
+    first.close()
+    assert vars(BaseProcess)["start"] is not before
+    second.close()
+    assert vars(BaseProcess)["start"] is before
+
+
+def test_on_an_unknown_version_the_base_saves_and_resumes_and_says_so(agent, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(pl, "__version__", "2.99.0")
+    during = []
+    interrupt(agent, fit := Fit(PLAIN, tmp_path, 0, At(3, lambda: during.extend(traces(fit))), At(4)))
+    assert "trainer.fit_loop.epoch_loop.advance" not in during != []
+    assert capsys.readouterr().err.count("the exact resume is off, since Lightning 2.99.0") == 1
+    assert Fit(PLAIN, tmp_path, 0).run().trainer.current_epoch == 2
+    assert "Lightning's own resume" in how_it_resumed(capsys.readouterr().err)
+    agent.next_attempt(99)
+    assert Fit(PLAIN, tmp_path, 0).run().model.seen == []
+
+
+def test_a_fit_that_raised_is_not_taken_for_one_that_runs_beside_the_next(agent, capsys):
+    for at in (At(1, kill), At(0)):
+        pl.seed_everything(0)
+        with contextlib.suppress(Killed):
+            trainer(at).fit(Model(), loader())
+    assert "runs at the same time" not in capsys.readouterr().err
+    assert agent.records("checkpoint")[-1]["final"]
