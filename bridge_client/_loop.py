@@ -163,6 +163,8 @@ class Loop:
         with self._cleanup:
             if watch is not None and error is not None and not self._has_asked:
                 watch.fail(error)
+                if self._link is not None and self._listener is not None:
+                    self._link.close(by_itself=isinstance(error, Exception) and self._listener.is_sure_of_silence())
 
     def _claim(self, group: Group) -> tuple[str, str]:
         """A claim differs between all loops of an attempt; an identity is the same in every attempt."""

@@ -43,6 +43,10 @@ class Listener:
     def terminated(self) -> bool:
         return self.seen == signal.SIGTERM and self.seen not in self.warnings
 
+    def is_sure_of_silence(self) -> bool:
+        """Whether no signal has come. One that other code has claimed might have come unheard."""
+        return not self.seen and all(signal.getsignal(number) == self._handle for number in self.signals)
+
     def install(self) -> None:
         """Safe to repeat, which takes back a signal that other code has claimed since."""
         if threading.current_thread() is not threading.main_thread():

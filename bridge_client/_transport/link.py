@@ -6,7 +6,7 @@ import contextlib
 import fcntl
 import time
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from bridge_client import environment, wire
 from bridge_client.errors import BridgeError, Unreachable
@@ -24,14 +24,23 @@ class Link:
         self._claim = claim
         self._warned = False
         self._unrecorded: dict[str, Any] | None = None
-        self._lifeline = contextlib.ExitStack()
+        self._lifeline: IO[bytes] | None = None
         path = Path(environment.socket_path()).with_name(wire.lifeline(claim))
         # By this lock the agent sees that the loop is gone, however it went. A forked worker does not inherit it.
         with contextlib.suppress(OSError):
-            fcntl.lockf(self._lifeline.enter_context(path.open("a+b", 0)), fcntl.LOCK_SH)
+            self._lifeline = path.open("w+b", 0)
+            try:
+                fcntl.lockf(self._lifeline, fcntl.LOCK_SH)
+            except OSError:
+                # Unlocked, it would say that the loop is gone.
+                path.unlink()
 
-    def close(self) -> None:
-        self._lifeline.close()
+    def close(self, by_itself: bool = False) -> None:
+        """`by_itself` says that the loop has ended in an exception that no signal can have caused."""
+        lifeline, self._lifeline = self._lifeline, None
+        if lifeline is not None:
+            with contextlib.suppress(OSError), lifeline:
+                lifeline.write(b"!" * by_itself)
 
     def start(self, identity: str, fit: dict[str, Any] | None) -> dict[str, Any]:
         """Raises where the agent is silent: without its answer, nobody knows where to resume."""

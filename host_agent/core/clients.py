@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core import events as e
@@ -35,7 +36,8 @@ def gone(turn: Turn, event: e.LoopGone) -> None:
     state, loops = turn.state, turn.state.launch.loops
     if event.claim in loops.open:
         _close(turn, event.claim)
-        turn.change_loops(standing=Standing.BROKEN, cut_short=loops.cut_short or bool(state.cause or state.suspicion))
+        cut_short, died_at = bool(state.cause or state.suspicion), loops.died_at if event.by_itself else turn.now
+        turn.change_loops(standing=Standing.BROKEN, cut_short=loops.cut_short or cut_short, died_at=died_at)
 
 
 def _close(turn: Turn, claim: str) -> None:
@@ -75,7 +77,7 @@ def _status(turn: Turn, request: pb.GetStatusRequest) -> pb.Status:
 def _follow(turn: Turn, request: pb.GetStatusRequest, stage: str) -> None:
     state, loops, claim = turn.state, turn.state.launch.loops, request.claim
     if request.activity == pb.ACTIVITY_STARTING:
-        turn.change_loops(open=loops.open | {claim}, standing=Standing.OPEN)
+        turn.change_loops(open=loops.open | {claim}, standing=Standing.OPEN, died_at=-math.inf)
     elif request.activity == pb.ACTIVITY_SAVING and state.cause is not Cause.CANCELLED:
         turn.change_loops(saving_since={claim: turn.now, **loops.saving_since})
     elif request.activity == pb.ACTIVITY_DONE:
@@ -89,7 +91,10 @@ def _follow(turn: Turn, request: pb.GetStatusRequest, stage: str) -> None:
     if request.HasField("save_seconds"):
         turn.change_loops(unrecorded_save=max(loops.unrecorded_save or 0.0, request.save_seconds))
     # An older client tells only its longest wait, ended or not, and that may be a hang.
-    if any(waits := request.waits or [min(request.wait_seconds, timing.DOUBTED_WAIT_SECONDS)]):
+    waits = request.waits or [min(request.wait_seconds, timing.DOUBTED_WAIT_SECONDS)]
+    if timing.DOUBTED_WAIT_SECONDS in {*waits} - {*loops.waits}:
+        turn.say("warning: a wait of over 5m between safe points is taken for a hang; if it is none, set --min-margin")
+    if any(waits):
         turn.change_loops(waits=timing.longest([*loops.waits, *waits]))
     if state.cause and loops.told_at is None:
         turn.change_loops(told_at=turn.now)

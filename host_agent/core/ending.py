@@ -12,7 +12,8 @@ from host_agent.core.records import Outcome
 from host_agent.core.state import Conclusion, FollowUp, GiveUp, Phase, Recovery, Requeue, State, Turn
 from host_agent.settings import spell
 
-_FIRST_PAUSE_SECONDS = 0.5
+# The controller is tried until the job's end, within these bounds.
+_LEAST_RETRY_SECONDS, _UNLIMITED_RETRY_SECONDS = 10.0, 3600.0
 # These blame the workload for what a dead node, or Slurm, may have done to it.
 _BLAMING = (Outcome.FAILED, Outcome.TERMINATED, Outcome.UNFINISHED)
 
@@ -43,7 +44,8 @@ def decide(turn: Turn, answer: e.Answer) -> None:
         f"continuing: {plan.why}; requeue {requeues + 1} of {state.setup.settings.max_requeues}"
         + (f"; attempt {stalled + 1} in a row without progress" if plan.stalled else "")
     )
-    turn.change(plan=plan)
+    end = state.job.end or turn.now + _UNLIMITED_RETRY_SECONDS
+    turn.change(plan=plan, retry_until=max(end, turn.now + _LEAST_RETRY_SECONDS))
     if isinstance(plan, Requeue):
         turn.do(e.Do.KEEP_LOGS)
     turn.enter(Phase.CHECKING, e.Look(turn.now))
@@ -116,7 +118,9 @@ def settled(turn: Turn, answer: e.Answer) -> None:
         plan = _requeued(state, f"in {spell(state.setup.settings.restart_delay)}")
     if isinstance(answer.task, e.Release) and answer.error:
         return _failed(turn, answer.error, refused=True)
-    finish(turn, plan, final=plan.outcome is Outcome.CANCELLED)
+    if isinstance(answer.task, e.Discard) and answer.error:
+        turn.say(f"warning: job {state.run.attempts[-1].follow_up} stays held ({answer.error}); cancel it")
+    _conclude(turn, plan, None)
 
 
 def try_again(turn: Turn, _: e.Timer) -> None:
@@ -157,7 +161,7 @@ def _conclude(turn: Turn, end: Conclusion, last_task: e.Task | None) -> None:
 
 def _failed(turn: Turn, error: str, refused: bool) -> None:
     state, plan = turn.state, turn.state.plan
-    left = timing.retry_deadline(state) - turn.now
+    left = state.retry_until - turn.now
     if refused and isinstance(plan, Requeue) and state.setup.settings.via != "requeue":
         turn.say(f"Slurm refuses the requeue ({error}); trying a follow-up job")
         turn.do(e.Do.RESTORE_LOGS)
@@ -168,6 +172,7 @@ def _failed(turn: Turn, error: str, refused: bool) -> None:
         _conclude(turn, GiveUp(Outcome.NOT_CONTINUED, errors.OWN_FAILURE, why), None)
     else:
         turn.say(f"{error}; trying again for up to {left:.0f}s")
-        pause = min(2 * state.pause, state.setup.poll_seconds / 4) or _FIRST_PAUSE_SECONDS
+        # From about half a second to 20, and different for each task of an array.
+        pause = min(2 * state.pause, state.setup.poll_seconds / 4) or state.setup.poll_seconds / 160
         turn.change(pause=pause, retry_at=turn.now + min(left, pause))
         turn.enter(Phase.CHECKING)

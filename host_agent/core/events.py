@@ -36,9 +36,10 @@ class Exited:
 
 @dataclass(frozen=True)
 class LoopGone:
-    """It raised, or its process died."""
+    """It raised, or its process died. `by_itself` says that no signal can have been the cause."""
 
     claim: str
+    by_itself: bool = False
 
 
 class Timer(enum.Enum):
@@ -99,7 +100,7 @@ class RequeueJob(Task):
 
 @dataclass(frozen=True)
 class Submit(Task):
-    """A follow-up job, held. This, `Release` and `Discard` are tried until `timing.retry_deadline`."""
+    """A follow-up job, held. This, `Release` and `Discard` are tried until `State.retry_until`."""
 
     dependency: str
 

@@ -78,8 +78,10 @@ ENDED_BY_SLURM = (Cause.REQUEUED, Cause.TIMED_OUT, *PAST_REQUEUE, Cause.CANCELLE
 
 def slurm_cause(first: Job, now: Job, known: Cause | None = None) -> Cause | None:
     """What Slurm has done to the job since the attempt began. `known` is the cause so far."""
+    if now.state == "CANCELLED":
+        return Cause.CANCELLED
     if now.restarts > first.restarts:
-        return Cause.CANCELLED if now.state == "CANCELLED" else Cause.REQUEUED
+        return Cause.REQUEUED
     if now.state in RUNNING_STATES:
         # A requeue does not always clear the time of the preemption before it.
         return Cause.PREEMPTED if now.preempted_at and now.preempted_at >= first.start else None

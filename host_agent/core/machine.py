@@ -82,9 +82,8 @@ def _move_on(turn: Turn) -> None:
         turn.enter(Phase.STOPPING)
     # Another process's request must not cut short a fit() that has yet to save.
     saved = launch.asked is not Asked.NO and not launch.loops.open - {""}
-    deaf = state.cause is Cause.TERMINATED and not (launch.loops.open or launch.notified)
-    if launch.grace_from is None and (saved or deaf or state.cause is Cause.CANCELLED):
-        turn.change_launch(grace_from=turn.now)
+    if state.phase is not Phase.EXITING and (saved or launch.grace_from):
+        turn.change_launch(grace_from=launch.grace_from or turn.now)
         turn.enter(Phase.EXITING)
         stops.poll_soon(turn)
 
@@ -137,7 +136,9 @@ def _end_launch(turn: Turn, why: str = "") -> None:
     # When a task exits with an error, srun signals the slower nodes, and with them pyxis.
     after_pyxis = launch.status != 0 or launch.asked is not Asked.NO
     turn.change_launch(ended_at=turn.now)
-    turn.enter(Phase.ENDING, e.EndLaunch(after_pyxis, state.setup.job.nodes > 1 and ending.may_be_a_nodes_fault(state)))
+    # Which task failed first is not known yet, so it is taken to have crashed.
+    probe_nodes = state.setup.job.nodes > 1 and ending.may_be_a_nodes_fault(state.with_launch(first_status=1))
+    turn.enter(Phase.ENDING, e.EndLaunch(after_pyxis, probe_nodes))
     stops.poll_soon(turn)
 
 

@@ -30,7 +30,9 @@ def decide(state: State) -> Conclusion | Recovery:
     hidden = bool(listed) and status in (errors.REQUEUED, *_ENDED_WITH_ANOTHER) and status not in listed
     status = first if hidden and first else status
     # Nothing shows whether a listed status is behind it. A crash that is retried costs less than a run that is lost.
-    unknown = hidden and not first and status == 128 + SIGTERM and state.job.tasks > 1 and not settings.notify_signal
+    unknown = (
+        hidden and not first and status in _ENDED_WITH_ANOTHER and state.job.tasks > 1 and not settings.notify_signal
+    )
     stopped = asked or status in (None, 0, errors.REQUEUED, *_ENDED_WITH_ANOTHER)
     # Where a task has exited with a listed status, the others' SIGTERM came from srun.
     from_outside = cause is Cause.TASK_TERMINATED and stopped and not (hidden and status in listed)

@@ -66,9 +66,14 @@ class Run:
     def after(self, entries: Iterable[r.Record | Attempt]) -> Run:
         """An `Attempt` begins one, and records are the latest one's. Copies once, so that a replay stays linear."""
         run = Run(self.id, list(self.attempts), dict(self.stages), dict(self.fits), list(self.saves))
+        fits = dict(self.attempts[-1].fits) if self.attempts else {}
         for entry in entries:
             if isinstance(entry, Attempt):
                 run.attempts.append(entry)
+                fits = {}
+            elif isinstance(entry, Fit):
+                fits[entry.stage], run.attempts[-1] = entry, run.attempts[-1]._replace(fits=fits)
+                run._add_fit(entry)
             else:
                 run.attempts[-1] = run._add(run.attempts[-1], entry)
         return run
@@ -78,13 +83,6 @@ class Run:
             self.saves[:] = [*self.saves, record.save_seconds][-_RECENT_SAVES:]
         if isinstance(record, (Checkpoint, r.Request)):
             return self._add_progress(attempt, record)
-        if isinstance(record, Fit):
-            if not self.newest(record.stage):
-                self.fits[record.stage] = record
-            elif record.stage in self.fits:
-                # The marks stay those of the checkpoint, until this fit has saved one of its own.
-                self.fits[record.stage] = dataclasses.replace(self.fits[record.stage], hints=record.hints)
-            return attempt._replace(fits={**attempt.fits, record.stage: record})
         if isinstance(record, r.Claim):
             stage, who = self.stage(record.stage), record.identity
             owner, rivals = (
@@ -106,6 +104,13 @@ class Run:
         if isinstance(record, (r.Start, r.Client, r.Decision, r.End)):
             return attempt._replace(**{type(record).__name__.lower(): record})  # type: ignore[arg-type]
         return attempt
+
+    def _add_fit(self, fit: Fit) -> None:
+        if not self.newest(fit.stage):
+            self.fits[fit.stage] = fit
+        elif fit.stage in self.fits:
+            # The marks stay those of the checkpoint, until this fit has saved one of its own.
+            self.fits[fit.stage] = dataclasses.replace(self.fits[fit.stage], hints=fit.hints)
 
     def _add_progress(self, attempt: Attempt, record: Checkpoint | r.Request) -> Attempt:
         name, saved = record.stage, record if isinstance(record, Checkpoint) else None

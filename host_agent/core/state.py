@@ -105,6 +105,8 @@ class Loops(NamedTuple):
     standing: Standing = Standing.OPEN
     # One went without a word while a stop was due.
     cut_short: bool = False
+    # When one went that a signal may have killed, unless another has begun since.
+    died_at: float = -math.inf
     saving_since: Mapping[str, float] = {}
     told_at: float | None = None
     # Whether each signal that they have passed on was SIGTERM.
@@ -168,6 +170,7 @@ class State(NamedTuple):
     plan: Conclusion | Recovery | None = None
     poll_at: float = math.inf
     retry_at: float = math.inf
+    retry_until: float = 0.0
     client_by: float = math.inf
     slurm_kills_at: float = math.inf
 

@@ -87,6 +87,9 @@ def stop(turn: Turn, cause: Cause, has_steps: bool = False) -> None:
     turn.write(records.Stop(turn.time, cause.value, maybe_grace=cause is Cause.PREEMPTED or unheard))
     counted = left < math.inf and cause not in ENDED_BY_SLURM
     turn.say(f"stop due: {cause.value}" + (f"; {spell(max(0, left))} left" if counted else ""))
+    if cause is Cause.WARNING and turn.now - launch.loops.died_at <= 2 * timing.ANSWER_SECONDS:
+        # A loop's death may be noticed before the warning that caused it.
+        turn.change_loops(cut_short=True)
     if cause in ENDED_BY_SLURM:
         signalled = state.suspicion.since if state.suspicion else turn.now
         turn.change(slurm_kills_at=min(state.slurm_kills_at, signalled + site.kill_wait))
@@ -102,3 +105,7 @@ def stop(turn: Turn, cause: Cause, has_steps: bool = False) -> None:
         turn.do(e.Do.TERMINATE)
         if cause is Cause.TERMINATED:
             turn.do(e.SignalSteps(e.SIGTERM))
+    if cause is Cause.CANCELLED or (
+        cause is Cause.TERMINATED and not (launch.loops.open or turn.state.launch.notified)
+    ):
+        turn.change_launch(grace_from=launch.grace_from or turn.now)

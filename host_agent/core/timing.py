@@ -22,11 +22,9 @@ _HEARING_SECONDS = 2.0
 # A slower exit is cut short, which loses nothing: the checkpoint is safe by then.
 _LONGEST_EXIT_SECONDS = 5.0
 _UNMEASURED_MARGIN_SECONDS = 600.0
-# The most that a wait counts for until it has come three times.
+# The most that a wait counts for which has come only twice, since two hangs are not rare in a week.
 DOUBTED_WAIT_SECONDS = 300.0
 _RECENT_ATTEMPTS = 4
-# The controller is tried until the job's end, within these bounds.
-_LEAST_RETRY_SECONDS, _UNLIMITED_RETRY_SECONDS = 10.0, 3600.0
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ def longest(waits: Iterable[float]) -> tuple[float, ...]:
 
 
 def recurring(waits: Iterable[float]) -> float:
-    """A wait that stands alone was a hang, and says nothing of the next step."""
+    """A wait that stands out alone was a hang. Until three are known there is nothing to stand out from."""
     top = longest(waits) or (0.0,)
     return max(top[-1], min(top[:2][-1], DOUBTED_WAIT_SECONDS))
 
@@ -111,11 +109,6 @@ def can_wait(state: State, now: float) -> bool:
     """For pyxis, or a node. With room to spare: what that leaves can be made good, and a missed requeue cannot."""
     ended_by_slurm = state.slurm_kills_at < math.inf
     return now + RESERVE_SECONDS < (state.slurm_kills_at if ended_by_slurm else state.job.deadline - RESERVE_SECONDS)
-
-
-def retry_deadline(state: State) -> float:
-    since = state.launch.ended_at
-    return max(state.job.end, since + _LEAST_RETRY_SECONDS) if state.job.end else since + _UNLIMITED_RETRY_SECONDS
 
 
 def next_timer(state: State) -> tuple[float, Timer]:

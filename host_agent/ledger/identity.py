@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import secrets
@@ -16,7 +15,7 @@ from host_agent.core.job import RUNNING_STATES, Job
 from host_agent.core.run import Run
 from host_agent.errors import UNFINISHED, AgentError
 from host_agent.ledger.store import load
-from host_agent.scheduler import FOLLOWS, Refused, Scheduler
+from host_agent.scheduler import FOLLOWS, Scheduler
 
 SECOND_AGENT = "this attempt has an agent already; start one for the whole script, with every srun inside it"
 
@@ -59,10 +58,9 @@ def _restarted(state_dir: Path, starts: Path, job: Job, scheduler: Scheduler) ->
         return None
     run = load(state_dir, last["run"])
     if own := run.closed_by(job.target):
-        if own.follow_up and not own.end:
+        if own.follow_up and not own.end and scheduler.state_of(own.follow_up) == "PENDING":
             # Its agent died as it handed over, and the follow-up may still be held.
-            with contextlib.suppress(Refused):
-                scheduler.release(own.follow_up)
+            scheduler.release(own.follow_up)
         how = own.outcome.value if own.outcome else "taken over"
         raise AgentError(
             f"Slurm restarted this job, but its part in run {run.id} has ended ({how}); "

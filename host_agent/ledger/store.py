@@ -30,7 +30,11 @@ def run_folder(state_dir: Path, run_id: str) -> Path:
 
 
 def load(state_dir: Path, run_id: str) -> Run:
-    return Run(run_id).after(_entries(run_folder(state_dir, run_id)))
+    try:
+        return Run(run_id).after(_entries(run_folder(state_dir, run_id)))
+    except (TypeError, ValueError) as error:
+        folder = run_folder(state_dir, run_id)
+        raise AgentError(f"{folder} has a damaged record ({error}); restore its file or delete the line") from None
 
 
 def _entries(folder: Path) -> Iterator[Attempt | r.Record]:
@@ -64,11 +68,8 @@ def decode(line: str) -> r.Record | None:
     kind = r.Successor if found["type"] == "decision" and "follow_up" in found else _TYPES.get(found["type"])
     if kind is None:
         return None
-    try:
-        known = found.keys() & kind.__dataclass_fields__.keys()
-        return kind(**{name: _ENUMS[name](found[name]) if name in _ENUMS else found[name] for name in known})
-    except (TypeError, ValueError) as error:
-        raise AgentError(f"has a damaged record ({error}); restore that file or delete the line") from None
+    known = found.keys() & kind.__dataclass_fields__.keys()
+    return kind(**{name: _ENUMS[name](found[name]) if name in _ENUMS else found[name] for name in known})
 
 
 def written(ticket: Future[bool]) -> bool:

@@ -32,12 +32,15 @@ _HEARD = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.S
 
 def run_attempt(settings: Settings, scheduler: Scheduler, command: Sequence[str]) -> int:
     """Returns the agent's exit status."""
-    place, deadline = settings.state_dir or DEFAULT_STATE_DIR, time.time() + _START_SECONDS
+    place = settings.state_dir or DEFAULT_STATE_DIR
     with _signals_heard(settings.warning_signal) as inbox, private.folder() as folder:
         try:
-            _check(job := retry(deadline, scheduler.job))
+            _check(job := retry(time.time() + _START_SECONDS, scheduler.job))
             state_dir = Path(job.work_dir, os.path.expanduser(place)).resolve()
-            run = retry(deadline, lambda: identity.find_run(state_dir, job, scheduler, settings.run_id, os.environ))
+            run = retry(
+                time.time() + _START_SECONDS,
+                lambda: identity.find_run(state_dir, job, scheduler, settings.run_id, os.environ),
+            )
             setup = Setup(settings, job, _site(scheduler), random.uniform(*_POLL_SECONDS))
             driver = Driver(State(setup, run, job), scheduler, command, state_dir, folder, inbox)
         except Refused as error:

@@ -62,29 +62,25 @@ class Driver:
             on_error.callback(self._workload.kill, self._job.ids)
             self._feed(e.Begun(self._logs, __version__))
             while self._state.phase is not Phase.DONE:
-                due, timer = timing.next_timer(self._state)
-                try:
-                    # What is queued came first, but a flood of calls must not hold up a timer.
-                    news = (
-                        timer
-                        if due <= time.time()
-                        else self._inbox.get(timeout=max(0, min(due - time.time(), _NAP_SECONDS)))
-                    )
-                except queue.Empty:
-                    news = None
-                self._take(news)
+                self._take(self._next())
             on_error.pop_all()
         assert isinstance(self._state.plan, Conclusion)
         return self._state.plan.status
 
+    def _next(self) -> e.Event | Incoming | None:
+        """A timer that is due comes first, so that no flood of calls can hold it up."""
+        due, timer = timing.next_timer(self._state)
+        with contextlib.suppress(queue.Empty):
+            return timer if (left := due - time.time()) <= 0 else self._inbox.get(timeout=min(left, _NAP_SECONDS))
+        return None
+
     def _take(self, news: e.Event | Incoming | None) -> None:
-        polling = isinstance(news, Incoming) and getattr(news.request, "activity", None) == pb.ACTIVITY_TRAINING
-        # While all just train, nothing depends on which loops are left.
-        if self._state.phase is not Phase.RUNNING or not (polling or news is None):
+        # Not for each poll, which would cost the square of their number.
+        if not (isinstance(news, Incoming) and getattr(news.request, "activity", None) == pb.ACTIVITY_TRAINING):
             nobody = self._state.phase is Phase.ORPHANED and not self._workload.living()
             for claim in self._state.launch.loops.open:
-                if nobody or self._server.is_gone(claim):
-                    self._feed(e.LoopGone(claim))
+                if (gone := self._server.gone(claim)) or nobody:
+                    self._feed(gone or e.LoopGone(claim))
         if isinstance(news, Incoming):
             self._feed(news.request, news)
         elif news == e.Signal(signal.SIGCHLD):
@@ -137,13 +133,15 @@ class Driver:
             return e.Answer(task, **self._work(task) or {})
         except AgentError as error:
             return e.Answer(task, str(error), status=error.status)
+        except SchedulerError as error:
+            return e.Answer(task, str(error), refused=isinstance(error, Refused))
         except Exception as error:
-            # Also for an error of our own: the machine waits for an answer.
-            text = str(error) if isinstance(error, SchedulerError) else repr(error)
-            return e.Answer(task, text, refused=isinstance(error, Refused))
+            # The machine waits for an answer, and may still keep the job.
+            log.say(f"warning: {type(task).__name__} failed: {error!r}")
+            return e.Answer(task, repr(error))
 
     def _work(self, task: e.Task) -> dict[str, Any] | None:
-        state, deadline = self._state, timing.retry_deadline(self._state)
+        state, deadline = self._state, self._state.retry_until
         if isinstance(task, e.Look):
             return {"job": self._scheduler.job(), "busy": self._workload.has_steps()}
         if isinstance(task, e.Prepare):

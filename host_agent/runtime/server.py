@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError
 from bridge_client import wire
 from bridge_client.wire import pb, rpc
 from host_agent import service
-from host_agent.core.events import Call
+from host_agent.core.events import Call, LoopGone
 from host_agent.ledger.store import written
 
 
@@ -52,12 +52,12 @@ class Server:
             if not service.refusal(request, self._token, self._job_ids):
                 self._post(Incoming(request, Future()))
 
-    def is_gone(self, claim: str) -> bool:
+    def gone(self, claim: str) -> LoopGone | None:
         """A loop holds a lock on its file, which dies with it. An older client has no such file."""
         with contextlib.suppress(OSError), open(self._socket.with_name(wire.lifeline(claim)), "r+b", 0) as file:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        return False
+            return LoopGone(claim, by_itself=bool(file.read(1)))
+        return None
 
     def _answer(self, request: Call, context: grpc.ServicerContext) -> Any:
         if refusal := service.refusal(request, self._token, self._job_ids):

@@ -43,6 +43,19 @@ def test_a_loop_that_crashes_once_a_stop_is_due_has_not_finished(agent, how):
     assert (agent.finish(), agent.records("end")[0]["outcome"]) == (124, "unfinished")
 
 
+@pytest.mark.parametrize("handler", ["signal.SIG_DFL", "lambda *_: 1 / 0", "lambda *_: sys.exit(0)"])
+def test_a_loop_that_dies_of_the_warning_before_the_agent_hears_it_has_not_finished(agent, handler):
+    code = f"""if True:
+        import signal, sys, bridge_client
+        with bridge_client.Bridge():
+            signal.signal(signal.SIGUSR1, {handler})
+            signal.raise_signal(signal.SIGUSR1)
+    """
+    run(sys.executable, "-c", code, env=agent.environ)
+    agent.warn()
+    assert (agent.finish(), agent.records("end")[0]["outcome"]) == (124, "unfinished")
+
+
 def test_a_crashed_loop_does_not_hold_back_the_exit_grace(start_agent):
     agent = start_agent("--exit-grace=0.1s")
     crash(agent, "is killed")
@@ -110,8 +123,10 @@ def test_a_hang_that_never_ends_is_not_learned(agent):
 
 
 def test_an_older_clients_hang_counts_for_minutes_at_most(agent):
-    wire.get_status(wait_seconds=5000)
+    for seconds in (4999, 5000):
+        wire.get_status(wait_seconds=seconds)
     agent.next_attempt(99)
+    assert agent.log.count("set --min-margin") == 1
     assert agent.records("decision")[0]["wait_seconds"] == timing.DOUBTED_WAIT_SECONDS
 
 

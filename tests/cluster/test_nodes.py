@@ -1,7 +1,10 @@
 """The death of a node other than the agent's, and of a rank other than the first."""
 
+import time
+
 import pytest
 
+from host_agent import ledger
 from tests.cluster.jobs import COUNT, follow_up_of, warned, wrappers
 from tests.rig.wait import until
 
@@ -33,16 +36,21 @@ def test_a_failed_node_is_no_cancel(any_cluster):
     assert requeued.outcomes() == shrunk.outcomes() == ["requeued", "finished"]
 
 
-def test_a_crash_that_comes_before_slurm_has_noticed_the_node_is_no_failure(any_cluster):
+@pytest.mark.parametrize("agent", ["", "--requeue-on-exit 42"])
+def test_a_crash_that_comes_before_slurm_has_noticed_the_node_is_no_failure(any_cluster, agent):
     """As when the first rank loses its connection to a peer that no srun waits for."""
-    body = f"{ONCE}; echo ready; until [ -e go ]; do sleep 0.1; done; exit 1"
-    job = any_cluster.start(body, "-N2")
+    task = "((SLURM_PROCID)) && exec sleep 3600; echo ready; until [ -e go ]; do sleep 0.1; done; exit 1"
+    job = any_cluster.start(
+        f"{ONCE}; srun -N1 -n2 -w node1 bash -c '{task}'", "-N2", "--ntasks-per-node=2", agent=agent
+    )
     job.wait_for("ready")
     any_cluster.cut_power("node2")
     (job.dir / "go").touch()
     until(job.outcomes, 120, lambda: job.log)
     assert job.outcomes() == ["requeued"], job.log
     assert "a node of the job is gone" in job.log
+    # Slurm would start the job again at once, and a node refuses it within the second in which it was ended there.
+    until(lambda: time.time() > ledger.seconds(job.ledger("end")[0]) + 3)
     any_cluster.mark_down("node2")
     any_cluster.revive_node("node2")
     assert job.ending() == ("COMPLETED", 0, 1)

@@ -114,7 +114,7 @@ class Agent:
         while self.slurm.is_down and self.alive:
             self.hindered = True
             yield 10
-            if not patient or self.clock.now > timing.retry_deadline(self.state):
+            if not patient or self.clock.now > self.state.retry_until:
                 return {"error": "the controller is down"}
         try:
             fields = self._on_the_controller(task) if self.alive else {}

@@ -49,7 +49,7 @@ class Script:
         if plan.prunes:
             self._open("pruned")
             yield 1.0
-            self._close()
+            self._close(by_itself=not self._seen)
             yield 0.1
         if not (status := self._open("main")):
             return self.die(1)
@@ -114,10 +114,10 @@ class Script:
         self.claim = stage
         return self._status(pb.ACTIVITY_STARTING, list_checkpoints=True, identity=stage)
 
-    def _close(self):
+    def _close(self, by_itself=False):
         claim, self.claim = self.claim, None
         if claim:
-            self.agent.feed(LoopGone(claim))
+            self.agent.feed(LoopGone(claim, by_itself))
 
     def _status(self, activity, **fields):
         news = {"signal_seen": self._seen, "signal_is_warning": self._seen not in (0, SIGTERM), "waits": self._waits}
