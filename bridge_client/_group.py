@@ -22,9 +22,7 @@ T = TypeVar("T")
 
 # One rank may be writing or verifying a very large checkpoint while the others wait.
 _PATIENCE_SECONDS = 3600.0
-# Of a rank whose work has raised: the others may be inside that work, in a collective that waits for it.
 _AFTER_ERROR_SECONDS = 10.0
-_POLL_SECONDS = 60.0
 _groups = itertools.count()
 
 
@@ -75,39 +73,35 @@ class Group:
 
     # What all ranks call
 
-    def gather(self, value: T, channel: str = "main", patience: float = _PATIENCE_SECONDS) -> list[T]:
+    def gather(self, value: T, channel: str = "main") -> list[T]:
         """Every rank's value, on every rank. Each thread needs a channel of its own."""
         if self._store is None:
             return [value]
-        self._rounds[channel] += 1
-        key = f"{channel}/{self._rounds[channel]}"
+        key = self._next_round(channel)
         self.post(f"{key}/{self.rank}", value)
         if self.rank == 0:
-            keys = [f"{key}/{rank}" for rank in range(self.size)]
-            self._await(keys, patience)
+            keys = self._of_all(key)
+            self._await(keys, key)
             self.post(key, [json.loads(self._store.get(one)) for one in keys])
             for done in (*keys, f"{channel}/{self._rounds[channel] - 1}"):
                 self._store.delete_key(done)
-        self._await([key], patience)
+        self._await([key], key)
         values: list[T] = json.loads(self._store.get(key))
         return values
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Run `work` on every rank. Where it raises on one, all raise: that one its own error, the others its text."""
+        """Run `work` on every rank. Where it raises on one, all raise: that one its own error, the others its text.
+
+        The group can still be used after that.
+        """
         try:
             value = work()
         except BaseException as error:
-            text = str(error) if isinstance(error, BridgeError) else self._report_of(error)
-            try:
-                self.gather({"error": text}, patience=_AFTER_ERROR_SECONDS)
-            except BridgeError:
-                self.fail(error)
+            key = self._next_round("main")
+            self.post(f"{key}/error", str(error) if isinstance(error, BridgeError) else self._report_of(error))
+            self._linger(key)
             raise
-        outcomes: list[dict[str, Any]] = self.gather({"value": value})
-        for outcome in outcomes:
-            if "error" in outcome:
-                raise BridgeError(outcome["error"])
-        return [outcome["value"] for outcome in outcomes]
+        return self.gather(value)
 
     def on(self, rank: int, work: Callable[[], T]) -> T:
         """Run `work` on one rank, and give its result or its error to all."""
@@ -125,22 +119,24 @@ class Group:
             dist.all_gather_object(values, value)
         return values
 
-    def any_rank(self, topic: str, mine: bool) -> bool:
-        """Whether any rank says yes. One that does need not wait, and then the others need not have been asked."""
+    def any_rank(self, topic: str, mine: bool, patience: Callable[[], float]) -> bool:
+        """Whether any rank says yes. Not all may be asked, so one that does never waits, and the others briefly."""
         self.post(f"{topic}/{'yes' if mine else self.rank}", True)
-        noes = [f"{topic}/{rank}" for rank in range(self.size)]
-        for _ in self._waiting(_POLL_SECONDS):
-            if self._store is None or mine or self._store.check(noes):
-                return mine
+        began = time.monotonic()
+        for _ in self._waiting(_PATIENCE_SECONDS):
+            if self._store is None or mine or self._store.check(self._of_all(topic)):
+                break
             if self._store.check([f"{topic}/yes"]):
                 return True
-        return False
+            if time.monotonic() - began > patience():
+                break
+        return mine
 
     def leave(self) -> None:
         """The store lives in rank 0's process, which must outlast the others' last read."""
         self.post(f"left/{self.rank}", True)
         if self.rank == 0:
-            self._await([f"left/{rank}" for rank in range(self.size)], _PATIENCE_SECONDS)
+            self._await(self._of_all("left"), "left")
 
     # What one rank does alone
 
@@ -174,15 +170,33 @@ class Group:
     def _report_of(self, error: BaseException) -> str:
         return f"rank {self.rank} failed with {type(error).__name__}: {error}"[:2000]
 
-    def _await(self, keys: list[str], patience: float) -> None:
-        for _ in self._waiting(patience):
+    def _next_round(self, channel: str) -> str:
+        self._rounds[channel] += 1
+        return f"{channel}/{self._rounds[channel]}"
+
+    def _of_all(self, key: str) -> list[str]:
+        return [f"{key}/{rank}" for rank in range(self.size)]
+
+    def _await(self, keys: list[str], round_: str) -> None:
+        for _ in self._waiting(_PATIENCE_SECONDS):
             # In this order: a rank that failed after an exchange has done its part in it.
             failure = self.peek("failed")
             if self._store is None or self._store.check(keys):
                 return
+            if (error := self.peek(f"{round_}/error")) is not None:
+                self._linger(round_)
+                raise BridgeError(error)
             if failure:
                 raise RankFailed(*failure)
         raise BridgeError("another rank stopped answering; look for its error in the job's log")
+
+    def _linger(self, round_: str) -> None:
+        """So that all learn of the round's error before any exits. Some may be in a collective that waits for us."""
+        with contextlib.suppress(RuntimeError):
+            self.post(f"{round_}/told/{self.rank}", True)
+            for _ in self._waiting(_AFTER_ERROR_SECONDS):
+                if self._store is None or self._store.check(self._of_all(f"{round_}/told")):
+                    return
 
     def _waiting(self, patience: float) -> Iterator[None]:
         # A blocking get would hold the connection against the other thread.

@@ -52,6 +52,7 @@ class Loop:
         self._link: Link | None = None
         self._leader = 0
         self._has_asked = False
+        self._tell_others: Callable[[BaseException, int], None] | None = None
 
     @property
     def is_open(self) -> bool:
@@ -76,15 +77,14 @@ class Loop:
     def stand_aside(self) -> None:
         """The loop cannot save, so a warning leaves it the time that remains, and SIGTERM ends it as usual."""
         listener = self.listen()
-        self._cleanup.close()
-        self.active = False
+        self.abort()
         listener.signals -= {SIGTERM}
         listener.install()
         self._cleanup.callback(listener.restore)
 
     def open(self, group: Group, fit: dict[str, Any] | None = None, claims: bool = True) -> bool:
         """Announce the loop, and say whether it has its stage. One that `claims` none takes nothing from its owner."""
-        listener = self.listen()
+        listener, self._tell_others = self.listen(), group.fail
         answer = self._greet(group, fit, *(self._claim(group) if claims else ("", "")))
         if not self._owns_stage(group, answer):
             group.leave()
@@ -123,6 +123,10 @@ class Loop:
                 raise Interrupted
         return True
 
+    def any_rank_was_signalled(self, group: Group, topic: str) -> bool:
+        """Some ranks may never ask, so the longer wait is only for one whose thread has told of a signal."""
+        return group.any_rank(topic, bool(self.signal_seen), lambda: 15.0 if group.peek("signal") else 1.0)
+
     def report(self, group: Group, activity: str, **fields: Any) -> dict[str, Any]:
         signal = max(group.gather(self.listen().seen))
 
@@ -158,13 +162,16 @@ class Loop:
             self.abort()
 
     def abort(self, error: BaseException | None = None) -> None:
-        """Close on this rank alone. The others hear of `error`, unless all are leaving after their request."""
-        watch, self._watch, self.active = self._watch, None, False
+        """Close on this rank alone. The others hear of `error`, unless all are exiting after their request."""
+        watch, tell = self._watch, self._tell_others
+        self._watch, self._tell_others, self.active = None, None, False
         with self._cleanup:
-            if watch is not None and error is not None and not self._has_asked:
-                watch.fail(error)
-                if self._link is not None and self._listener is not None:
-                    self._link.close(by_itself=isinstance(error, Exception) and self._listener.is_sure_of_silence())
+            if watch is not None:
+                watch.close()
+            if error is not None and tell is not None and not (self._has_asked and isinstance(error, SystemExit)):
+                tell(error, watch.points if watch else 0)
+            if self._link is not None and self._listener is not None:
+                self._link.close(by_itself=isinstance(error, Exception) and self._listener.is_sure_of_silence())
 
     def _claim(self, group: Group) -> tuple[str, str]:
         """A claim differs between all loops of an attempt; an identity is the same in every attempt."""

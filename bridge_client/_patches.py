@@ -25,7 +25,7 @@ PATCHES = {
     "sanity check": "A resumed fit has had it, and it would draw random numbers.",
     "checkpointer save": "No hook tells that ModelCheckpoint has saved, or where.",
     "checkpoint writer": "Lightning's copies the file through memory and $TMPDIR, and swallows a PermissionError.",
-    "logger finalize": "Lightning would record a stop as a failure. Undone by that call, just after the fit.",
+    "hidden loggers": "Lightning would record a stop as a failure. Until the strategy's teardown, which comes last.",
     # Lightning's exact layer
     "load data": "`train_dataloader()` may draw random numbers, and no hook comes before it.",
     "loader ready": "The loaders must be tracked before their first iterator is made.",

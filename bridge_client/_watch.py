@@ -90,9 +90,9 @@ class Watch:
             "waits": [wait for wait in self._waits if 0 < wait <= _MAX_SECONDS],
         }
 
-    def fail(self, error: BaseException) -> None:
-        self.close()
-        self._group.fail(error, self._points)
+    @property
+    def points(self) -> int:
+        return self._points
 
     def close(self) -> None:
         self._closing = True
@@ -123,11 +123,11 @@ class Watch:
             if self._group.peek("stop"):
                 return True
             signal = self._listener.seen
+            if signal:
+                self._group.post("signal", signal)
             if self._link is None:
-                if signal:
-                    self._group.post("signal", signal)
-                    if self._group.size == 1:
-                        return True
+                if signal and self._group.size == 1:
+                    return True
             elif (signal := signal or self._group.peek("signal") or 0) or time.monotonic() - polled >= _POLL_SECONDS:
                 if self._ask(self._link, signal) or signal:
                     return True

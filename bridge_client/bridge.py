@@ -42,7 +42,15 @@ class Bridge:
         self._group = Group()
         self._cannot_open: BridgeError | None = None
         self.stage = self._loop.stage
-        self.active = self._loop.active
+
+    @property
+    def active(self) -> bool:
+        """False with no agent, once it is closed, and where another loop owns its stage."""
+        return self._loop.active
+
+    @active.setter
+    def active(self, value: bool) -> None:
+        self._loop.active = value
 
     def __enter__(self: B) -> B:
         self._open()
@@ -51,7 +59,6 @@ class Bridge:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             return self.close()
-        self.active = False
         self._loop.abort(error)
 
     def resume_checkpoint(self) -> Checkpoint | None:
@@ -98,7 +105,6 @@ class Bridge:
 
     def close(self, *, done: bool = True, together: bool = False) -> None:
         """Restore the signal handlers. `done` says that the loop ran to its end, on every rank."""
-        self.active = False
         if done or together:
             self._loop.close(self._group, done)
         else:
@@ -107,7 +113,7 @@ class Bridge:
     def _open(self) -> bool:
         if self._cannot_open is not None:
             raise self._cannot_open
-        if self.active and self._loop.active and not self._loop.is_open:
+        if self.active and not self._loop.is_open:
             try:
                 self._loop.listen()
                 self._group = Group.of_torch() if self._uses_torch else Group()
@@ -118,5 +124,4 @@ class Bridge:
                 self._cannot_open = BridgeError(str(error))
                 self._loop.abort(error)
                 raise
-            self.active = self._loop.active
         return self._loop.is_open

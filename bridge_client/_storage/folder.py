@@ -14,7 +14,7 @@ from typing import Callable
 from urllib.parse import quote
 
 from bridge_client import checkpoints, environment, mounts
-from bridge_client._group import Group
+from bridge_client._group import Group, RankFailed
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import BridgeError
 
@@ -47,6 +47,8 @@ class Folder:
                 group.on(0, self._create)
                 group.each(lambda: self._await_sight(group.rank))
                 return
+            except RankFailed:
+                raise
             except BridgeError as error:
                 problems.append(f"{root} {error}")
         place = checkpoints.locate(roots[0])
@@ -61,9 +63,11 @@ class Folder:
         try:
             group.each(lambda: _guarded(lambda: write(partial)))
             return path, group.on(0, lambda: _guarded(lambda: _seal(partial, path)))
+        except RankFailed:
+            raise
         except BridgeError as error:
-            with contextlib.suppress(BridgeError):
-                group.on(0, lambda: _remove(partial))
+            if group.rank == 0:
+                _remove(partial)
             raise BridgeError(
                 f"could not save {path}: {error}. Earlier checkpoints are untouched; check the space and quota there"
             ) from None

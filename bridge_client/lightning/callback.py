@@ -115,14 +115,16 @@ class RequeueCallback(_Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._attach(trainer)
+        # A hook may call test() on the trainer that is fitting.
+        if self._session is None or self._session.has_begun:
+            return
         if self._fit and not self._fit.exact and trainer.is_global_zero:
             say_once(
                 f"warning: the exact resume is off, since {exact.why_not(trainer)}; a stop still saves, but the resume "
                 "is Lightning's own, which repeats the epoch's first samples. Upgrade requeue-bridge"
             )
-        if self._session:
-            (self._fit or self._session).begin()
-            self._unprotected = not self._session.loop.active
+        (self._fit or self._session).begin()
+        self._unprotected = not self._session.loop.active
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:

@@ -39,7 +39,8 @@ class Finished:
         owners = {"the module": state.Attributes(trainer.lightning_module, _base_fields(self._internals.package()))}
         for one in (*trainer.callbacks, *trainer.loggers):
             if not (is_lightnings(type(one).__module__) or type(one).__module__.startswith("bridge_client.")):
-                counts[name := type(one).__name__] += 1
+                name = type(one).__name__
+                counts[name] += 1
                 stock = any(is_lightnings(kind.__module__) for kind in type(one).__mro__ if "__init__" in vars(kind))
                 # The private attributes of one that extends Lightning's are that one's business.
                 private = frozenset(field for field in vars(one) if stock and field.startswith("_"))

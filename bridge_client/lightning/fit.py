@@ -186,7 +186,7 @@ class Fit:
     def undo_stop_for_a_warning(self, group: Group) -> None:
         """A callback has just set `should_stop`: on all ranks, or only on one that a signal has reached."""
         topic = f"should-stop/{self._trainer.current_epoch}/{self._trainer.fit_loop.total_batch_idx}"
-        if group.any_rank(topic, bool(self.session.loop.signal_seen)):
+        if self.session.loop.any_rank_was_signalled(group, topic):
             self._trainer.should_stop = False
 
     @contextlib.contextmanager

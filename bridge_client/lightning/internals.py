@@ -80,7 +80,8 @@ class Internals:
 
     def package(self) -> Any:
         """`lightning.pytorch` or `pytorch_lightning`, whichever the trainer is from."""
-        return sys.modules[type(self._fit).__module__.partition(".loops")[0]]
+        home = next(filter(is_lightnings, (kind.__module__ for kind in type(self._fit).__mro__)))
+        return sys.modules[home.partition(".loops")[0]]
 
     def has(self, *seams: str) -> bool:
         return all(self._exists(_SEAMS[seam]) for seam in seams)

@@ -116,9 +116,11 @@ def finish(trainer: Any) -> None:
         logger.finalize("success")
         if _is(logger, "WandbLogger") and trainer.is_global_zero:
             logger.experiment.finish()
-        patch = contextlib.ExitStack()
-        patch.enter_context(_patches.method("logger finalize", logger, "finalize", functools.partial(_skip, patch)))
+    patches = contextlib.ExitStack()
 
+    def tear_down(teardown: Callable[[], None]) -> None:
+        patches.close()
+        teardown()
 
-def _skip(patch: contextlib.ExitStack, *arguments: Any) -> None:
-    patch.close()
+    patches.enter_context(_patches.attribute("hidden loggers", trainer, "loggers", []))
+    patches.enter_context(_patches.method("hidden loggers", trainer.strategy, "teardown", tear_down))

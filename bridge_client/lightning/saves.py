@@ -103,6 +103,8 @@ class Saves:
         """Add our state to that save, and record it."""
         loop, internals = self._session.loop, self._session.internals
         self._session.speak_up(group)
+        if not loop.is_open:
+            return save()
         internals.mark_saved(callback, filepath)
         # With an asynchronous save the file is not there yet, so it is known by a mark inside it.
         mark = checkpoints.MARK + secrets.token_hex(8) if writer.is_asynchronous(self._trainer) else ""

@@ -31,6 +31,7 @@ class Session:
         self.began = time.monotonic()
         # In a search, a short loop may be over before it has told the agent anything.
         self.silent = False
+        self.has_begun = False
         # Of the evaluation under way, the batches that are still safe points.
         self.batches_left = 0.0
         self._marks: Callable[[], dict[str, Any]] | None = None
@@ -38,7 +39,7 @@ class Session:
 
     def begin(self, marks: Callable[[], dict[str, Any]] | None = None, may_resume: bool = False) -> None:
         """Called on every rank once they can talk to each other. Only a fit has `marks`."""
-        self._marks = marks
+        self._marks, self.has_begun = marks, True
         # One rank may evaluate alone while the process group still exists.
         if self.loop.active and self.trainer.world_size > 1:
             self.group = Group.of_torch()
@@ -87,15 +88,16 @@ class Session:
         self.loop.request(group, Checkpoint("", step), self.store.newest_path)
         loggers.finish(self.trainer)
         group.gather(None)
-        self.close(group, done=False)
+        # The patches stay until Lightning has told the callback of the exception.
+        self.loop.close(group, done=False)
         raise Interrupted
 
-    def close(self, group: Group, done: bool = True) -> None:
+    def close(self, group: Group) -> None:
         with self.patches:
-            if done and self.loop.signal_seen:
+            if self.loop.signal_seen:
                 # The agent passes the warning on to the next loop.
                 self.speak_up(group)
-            self.loop.close(group, done)
+            self.loop.close(group)
 
     def abort(self, error: BaseException) -> None:
         with self.patches:

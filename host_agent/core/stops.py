@@ -105,7 +105,6 @@ def stop(turn: Turn, cause: Cause, has_steps: bool = False) -> None:
         turn.do(e.Do.TERMINATE)
         if cause is Cause.TERMINATED:
             turn.do(e.SignalSteps(e.SIGTERM))
-    if cause is Cause.CANCELLED or (
-        cause is Cause.TERMINATED and not (launch.loops.open or turn.state.launch.notified)
-    ):
+    nobody_saves = not (launch.loops.open or turn.state.launch.notified)
+    if cause is Cause.CANCELLED or (cause is Cause.TERMINATED and nobody_saves):
         turn.change_launch(grace_from=launch.grace_from or turn.now)

@@ -27,6 +27,7 @@ def test_any_exception_reaches_the_other_rank(start_agent, tmp_path):
         "between steps": [f"RankFailed: rank 1 failed with {OWN}", OWN],
         "in our own exchange": [OWN, f"BridgeError: rank 0 failed with {OWN}"],
         "on all ranks": [OWN, OWN],
+        "a failed save that is caught": ["whole, False"] * 2,
     }
     found, _ = outcomes(start_agent, tmp_path, *expected, "in a hook of the save")
     assert all(f"{OWN}. Earlier checkpoints are untouched" in rank for rank in found.pop("in a hook of the save"))

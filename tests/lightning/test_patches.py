@@ -79,3 +79,32 @@ def test_a_fit_that_raised_is_not_taken_for_one_that_runs_beside_the_next(agent,
             trainer(at).fit(Model(), loader())
     assert "runs at the same time" not in capsys.readouterr().err
     assert agent.records("checkpoint")[-1]["final"]
+
+
+def test_after_a_stop_no_hook_writes_to_a_logger_that_is_closed(agent, tmp_path):
+    class Reports(pl.Callback):
+        def on_exception(self, trainer, *_):
+            self.loggers = list(trainer.loggers)
+
+    interrupt(agent, Fit(PLAIN, tmp_path, 0, reports := Reports(), At(3)))
+    assert reports.loggers == []
+
+
+def test_a_test_from_a_hook_is_no_second_fit(agent):
+    class Tests(pl.Callback):
+        def on_fit_end(self, trainer, module):
+            trainer.test(module, loader(), verbose=False)
+
+    trainer(Tests()).fit(Model(), loader())
+    assert len(agent.records("fit")) == 1
+
+
+def test_a_loop_of_the_scripts_own_class_resumes(agent, tmp_path, capsys):
+    def fit(at):
+        loop = (made := Fit(PLAIN, tmp_path, 0, at)).trainer.fit_loop
+        loop.__class__ = type("Own", (type(loop),), {"__module__": __name__})
+        return made
+
+    interrupt(agent, fit(At(3)))
+    fit(At(0)).run()
+    assert how_it_resumed(capsys.readouterr().err) == "exactly"

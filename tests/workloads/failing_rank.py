@@ -1,15 +1,18 @@
 """Two ranks, of which one goes wrong in each of several ways. Each way has an agent of its own."""
 
+import contextlib
 import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from models import QUIET, At, Model, loader, pl
 
+from bridge_client import BridgeError
 from bridge_client.distributed import DistributedBridge
 
 rank = int(os.environ["RANK"])
@@ -50,6 +53,22 @@ def on_all_ranks_one_of_them_late():
         fail(rank)
 
 
+def a_failed_save_that_is_caught():
+    """Rank 0 writes for longer than the other is willing to wait."""
+
+    def write(path):
+        fail()
+        while not Path("gave-up").exists():
+            time.sleep(0.05)
+
+    with DistributedBridge() as bridge:
+        with contextlib.suppress(BridgeError):
+            bridge.save_checkpoint(write, 1)
+        Path("gave-up").touch()
+        saved = bridge.save_checkpoint(lambda path: Path(path).write_text("whole"), 2)
+        return f"{Path(saved).read_text()}, {bridge.stop_requested()}"
+
+
 def fit(*callbacks, model=None, **options):
     options = {"max_epochs": 2, "logger": False, "enable_checkpointing": False, **QUIET, **options}
     trainer = pl.Trainer(callbacks=list(callbacks), devices=2, strategy="ddp", **options)
@@ -84,6 +103,7 @@ WAYS = {
     "between steps": between_steps,
     "in our own exchange": in_our_own_exchange,
     "on all ranks": on_all_ranks_one_of_them_late,
+    "a failed save that is caught": a_failed_save_that_is_caught,
     "in a hook of the save": in_a_hook_of_the_save,
     "should_stop, heard by rank 0": lambda: fit(At(3, rank=0), StopsAll()),
     "should_stop, heard by rank 1": lambda: fit(At(3, rank=1), StopsAll()),
