@@ -32,7 +32,7 @@ def stop_latency(folder):
     with contextlib.closing(Agent(folder, command=loop)) as agent:
         for attempt in range(1, count + 1):
             agent.wait_for("counting", attempt)
-            time.sleep(draw.random())
+            time.sleep(1.5 * draw.random())
             agent.process.send_signal(signal.SIGUSR1)
         agent.wait()
     saves = map(float, re.findall(r"last step at ([\d.]+)", agent.log))

@@ -9,6 +9,9 @@ from benchmarks.figure import Figure
 from tests.rig import tools
 from tests.rig.agent import OFFLINE, run
 
+# 1 % of a step of 10 ms.
+STEP_MICROSECONDS = 100
+
 
 def result(folder, script, *arguments):
     """What a workload prints last, under a real agent."""
@@ -24,7 +27,9 @@ def step_overhead(folder):
         (added, error, step), (control, control_error, _) = (_added(folder, ranks, on) for on in ("on", "off"))
         beside = f"stock step: {step:.0f} µs; callback off: {control:.1f} ± {control_error:.1f} µs"
         name = f"Time added to a step, {ranks} rank{'s' * (ranks > 1)}"
-        yield Figure(name, f"{added:.1f} ± {error:.1f} µs", beside, "20 µs", added <= 20)
+        yield Figure(
+            name, f"{added:.1f} ± {error:.1f} µs", beside, f"{STEP_MICROSECONDS} µs", added <= STEP_MICROSECONDS
+        )
 
 
 def _added(folder, ranks, callback):
@@ -47,11 +52,14 @@ def deep_resume(folder):
 
 
 def search(folder):
-    fits, ours, stock = result(folder, "search.py")
-    added, name = 100 * (ours / stock - 1), f"A search of {fits:,} short fits"
-    yield Figure(
-        f"{name}: time added", f"{added:.1f} %", f"stock: {1000 * stock / fits:.0f} ms a fit", "5 %", added <= 5
+    fits, steps, ours, stock = result(folder, "search.py")
+    added, fit, name = 1000 * (ours - stock) / fits, 1000 * stock / fits, f"A search of {fits:,} short fits"
+    allowed = 0.05 * fit + steps * STEP_MICROSECONDS / 1000
+    measured, target = (
+        f"{added:.1f} ms ({added / fit:.1%})",
+        f"5 %, and {STEP_MICROSECONDS} µs a step: {allowed:.1f} ms",
     )
+    yield Figure(f"{name}: time added to each", measured, f"stock: {fit:.0f} ms a fit", target, added <= allowed)
     kept = list(folder.rglob("*.ckpt"))
     megabytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 2**20
     yield Figure(f"{name}: on disk", f"{megabytes:.0f} MiB", f"{len(kept)} checkpoints", "1 GiB", megabytes <= 1024)

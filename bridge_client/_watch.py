@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from bridge_client._transport.link import Link
 
 _TICK_SECONDS = 0.2
-_POLL_SECONDS = 0.8
+# Each call costs the agent about 4 ms. Its margin allows 2 s until all ranks know of a stop.
+_POLL_SECONDS = 1.35
 # The agent refuses a call that has more.
 _MAX_SECONDS = 7 * 86400
 

@@ -37,4 +37,4 @@ for first, count, callbacks in [(0, 1, ["off"]), *((at, BLOCK, seconds) for at i
             trainer = L.Trainer(max_epochs=1, accelerator="cpu", **QUIET)
             trainer.fit(Trial(1 / (1000 + number)), torch.utils.data.DataLoader(ROWS, 4, shuffle=True))
         seconds[callback].append(time.perf_counter() - began)
-print(json.dumps([FITS, sum(seconds["on"]), sum(seconds["off"][1:])]))
+print(json.dumps([FITS, STEPS, sum(seconds["on"]), sum(seconds["off"][1:])]))

@@ -52,24 +52,27 @@ def _prepared(turn: Turn, answer: e.Answer) -> None:
     """Says at the start how the run will go on, or that it cannot."""
     state, setup, run = turn.state, turn.state.setup, turn.state.run
     way = "requeue" if policy.by_requeue(state) else "follow-up job"
-    problem = f"a follow-up job cannot be submitted: {answer.error}" if answer.refused else answer.error
-    if (problem and isinstance(answer.task, e.StartLaunch)) or (answer.refused and setup.settings.via == "follow-up"):
-        return ending.finish(turn, GiveUp(Outcome.NOT_STARTED, answer.status or errors.OWN_FAILURE, problem))
-    if isinstance(answer.task, e.StartLaunch):
-        client_by = turn.now + min(_CLIENT_SECONDS, (state.job.deadline - state.job.start) / 4)
-        turn.change(poll_at=turn.now + setup.poll_seconds, client_by=client_by)
-        return turn.enter(Phase.RUNNING)
     if answer.refused:
+        way, problem = "nothing: it will save and stop", f"a follow-up job cannot be submitted: {answer.error}"
+        if setup.settings.via == "follow-up":
+            return ending.finish(turn, GiveUp(Outcome.NOT_STARTED, errors.OWN_FAILURE, problem))
         turn.change(setup=setup._replace(follow_up_problem=problem))
         turn.say(f"warning: requeue is off, and {problem}; or add `#SBATCH --requeue`")
-        way = "nothing: it will save and stop"
-    elif problem:
-        turn.say(f"warning: could not try out a follow-up job: {problem}")
+    elif answer.error:
+        turn.say(f"warning: could not try out a follow-up job: {answer.error}")
     turn.say(f"run {run.id}, attempt {run.attempts[-1].number}, job {state.job.target}; continues by {way}")
     if any(earlier.outcome is Outcome.FINISHED for earlier in run.attempts[-2:]):
         turn.say(f"run {run.id} had finished; it goes on only where the script has more to train")
     turn.say(timing.plan(state, turn.now))
-    turn.enter(Phase.PREPARING, e.StartLaunch())
+    turn.enter(Phase.LAUNCHING, e.StartLaunch())
+
+
+def _launched(turn: Turn, answer: e.Answer) -> None:
+    if answer.error:
+        return ending.finish(turn, GiveUp(Outcome.NOT_STARTED, answer.status or errors.OWN_FAILURE, answer.error))
+    client_by = turn.now + min(_CLIENT_SECONDS, (turn.state.job.deadline - turn.state.job.start) / 4)
+    turn.change(poll_at=turn.now + turn.state.setup.poll_seconds, client_by=client_by)
+    turn.enter(Phase.RUNNING)
 
 
 def _move_on(turn: Turn) -> None:
@@ -148,14 +151,16 @@ def _launch_ended(turn: Turn, answer: e.Answer) -> None:
     turn.enter(Phase.DECIDING, e.Look(turn.now))
 
 
-# Until the decision, calls are answered and news counts. What the command exits with once we end it means nothing.
-_UNDECIDED = (*LAUNCHED, Phase.REPRIEVED, Phase.ENDING, Phase.DECIDING)
+# What becomes of the command and its loops once we end them means nothing.
+_UNENDED = (*LAUNCHED, Phase.REPRIEVED)
+# Until the decision, calls are answered and news counts.
+_UNDECIDED = (*_UNENDED, Phase.ENDING, Phase.DECIDING)
 _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     e.Begun: (_begin, (Phase.PREPARING,)),
     e.Signal: (stops.signalled, _UNDECIDED),
     e.Answer: (stops.answered, _UNDECIDED),
-    e.Exited: (lambda turn, event: turn.change_launch(status=event.status, ended_at=turn.now), _UNDECIDED[:-2]),
-    e.LoopGone: (clients.gone, _UNDECIDED[:-2]),
+    e.Exited: (lambda turn, event: turn.change_launch(status=event.status, ended_at=turn.now), _UNENDED),
+    e.LoopGone: (clients.gone, _UNENDED),
     pb.GetStatusRequest: (clients.called, _UNDECIDED),
     pb.RecordCheckpointRequest: (clients.called, _UNDECIDED),
     pb.RequestRequeueRequest: (clients.called, _UNDECIDED),
@@ -171,6 +176,7 @@ _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
 # What ends each phase that waits for a task.
 _ANSWERS: dict[Phase, Callable[[Turn, e.Answer], None]] = {
     Phase.PREPARING: _prepared,
+    Phase.LAUNCHING: _launched,
     Phase.REPRIEVED: _pyxis_done,
     Phase.ENDING: _launch_ended,
     Phase.DECIDING: ending.decide,

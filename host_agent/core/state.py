@@ -19,6 +19,7 @@ from host_agent.settings import Settings
 
 class Phase(enum.Enum):
     PREPARING = "checking that the run can go on"
+    LAUNCHING = "starting the command"
     RUNNING = "the workload runs"
     STOPPING = "a stop is due, and loops save"
     ORPHANED = "a signal killed the script, but its loop may still save"
@@ -37,7 +38,8 @@ class Phase(enum.Enum):
 P = Phase
 # No other move is possible. docs/contributing.md shows this table as a diagram.
 MOVES = {
-    P.PREPARING: {P.RUNNING: "started", P.DONE: "cannot start"},
+    P.PREPARING: {P.LAUNCHING: "ready", P.DONE: "it cannot"},
+    P.LAUNCHING: {P.RUNNING: "started", P.DONE: "cannot start"},
     P.RUNNING: {P.STOPPING: "stop due", P.EXITING: "request", P.ORPHANED: "killed", P.ENDING: "exit"},
     P.STOPPING: {P.EXITING: "saved, or nothing to save", P.ORPHANED: "killed", P.ENDING: "exit, or out of time"},
     P.ORPHANED: {P.ENDING: "no loop left, or out of time"},

@@ -34,7 +34,7 @@ from host_agent.scheduler.slurm import TIMEOUT_SECONDS, Slurm, first_failure
 # This queue, unlike the others, may be written to from a signal handler.
 Inbox = queue.SimpleQueue[Union[e.Event, Incoming]]
 # A signal that lands on another thread does not end the wait for an event.
-_NAP_SECONDS = 0.25
+_NAP_SECONDS = 0.5
 _TRY_OUT_SECONDS = 30.0
 
 

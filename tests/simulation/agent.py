@@ -147,6 +147,8 @@ class Agent:
     def _on_the_node(self, task):
         plan = self.world.plan
         if isinstance(task, e.StartLaunch):
+            if plan.misspelled:
+                return {"error": "not found", "status": 127}
             self.world.launched(self)
             self.script.start()
         elif isinstance(task, e.AwaitPyxis):

@@ -45,6 +45,7 @@ def draw_plan(draw):
         steps=int(draw.uniform(0.3, 2) * (limit or 100) / step) + 3,
         save=draw.choice([0.2, 3, 12]),
         after=draw.choice([0.1, 15]),
+        misspelled=chance(0.005),
         srun=chance(0.7),
         shell_dies=chance(0.3),
         deaf=chance(0.07),
@@ -193,7 +194,7 @@ class World:
         """Finished, or stopped for a reason that the model bears out."""
         plan, last, happened = self.plan, self.run.attempts[-1], self.happened
         agent = next(agent for agent in reversed(self.agents) if agent.state)
-        if last.outcome is Outcome.FINISHED or "cancel" in happened:
+        if last.outcome is Outcome.FINISHED or "cancel" in happened or plan.misspelled:
             return True
         # Nothing outlives the first node but Slurm's own requeue.
         if agent.lost_power and agent.job.restarts == agent.state.setup.job.restarts:
