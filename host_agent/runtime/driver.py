@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import queue
 import secrets
@@ -36,6 +37,7 @@ Inbox = queue.SimpleQueue[Union[e.Event, Incoming]]
 # A signal that lands on another thread does not end the wait for an event.
 _NAP_SECONDS = 0.5
 _TRY_OUT_SECONDS = 30.0
+_USERS_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
 
 
 class Driver:
@@ -85,9 +87,7 @@ class Driver:
             self._feed(news.request, news)
         elif news == e.Signal(signal.SIGCHLD):
             self._workload.living()
-        elif isinstance(news, e.Signal) and news.number in {signal.SIGUSR1, signal.SIGUSR2} - {
-            self._settings.warning_signal
-        }:
+        elif isinstance(news, e.Signal) and news.number in _USERS_SIGNALS - {self._settings.warning_signal}:
             log.say(f"ignoring {signal.Signals(news.number).name}; --warning-signal would make it ask for a stop")
         elif news is not None:
             self._feed(news)
@@ -105,7 +105,7 @@ class Driver:
                 # Signals wait meanwhile, and the workload inherits this thread's mask.
                 self._feed(self._perform(effect))
             elif isinstance(effect, e.Task):
-                self._in_background(lambda task=effect: self._perform(task))  # type: ignore[misc]
+                self._in_background(functools.partial(self._perform, effect))
             elif call is not None:
                 call.outcome.set_result((effect, None if isinstance(effect, pb.Status) else self._ledger.sync()))
 
