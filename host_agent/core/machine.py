@@ -31,6 +31,7 @@ def step(state: State, event: e.Event, now: float) -> tuple[State, list[e.Effect
             handler(turn, event)
     if turn.state.phase in LAUNCHED:
         _move_on(turn)
+    stops.poll_in_time(turn)
     return turn.state, turn.effects
 
 
@@ -88,7 +89,6 @@ def _move_on(turn: Turn) -> None:
     if state.phase is not Phase.EXITING and (saved or launch.grace_from):
         turn.change_launch(grace_from=launch.grace_from or turn.now)
         turn.enter(Phase.EXITING)
-        stops.poll_soon(turn)
 
 
 def _no_client(turn: Turn, _: e.Timer) -> None:
@@ -142,7 +142,6 @@ def _end_launch(turn: Turn, why: str = "") -> None:
     # Which task failed first is not known yet, so it is taken to have crashed.
     probe_nodes = state.setup.job.nodes > 1 and ending.may_be_a_nodes_fault(state.with_launch(first_status=1))
     turn.enter(Phase.ENDING, e.EndLaunch(after_pyxis, probe_nodes))
-    stops.poll_soon(turn)
 
 
 def _launch_ended(turn: Turn, answer: e.Answer) -> None:

@@ -10,8 +10,8 @@ from host_agent.core.job import ENDED_BY_SLURM, Cause, outranks, slurm_cause
 from host_agent.core.state import Asked, Phase, Suspicion, Turn
 from host_agent.settings import spell
 
-# A grace time is announced to the tasks alone, and once they have saved, none passes that on.
-_POLL_WHILE_WAITING_SECONDS = 5.0
+# A grace time is announced to the tasks alone, and once they have been told to stop, none passes that on.
+_POLL_SECONDS = {Phase.STOPPING: 10.0, Phase.EXITING: 5.0, Phase.REPRIEVED: 5.0, Phase.ENDING: 5.0}
 
 
 def signalled(turn: Turn, event: e.Signal) -> None:
@@ -45,12 +45,13 @@ def poll(turn: Turn) -> None:
         return turn.enter(Phase.DECIDING, e.Look(turn.now))
     turn.change(poll_at=turn.now + turn.state.setup.poll_seconds)
     turn.do(e.Look(turn.now))
-    if turn.state.phase in (Phase.EXITING, Phase.REPRIEVED, Phase.ENDING):
-        poll_soon(turn)
 
 
-def poll_soon(turn: Turn) -> None:
-    turn.change(poll_at=min(turn.state.poll_at, turn.now + _POLL_WHILE_WAITING_SECONDS))
+def poll_in_time(turn: Turn) -> None:
+    """A stop may be long in coming, and a job that Slurm requeues is not lost if its grace runs out unheard."""
+    state = turn.state
+    if state.phase in _POLL_SECONDS and not (state.phase is Phase.STOPPING and state.setup.job.requeueable):
+        turn.change(poll_at=min(state.poll_at, turn.now + _POLL_SECONDS[state.phase]))
 
 
 def answered(turn: Turn, answer: e.Answer) -> None:

@@ -176,7 +176,7 @@ class World:
     def limit_reached(self, job, agent, end):
         if job.agent is agent and job.state == "RUNNING" and job.end == end and not job.grace:
             # A lowered limit is heard of only through Slurm, which also must answer for the job to end.
-            excused = agent.hindered and (agent.state.job.end != end or agent.state.slurm_kills_at < float("inf"))
+            excused = agent.hindered and (agent.state.setup.job.end != end or agent.state.slurm_kills_at < float("inf"))
             require(not agent.script.alive or excused, "overrun: the workload still runs at the time limit")
             require(not agent.alive or agent.hindered, "overrun: the agent is still at work at the time limit")
 
