@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import logging  # noqa: F401
 import os
 import threading
 import time
@@ -13,6 +14,8 @@ from collections.abc import Iterator
 _PATIENCE_SECONDS = 1.0
 
 _calling = threading.Lock()
+# A fork also takes the lock of `logging`, which gRPC needs during a call. The hook registered last runs first, so
+# `logging` is imported above: the fork then waits for the call before it takes that lock.
 os.register_at_fork(before=_calling.acquire, after_in_parent=_calling.release, after_in_child=_calling.release)
 
 

@@ -151,6 +151,33 @@ def test_a_fork_finds_no_thread_of_grpc(agent, fork_support):
     assert (done.stdout, done.stderr) == ("{2}\n", "")
 
 
+def test_a_fork_does_not_hold_the_lock_of_logging_against_a_call_that_needs_it(agent):
+    code = """if True:
+        import os, threading, time
+        from bridge_client import wire
+        import logging
+
+        calling, forking, send = threading.Event(), threading.Event(), wire._send
+        os.register_at_fork(before=forking.set)
+
+        def send_and_log(*arguments):
+            calling.set()
+            forking.wait()
+            end = time.monotonic() + 0.5
+            while time.monotonic() < end:
+                logging.getLogger("grpc")
+            return send(*arguments)
+
+        wire._send = send_and_log
+        threading.Thread(target=wire.get_status).start()
+        calling.wait()
+        if not os.fork():
+            os._exit(0)
+        print("forked")
+    """
+    assert run(sys.executable, "-c", code, env=agent.environ, timeout=30).stdout == "forked\n"
+
+
 def test_a_job_that_inherited_the_variables_has_no_agent(agent):
     os.environ["SLURM_JOB_ID"] = "12345"
     with Bridge() as bridge:
