@@ -18,14 +18,16 @@ from .site import LOGIN, USERS
 from .tools import call, need
 from .wait import until
 
-FLAVORS = ("22.05-cgroup", "22.05-linuxproc", "24.11-cgroup", "24.11-linuxproc")
+FLAVORS = ("22.05-cgroup", "22.05-linuxproc", "24.11-cgroup", "24.11-linuxproc", "26.05-linuxproc")
+# One flavor of each.
+VERSIONS = FLAVORS[::2]
 CONTROLLER_PORT = 6817
 
 
 class Cluster:
     """`conf` overrides slurm.conf, where None removes a setting. `cred_expire=None` gives Slurm's default.
 
-    With `enroot_on_disk`, a node keeps its containers when it fails.
+    With `enroot_on_disk`, a node keeps its containers when it fails. `gpus` are only counted. `epilog` is shell text.
     """
 
     def __init__(
@@ -34,6 +36,8 @@ class Cluster:
         conf: Mapping[str, object] | None = None,
         cred_expire: int | None = 5,
         enroot_on_disk: bool = False,
+        gpus: int = 0,
+        epilog: str = "",
     ) -> None:
         if flavor not in FLAVORS:
             raise ValueError(f"{flavor!r} is not one of {FLAVORS}")
@@ -43,8 +47,8 @@ class Cluster:
         self.has_pyxis = tools.HAVE_PYXIS and self.version == "22.05"
         self.controller_is_up = False
         self._conf = {"AuthInfo": cred_expire and f"cred_expire={cred_expire}", **(conf or {})}
-        self._system = tools.SLURM_24_11 if self.version == "24.11" else None
-        self._enroot_on_disk = enroot_on_disk
+        self._system = tools.SLURMS.get(self.version)
+        self._enroot_on_disk, self._gpus, self._epilog = enroot_on_disk, gpus, epilog
         self._hosts: dict[str, Host] = {}
 
     def __enter__(self) -> Cluster:
@@ -82,8 +86,12 @@ class Cluster:
             if source.is_dir():
                 shutil.copytree(source, self.shared / source.name, ignore=shutil.ignore_patterns("__pycache__"))
         conf = {"ProctrackType": f"proctrack/{self.proctrack}", "StateSaveLocation": root / "state", **self._conf}
-        plugin = "disabled" if self.flavor == "24.11-linuxproc" else "cgroup/v1"
-        site.write_etc(root / "etc", self.shared / "home", conf, plugin, self.has_pyxis)
+        if self._epilog:
+            conf["Epilog"] = epilog = root / "epilog"
+            epilog.write_text(f"#!/bin/sh\n{self._epilog}\n")
+            epilog.chmod(0o755)
+        plugin = "disabled" if self._system and self.proctrack == "linuxproc" else "cgroup/v1"
+        site.write_etc(root / "etc", self.shared / "home", conf, plugin, self.has_pyxis, self._gpus)
         if tools.HAVE_PYXIS:
             site.write_enroot_sysconf(self.enroot_sysconf)
         call("chmod", "-R", "a+rX", root)

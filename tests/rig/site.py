@@ -48,10 +48,11 @@ def address(host: str) -> str:
     return f"10.0.0.{NUMBERS[host]}"
 
 
-def write_etc(etc: Path, homes: Path, conf: dict[str, object], cgroup_plugin: str, pyxis: bool) -> None:
+def write_etc(etc: Path, homes: Path, conf: dict[str, object], cgroup_plugin: str, pyxis: bool, gpus: int) -> None:
     nodes = ",".join(NODES)
     slurm = [f"{key}={value}" for key, value in {**SLURM_CONF, **conf}.items() if value is not None]
-    slurm.append(f"NodeName={nodes} CPUs=8 RealMemory=64000")
+    slurm += ["GresTypes=gpu"] * bool(gpus)
+    slurm.append(f"NodeName={nodes} CPUs=8 RealMemory=64000" + f" Gres=gpu:{gpus}" * bool(gpus))
     slurm += [f"PartitionName={name} Nodes={nodes} {options}" for name, options in PARTITIONS.items()]
     files = {
         "passwd": [f"{name}:x:{uid}:{uid}::{homes / name}:/bin/bash" for name, uid in USERS.items()]
@@ -64,6 +65,8 @@ def write_etc(etc: Path, homes: Path, conf: dict[str, object], cgroup_plugin: st
         "hostname": [],
         "resolv.conf": [],
         "slurm/slurm.conf": slurm,
+        # Slurm wants a device for each.
+        "slurm/gres.conf": [f"Name=gpu File=/dev/{name}" for name in ("zero", "full")[:gpus]],
         "slurm/cgroup.conf": [f"CgroupPlugin={cgroup_plugin}"],
         "slurm/plugstack.conf": [f"required {PYXIS}"] if pyxis else [],
     }

@@ -26,7 +26,8 @@ PYTHON_39 = TOOLS / "python-3.9"
 PYTHON_NEWEST = TOOLS / "python-newest"
 IMAGE = TOOLS / "image"
 IMAGE_SQUASHFS = TOOLS / "image.sqsh"
-SLURM_24_11 = TOOLS / "slurm-24.11"
+# Other versions than the system's.
+SLURMS = {version: TOOLS / f"slurm-{version}" for version in ("24.11", "26.05")}
 CACHE = TOOLS / "cache"
 
 PYXIS = Path("/usr/local/lib/slurm/spank_pyxis.so")
