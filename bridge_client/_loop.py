@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import os
@@ -16,11 +17,12 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from bridge_client import environment, start
 from bridge_client._group import Group
+from bridge_client._transport import last_word
 from bridge_client._watch import Watch
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.claims import digest
 from bridge_client.errors import BridgeError, Interrupted
-from bridge_client.signals import Listener, parse_signal
+from bridge_client.signals import Listener, parse_signal, submitits_signals
 
 if TYPE_CHECKING:
     from bridge_client._transport.link import Link
@@ -51,7 +53,11 @@ class Loop:
         self._watch: Watch | None = None
         self._link: Link | None = None
         self._leader = 0
-        self._has_asked = False
+        self._has_asked = self._has_final = False
+        self._own_claim = ""
+        self._pid = os.getpid()
+        # From here on a crash is known of, also in a process that only spawns the ranks.
+        self._word = last_word.current() if self.active else None
         self._tell_others: Callable[[BaseException, int], None] | None = None
 
     @property
@@ -65,7 +71,11 @@ class Loop:
     def listen(self) -> Listener:
         """Safe to repeat, which takes back a signal that other code has claimed since."""
         if self._listener is None:
-            self._listener = Listener([*self._signals, parse_signal(os.environ.get(environment.SIGNAL, "USR1"))])
+            warning = parse_signal(os.environ.get(environment.SIGNAL, "USR1"))
+            self._listener, self._word = Listener([*self._signals, warning, *submitits_signals()]), last_word.current()
+            self._listener.tell = self._obeys
+            # A loop that has never asked whether to stop may leave all that to its own handler.
+            self._listener.loop_saves = lambda: bool(self._watch and self._watch.points and not self._has_asked)
             self._cleanup.callback(self._listener.restore)
             if self._has_workers:
                 from bridge_client import _workers
@@ -85,15 +95,22 @@ class Loop:
     def open(self, group: Group, fit: dict[str, Any] | None = None, claims: bool = True) -> bool:
         """Announce the loop, and say whether it has its stage. One that `claims` none takes nothing from its owner."""
         listener, self._tell_others = self.listen(), group.fail
-        answer = self._greet(group, fit, *(self._claim(group) if claims else ("", "")))
-        if not self._owns_stage(group, answer):
+        self._own_claim, identity = self._claim(group) if claims else ("", "")
+        answer = self._greet(group, fit, self._own_claim, identity)
+        if not (owns := self._owns_stage(group, answer)):
             group.leave()
             self.stand_aside()
+        if self._word:
+            self._word.loop_began(self._own_claim)
+        if not owns:
             return False
         self.offered = [Checkpoint(**fields) for fields in answer.get("checkpoints", [])]
         self.began_too_late = answer.get("stop_due", False)
         self._watch = Watch(group, listener, self._link, self.began_too_late)
         self._cleanup.callback(self._watch.close)
+        # A `Bridge` need not be closed.
+        atexit.register(self._left_open)
+        self._cleanup.callback(atexit.unregister, self._left_open)
         return True
 
     def training_begins(self, step: int) -> None:
@@ -103,12 +120,15 @@ class Loop:
     @contextlib.contextmanager
     def saving(self) -> Iterator[float]:
         """Gives the time. A save is timed by itself, and must not also count as a wait between safe points."""
-        began = time.monotonic()
+        began, watch = time.monotonic(), self._watch
+        if watch is not None:
+            watch.is_saving = True
         try:
             yield began
         finally:
-            if self._watch is not None:
-                self._watch.leave_out(time.monotonic() - began)
+            if watch is not None:
+                watch.is_saving = False
+                watch.leave_out(time.monotonic() - began)
 
     def stop_requested(self, group: Group) -> bool:
         """A safe point. After `scancel` it raises `Interrupted`."""
@@ -138,6 +158,9 @@ class Loop:
 
     def record(self, group: Group, checkpoint: Checkpoint) -> bool:
         """Whether it is safely in the ledger."""
+        self._has_final = checkpoint.final
+        if checkpoint.final and self._word:
+            self._word.loop_ended(self._own_claim)
         return bool(self._tell(group, lambda link: link.record(dataclasses.asdict(checkpoint))))
 
     def request(self, group: Group, checkpoint: Checkpoint, newest: str) -> bool:
@@ -149,6 +172,8 @@ class Loop:
         outcome = "requeue accepted" if reply["accepted"] else f"no requeue: {reply['message']}"
         kept = checkpoint.path or newest
         group.say(f"{outcome}; the checkpoint is {kept}" if kept else f"{outcome}; there is no checkpoint yet")
+        if reply["accepted"]:
+            self.listen().catch_up()
         return bool(reply["accepted"])
 
     def close(self, group: Group, done: bool = True) -> None:
@@ -157,6 +182,9 @@ class Loop:
             if self._watch is not None:
                 if done and self.stopped_at is None:
                     self.report(group, "DONE")
+                    if self.listen().was_passed_on and not self._has_final:
+                        # The script's own handler may have had it leave its loop.
+                        self._obeys(self.signal_seen)
                 group.leave()
         finally:
             self.abort()
@@ -168,10 +196,24 @@ class Loop:
         with self._cleanup:
             if watch is not None:
                 watch.close()
+            if self._word:
+                self._word.loop_ended(self._own_claim, None if self._has_asked else error)
             if error is not None and tell is not None and not (self._has_asked and isinstance(error, SystemExit)):
                 tell(error, watch.points if watch else 0)
-            if self._link is not None and self._listener is not None:
-                self._link.close(by_itself=isinstance(error, Exception) and self._listener.is_sure_of_silence())
+            leaves = isinstance(error, SystemExit) and not error.code and self.stopped_at is None
+            self._hang_up(by_itself=leaves or isinstance(error, Exception))
+
+    def _left_open(self) -> None:
+        if os.getpid() == self._pid and self.stopped_at is None and not self._has_asked:
+            self._hang_up(by_itself=True)
+
+    def _hang_up(self, by_itself: bool) -> None:
+        if self._link is not None and self._listener is not None:
+            self._link.close(by_itself and self._listener.is_sure_of_silence())
+
+    def _obeys(self, signal: int) -> None:
+        if self._word and self._listener and not self._has_asked:
+            self._word.obeys(int(signal), signal in self._listener.warnings)
 
     def _claim(self, group: Group) -> tuple[str, str]:
         """A claim differs between all loops of an attempt; an identity is the same in every attempt."""

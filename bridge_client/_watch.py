@@ -31,6 +31,8 @@ class Watch:
     def __init__(self, group: Group, listener: Listener, link: Link | None, due: bool) -> None:
         """`link` is given on the one rank that talks to the agent."""
         self.first_step: int | None = None
+        self.is_saving = False
+        self._displaced = False
         # Held for each exchange with the agent, so that records reach it in order.
         self.talking = threading.Lock()
         self._group = group
@@ -60,6 +62,10 @@ class Watch:
         wait, self._passed_at = now - self._passed_at, now
         if wait > self._waits[0] and self._points > self._first_training_point + 1:
             self._waits = sorted([wait, *self._waits[1:]])
+        if self._displaced:
+            # The script has set a handler of its own since the loop began, and only this thread can take it back.
+            self._displaced = False
+            self._listener.install()
         if not (self._alarm or self._listener.seen):
             return False
         if not self._agreed.is_set():
@@ -123,7 +129,7 @@ class Watch:
         while not self._closing:
             if self._group.peek("stop"):
                 return True
-            signal = self._listener.seen
+            signal, self._displaced = self._listener.seen, self._listener.is_displaced
             if signal:
                 self._group.post("signal", signal)
             if self._link is None:
@@ -138,7 +144,7 @@ class Watch:
         return False
 
     def _ask(self, link: Link, signal: int) -> bool:
-        status = link.report("TRAINING", **self.news(signal))
+        status = link.report("SAVING" if self.is_saving else "TRAINING", **self.news(signal))
         if status is None:
             return False
         with self.talking:

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import hashlib
+import itertools
 import os
+import re
+import stat
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
+
+from bridge_client.claims import OWN
 
 # A fingerprint of this kind names text inside the file, for a save that had not ended when it was recorded.
 MARK = "mark:"
 # The end of a PyTorch file lists the CRC of every tensor, so both ends identify the whole.
 _END_BYTES = 256 * 1024
+# As many as fit in a fingerprint, of a folder that is small enough to list.
+_OWN_PARTS, _MOST_OWN_FILES = 12, 10_000
+_LOG = re.compile(r"(\.(log|out|err|csv|jsonl|wandb)|\.tfevents\.[^/]*|/[^/]*log[^/]*\.txt)$")
+GONE = "it is gone"
 
 
 @dataclass(frozen=True)
@@ -47,8 +60,9 @@ def remote(url: str) -> tuple[Any, str]:
 
 
 def exists(path: str) -> bool:
+    """Raises where a failing disk cannot tell."""
     if not is_url(path):
-        return os.path.exists(path)
+        return _mode(path) is not None
     system, inner = remote(path)
     return bool(system.exists(inner))
 
@@ -58,9 +72,25 @@ def files_of(path: str) -> list[str]:
     if is_url(path):
         system, inner = remote(path)
         return [path + name[len(inner) :] for name in sorted(system.find(inner))]
-    if os.path.isdir(path):
-        return sorted(os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    return [path] if os.path.exists(path) else []
+    return sorted(_walk(path))
+
+
+def _mode(path: str) -> int | None:
+    """`os.path` takes any error for a missing file."""
+    try:
+        return os.stat(path).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _walk(path: str) -> Iterator[str]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    if stat.S_ISDIR(_mode(path) or 0):
+        yield from (os.path.join(folder, name) for folder, _, names in os.walk(path, onerror=fail) for name in names)
+    elif exists(path):
+        yield path
 
 
 def size(path: str) -> int:
@@ -74,34 +104,93 @@ def fingerprint(path: str) -> str:
     """Cheap at any size. Raises `OSError` for a checkpoint that is absent, empty or cut short."""
     digest, total = hashlib.sha256(), 0
     for name in files_of(path):
-        with _open(name) as file:
-            head = file.read(_END_BYTES)
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(0, size - _END_BYTES))
-            digest.update(os.fsencode(f"{name[len(path) :]}:{size}:") + head + file.read())
-            if name == path and head.startswith(b"PK\x03\x04") and not zipfile.is_zipfile(file):
-                raise OSError("it is cut short")
+        size, ends = _ends(path, name, must_be_whole=name == path)
+        digest.update(ends)
         total += size
     if not total:
         raise OSError("nothing was written")
     return digest.hexdigest()[:32]
 
 
+def own_fingerprint(path: str) -> str:
+    """Of one that a loop has written itself, or "" where nothing can be told.
+
+    A folder of that kind may gain files later, and its logs and small notes change. So this lists its large files.
+    """
+    with contextlib.suppress(OSError):
+        if not (is_url(path) or Path.cwd().is_relative_to(os.path.realpath(path))):
+            largest = _parts(path, _MOST_OWN_FILES)[:_OWN_PARTS]
+            large = [name for name in largest if os.path.getsize(name) >= os.path.getsize(largest[0]) / 10]
+            if parts := [_part(path, name, must_be_whole=True) for name in large]:
+                return OWN + ",".join(parts)
+    return ""
+
+
 def damage(checkpoint: Checkpoint) -> str | None:
     """Why the checkpoint cannot be used; None for a good one."""
     try:
-        if not exists(checkpoint.path):
-            return "it is gone"
-        if not checkpoint.fingerprint:
-            return None
-        found = fingerprint(checkpoint.path)
-        marked = checkpoint.fingerprint.startswith(MARK)
-        if not (_has_mark(checkpoint) if marked else found == checkpoint.fingerprint):
+        return examine(checkpoint)
+    except OSError as error:
+        return str(error)
+
+
+def examine(checkpoint: Checkpoint, thorough: bool = True) -> str | None:
+    """As `damage`, but raises where it could not be read. A `thorough` look reads all of it."""
+    path, expected = checkpoint.path, checkpoint.fingerprint
+    try:
+        if not exists(path):
+            return GONE
+        if expected.startswith(OWN):
+            names = _own_files(checkpoint)
+        elif expected:
+            found = fingerprint(path)
+            same = _has_mark(checkpoint) if expected.startswith(MARK) else found == expected
+            names = files_of(path) if same else None
+        else:
+            names = [path] if os.path.isfile(path) else []
+            for name in names:
+                _ends(path, name, must_be_whole=True)
+        if names is None:
             return "it has changed since it was recorded"
-        for name in files_of(checkpoint.path):
+        for name in names if thorough else []:
             _check_sums(name)
     except (OSError, zipfile.BadZipFile) as error:
+        if getattr(error, "errno", None) not in (None, errno.ENOENT):
+            raise
         return str(error)
+    return None
+
+
+def _ends(path: str, name: str, must_be_whole: bool) -> tuple[int, bytes]:
+    with _open(name) as file:
+        head = file.read(_END_BYTES)
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _END_BYTES))
+        ends = os.fsencode(f"{name[len(path) :]}:{size}:") + head + file.read()
+        if must_be_whole and head.startswith(b"PK\x03\x04") and not zipfile.is_zipfile(file):
+            raise OSError("it is cut short")
+    return size, ends
+
+
+def _parts(path: str, most: int | None = None) -> list[str]:
+    """The largest first."""
+    names = list(itertools.islice(_walk(path), most))
+    kept = (name for name in sorted(names) if name == path or (os.path.isfile(name) and not _LOG.search(name)))
+    return [] if len(names) == most else sorted(kept, key=os.path.getsize, reverse=True)
+
+
+def _part(path: str, name: str, must_be_whole: bool = False) -> str:
+    return hashlib.sha256(_ends(path, name, must_be_whole)[1]).hexdigest()[:8]
+
+
+def _own_files(checkpoint: Checkpoint) -> list[str] | None:
+    """Those that the fingerprint lists, if all are still there."""
+    wanted, found = set(checkpoint.fingerprint.removeprefix(OWN).split(",")), []
+    for name in _parts(checkpoint.path):
+        if _part(checkpoint.path, name) in wanted:
+            found.append(name)
+        if len(found) == len(wanted):
+            return found
     return None
 
 

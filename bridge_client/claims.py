@@ -13,6 +13,8 @@ TASK = "the task"
 SHAPES = "the model's shapes"
 # A change that the agent and the client each may find, and that the log names once.
 OTHER_DATA = "the data has changed"
+# Begins the fingerprint of a checkpoint that a loop has written in its own way.
+OWN = "own:"
 
 
 def kind_of(name: str, marks: Mapping[str, str]) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from bridge_client import __version__, checkpoints, environment, mounts
+from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import BridgeError, Unreachable
 from bridge_client.text import printable, say
 
@@ -79,6 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"warning: {options.checkpoint} dies with the container; mount a folder of the shared file system there"
             )
         checkpoint = {"path": options.checkpoint, "step": options.step, "final": options.final, "note": options.note}
+        checkpoint["fingerprint"] = options.checkpoint and checkpoints.own_fingerprint(options.checkpoint)
         if options.action == "record":
             wire.record_checkpoint(options.stage, checkpoint)
             return YES
@@ -112,10 +114,7 @@ def _status(stage: str, as_json: bool) -> int:
     try:
         wire = connect()
         status = wire.get_status(stage=stage, list_checkpoints=True)
-        newest = next(
-            (found for found in status.checkpoints if checkpoints.is_url(found.path) or os.path.exists(found.path)),
-            None,
-        )
+        newest = next((found for found in status.checkpoints if _is_good(found.path, found.fingerprint)), None)
         report.update(
             grpc=os.path.dirname(wire.grpc.__file__),
             run=status.run_id,
@@ -131,7 +130,9 @@ def _status(stage: str, as_json: bool) -> int:
             run_folder=_folder_state(os.environ.get(environment.RUN_FOLDER, "")),
         )
         if status.checkpoints and newest is None:
-            raise BridgeError("all recorded checkpoints are gone; restore one, or submit a new job to start from zero")
+            raise BridgeError(
+                "all recorded checkpoints are gone or damaged; restore one, or submit a new job to start from zero"
+            )
     except BridgeError as error:
         report["agent"], result = str(error), NO_AGENT if isinstance(error, Unreachable) else NO
     lines = (
@@ -139,6 +140,17 @@ def _status(stage: str, as_json: bool) -> int:
     )
     print(json.dumps(report) if as_json else "\n".join(lines))
     return result
+
+
+def _is_good(path: str, fingerprint: str) -> bool:
+    """A script may ask often, so only the ends of a file are read."""
+    try:
+        problem = not checkpoints.is_url(path) and checkpoints.examine(Checkpoint(path, fingerprint=fingerprint), False)
+    except OSError as error:
+        raise BridgeError(f"cannot read the checkpoint {path} ({error.strerror}); try again") from None
+    if problem and problem != checkpoints.GONE:
+        say(f"warning: cannot resume from {path}: {problem}")
+    return not problem
 
 
 def _callback_state() -> str:

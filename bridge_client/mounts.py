@@ -1,4 +1,4 @@
-"""Whether a folder outlives the container that this process runs in."""
+"""Which file system a folder is on, and whether it outlives the container that this process runs in."""
 
 from __future__ import annotations
 
@@ -21,8 +21,17 @@ def in_container() -> bool:
 def dies_with_container(path: str) -> bool:
     if "://" in path or not in_container():
         return False
-    point, kind = mount_of(os.path.realpath(path), os.fsdecode(Path("/proc/self/mountinfo").read_bytes()))
+    point, kind = _mount(path)
     return point == "/" or kind in ("tmpfs", "ramfs")
+
+
+def kind_of(path: str) -> str:
+    """The type of its file system."""
+    return _mount(path)[1]
+
+
+def _mount(path: str) -> tuple[str, str]:
+    return mount_of(os.path.realpath(path), os.fsdecode(Path("/proc/self/mountinfo").read_bytes()))
 
 
 def mount_of(path: str, mountinfo: str) -> tuple[str, str]:

@@ -28,7 +28,7 @@ LEFT_REQUEST = "request.pb"
 def lifeline(claim: str) -> str:
     """The name of the file beside the socket that a loop keeps locked for as long as it lives.
 
-    It is empty, unless the loop has ended in an exception that no signal can have caused.
+    It is empty, unless the loop has ended in a way that no signal can have caused.
     """
     return f"loop-{claim.encode().hex()}"
 

@@ -5,16 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import secrets
 import shutil
-import tempfile
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Callable
-from urllib.parse import quote
 
 from bridge_client import checkpoints, environment, mounts
 from bridge_client._group import Group, RankFailed
+from bridge_client._storage import places
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import BridgeError
 
@@ -25,23 +24,29 @@ _PARTIAL = ".partial-"
 _VISIBLE_SECONDS = 5.0
 
 
-def default_place(stage: str) -> str:
-    return f"{os.environ[environment.RUN_FOLDER]}/" + (f"stage-{quote(stage, safe='')}" if stage else "main")
+def is_ours(path: str, stage: str) -> bool:
+    """Also under another root, as when each attempt has a new output folder."""
+    folder, name = os.path.split(path)
+    return folder.endswith(_tail(stage)) and bool(_NAME.fullmatch(name))
+
+
+def _tail(stage: str) -> str:
+    return f"/{os.environ[environment.RUN]}/{os.path.basename(places.default_place(stage))}"
 
 
 class Folder:
     """Rank 0 touches the disk."""
 
     def __init__(self, group: Group, stage: str, dirpath: str | None, default_root: str | None) -> None:
-        self._tail = f"/{os.environ[environment.RUN]}/{os.path.basename(default_place(stage))}"
-        if dirpath is not None:
-            roots = [dirpath]
-        else:
-            roots = [f"{default_root}/requeue-checkpoints"] if default_root else []
-            roots.append(os.path.dirname(os.environ[environment.RUN_FOLDER]))
-        problems = []
+        self._tail = _tail(stage)
+        self._spared: set[str] = set()
+        self._owner = -1
+        self._output, problems = default_root if dirpath is None else None, []
         # A root with a timestamp in it may differ between ranks.
-        for root in group.on(0, lambda: list(map(checkpoints.locate, roots))):
+        roots = group.on(
+            0, lambda: places.roots(default_root, self._tail) if dirpath is None else [checkpoints.locate(dirpath)]
+        )
+        for root in roots:
             self.path: str = root.rstrip("/") + self._tail
             try:
                 group.on(0, self._create)
@@ -72,29 +77,55 @@ class Folder:
                 f"could not save {path}: {error}. Earlier checkpoints are untouched; check the space and quota there"
             ) from None
 
+    def is_there(self, group: Group) -> bool:
+        """Also puts back the link to it. The script may have cleared either."""
+
+        def look() -> bool:
+            there = checkpoints.is_url(self.path) or os.path.isdir(self.path)
+            with contextlib.suppress(BridgeError):
+                places.lead_to(self.path, self._output if there else None, self._tail)
+            return there
+
+        return group.on(0, look)
+
     def unrecorded(self, group: Group, recorded: list[Checkpoint]) -> list[Checkpoint]:
         """Published past the ledger's newest step while the agent was dead or its disk was full; newest first."""
         newest = (recorded[0].step or 0) if recorded else -1
         known = {checkpoint.path for checkpoint in recorded}
         found = [
             (int(match[1]), bool(match[2]), path)
-            for path in group.on(0, self._listing)
+            for path in group.on(0, self._published)
             if (match := _NAME.fullmatch(os.path.basename(path))) and path not in known and int(match[1]) > newest
         ]
         return [Checkpoint(path, step, final) for step, final, path in sorted(found, reverse=True)]
 
-    def owns(self, path: str) -> bool:
-        """Also under another root, as when each attempt has a new output folder."""
-        folder, name = os.path.split(path)
-        return folder.endswith(self._tail) and bool(_NAME.fullmatch(name))
+    def spare(self, group: Group, path: str) -> None:
+        """From now on `prune` passes it over."""
+        self._spared.add(path)
 
-    def prune(self, group: Group, known: Iterable[str], keep: list[str]) -> None:
+        def mark() -> None:
+            with contextlib.suppress(OSError):
+                Path(_spare_mark(path)).touch()
+
+        group.on(0, mark)
+
+    def prune(self, group: Group, known: list[str], keep: int) -> None:
+        """`known` are the newest, in order. The ledger does not offer all that there are."""
+
         def remove() -> None:
-            for path in {*known, *self._listing()}:
-                if self.owns(path) and path not in keep:
-                    _remove(path)
+            paths = dict.fromkeys([*known, *sorted(self._published(), reverse=True)])
+            spared = self._spared | {path for path in paths if os.path.lexists(_spare_mark(path))}
+            for path in [path for path in paths if path not in spared][keep:]:
+                _remove(path)
 
         group.on(0, remove)
+
+    def _published(self) -> list[str]:
+        """In a folder that others may write to, only this user's."""
+        with contextlib.suppress(OSError):
+            named = (path for path in self._listing() if _NAME.fullmatch(os.path.basename(path)))
+            return [path for path in named if os.lstat(path).st_uid == self._owner]
+        return []
 
     def _listing(self) -> list[str]:
         # An object store has no atomic rename, so there only the ledger says what is whole.
@@ -119,13 +150,27 @@ class Folder:
                 system.rm(f"{inner}/{_PARTIAL}probe")
                 return
             os.makedirs(self.path, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.path).close()
+            self._probe()
             self._sign()
         except (OSError, ImportError, ValueError) as error:
             raise BridgeError(f"cannot be written ({error})") from None
         for path in self._listing():
             if os.path.basename(path).startswith(_PARTIAL):
                 _remove(path)
+        places.lead_to(self.path, self._output, self._tail)
+
+    def _probe(self) -> None:
+        (probe := Path(f"{self.path}/{_PARTIAL}{secrets.token_hex(4)}")).touch()
+        try:
+            # In a container, and on some file systems, this user's files have another number than the process.
+            self._owner = probe.stat().st_uid
+            probe = probe.rename(f"{probe}-renamed")
+        except OSError as error:
+            raise BridgeError(f"cannot rename ({error.strerror}), so a save there could be torn") from None
+        finally:
+            _remove(str(probe))
+        if os.stat(self.path).st_uid != self._owner:
+            raise BridgeError("has a folder for this run that belongs to another user")
 
     def _sign(self) -> None:
         """`--run-id` can give two ledgers the same name, and neither may load or prune the other's checkpoints."""
@@ -146,6 +191,10 @@ class Folder:
                 with contextlib.suppress(OSError):
                     os.listdir(self.path.rsplit("/", depth)[0])
             time.sleep(0.1)
+
+
+def _spare_mark(path: str) -> str:
+    return f"{os.path.dirname(path)}/.keep-{os.path.basename(path).removesuffix('.ckpt')}"
 
 
 def _guarded(work: Callable[[], object]) -> str:

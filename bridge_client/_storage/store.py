@@ -6,21 +6,27 @@ import dataclasses
 import functools
 import os
 import time
+from collections.abc import Iterator
 from typing import Callable, Union
 
 from bridge_client import checkpoints, environment
 from bridge_client._group import Group
-from bridge_client._storage.folder import Folder, default_place
+from bridge_client._storage.folder import Folder, is_ours
+from bridge_client._storage.places import default_place
 from bridge_client.checkpoints import Checkpoint
+from bridge_client.claims import OWN
 from bridge_client.errors import BridgeError
+from bridge_client.text import say
 
 PathLike = Union[str, "os.PathLike[str]"]
 # As many as the agent offers.
 _KNOWN = 64
+# Between the looks at checkpoints that cannot be read, for all of them together.
+_PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0)
 
 
 class Store:
-    """Saves go to `dirpath`; else under `default_root`, where that outlives the container; else to the run's folder."""
+    """Saves go to `dirpath`; else where they last, with a link from under `default_root`."""
 
     def __init__(self, dirpath: PathLike | None = None, keep: int = 2, default_root: str | None = None) -> None:
         if keep < 1:
@@ -52,11 +58,16 @@ class Store:
         """None if there never was one. Raises if all are lost, unless they `may_be_gone`."""
         if self._folder is not None or group.on(0, lambda: os.path.isdir(default_place(self._stage))):
             self.known = self.folder(group).unrecorded(group, self.known) + self.known
+        pauses = iter(_PAUSES)
         for at, checkpoint in enumerate(self.known):
-            if (problem := group.on(0, functools.partial(checkpoints.damage, checkpoint))) is None:
+            if (problem := group.on(0, functools.partial(_problem, checkpoint, pauses))) is None:
                 del self.known[:at]
                 return checkpoint
             group.say(f"warning: cannot resume from {checkpoint.path}: {problem}")
+            # A failing disk can also look like damage.
+            if problem != checkpoints.GONE and is_ours(checkpoint.path, self._stage):
+                self.folder(group).spare(group, checkpoint.path)
+                group.say(f"{checkpoint.path} will not be pruned; delete it once you no longer need it")
         if self.known and not may_be_gone:
             raise BridgeError(
                 f"all {len(self.known)} recorded checkpoints of run {os.environ[environment.RUN]} are gone or damaged; "
@@ -69,6 +80,8 @@ class Store:
 
     def save(self, group: Group, write: Callable[[str], object], step: int, final: bool) -> Checkpoint:
         """Have `write(path)` make a file or folder, and verify and publish it."""
+        if self._folder is not None and not self._folder.is_there(group):
+            self._folder = None
         folder, began = self.folder(group), time.monotonic()
         path, fingerprint = folder.publish(group, write, step, final)
         return Checkpoint(path, step, final, fingerprint, save_seconds=time.monotonic() - began)
@@ -76,20 +89,34 @@ class Store:
     def describe(self, group: Group, path: PathLike, step: int | None, final: bool, since: float | None) -> Checkpoint:
         """One that the loop has written itself, in a save that began at the time `since`."""
         path = group.on(0, lambda: checkpoints.locate(path))
-        if self.newest_path == path and self.known[0].fingerprint:
+        if self.newest_path == path and not (self.known[0].fingerprint or OWN).startswith(OWN):
             return dataclasses.replace(self.known[0], final=final or self.known[0].final)
         if not group.on(0, lambda: checkpoints.is_url(path) or os.path.exists(path)):
             raise BridgeError(f"the checkpoint {path} does not exist; write it before telling the agent")
         seconds = None if since is None else time.monotonic() - since
-        return Checkpoint(path, None if step is None else int(step), final, save_seconds=seconds)
+        fingerprint = group.on(0, lambda: checkpoints.own_fingerprint(path))
+        return Checkpoint(path, None if step is None else int(step), final, fingerprint, save_seconds=seconds)
 
     def add(self, checkpoint: Checkpoint) -> Checkpoint:
-        self.known = [checkpoint, *(known for known in self.known[: _KNOWN - 1] if known.path != checkpoint.path)]
+        older = self.known[: max(_KNOWN - 1, self._keep)]
+        self.known = [checkpoint, *(known for known in older if known.path != checkpoint.path)]
         return checkpoint
 
     def prune(self, group: Group) -> None:
         """Only once the newest is in the ledger."""
         folder = self.folder(group)
-        own = [checkpoint.path for checkpoint in self.known if folder.owns(checkpoint.path)]
-        folder.prune(group, own, keep=own[: self._keep])
+        own = [checkpoint.path for checkpoint in self.known if is_ours(checkpoint.path, self._stage)]
+        folder.prune(group, own, self._keep)
         self.known = [checkpoint for checkpoint in self.known if checkpoint.path not in own[self._keep :]]
+
+
+def _problem(checkpoint: Checkpoint, pauses: Iterator[float]) -> str | None:
+    while True:
+        try:
+            # Twice, since `zipfile` takes a failed read for a broken file.
+            return checkpoints.examine(checkpoint) and checkpoints.examine(checkpoint)
+        except OSError as error:
+            if (pause := next(pauses, None)) is None:
+                return f"it cannot be read ({error})"
+            say(f"cannot read {checkpoint.path} ({error.strerror}); trying again in {pause:g}s")
+            time.sleep(pause)

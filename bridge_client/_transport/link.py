@@ -36,7 +36,7 @@ class Link:
                 path.unlink()
 
     def close(self, by_itself: bool = False) -> None:
-        """`by_itself` says that the loop has ended in an exception that no signal can have caused."""
+        """`by_itself` says that the loop has ended in a way that no signal can have caused."""
         lifeline, self._lifeline = self._lifeline, None
         if lifeline is not None:
             with contextlib.suppress(OSError), lifeline:

@@ -41,8 +41,8 @@ class RequeueCallback(_Callback):
     """Saves when the agent says so, asks for the requeue, and resumes. With no agent around, it does nothing.
 
     Args:
-        dirpath: where checkpoints go. The default is under `default_root_dir` where that outlives the
-            container, and else a folder of the run.
+        dirpath: where checkpoints go. The default is a folder that lasts, to which
+            `default_root_dir/requeue-checkpoints` leads.
         stage: names this fit(), where its marks cannot tell it from another. The default is `$REQUEUE_BRIDGE_STAGE`.
         signal: a warning signal to hear besides the agent's and `SLURMEnvironment`'s.
         keep: how many of its own checkpoints to leave.

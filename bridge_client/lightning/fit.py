@@ -193,5 +193,7 @@ class Fit:
     def _keep_training(self) -> Iterator[None]:
         """Scripts answer a warning with `should_stop`, which would make a half-trained model the stage's result."""
         stopping = self._trainer.should_stop
-        yield
-        self._trainer.should_stop = stopping
+        try:
+            yield
+        finally:
+            self._trainer.should_stop = stopping

@@ -1,0 +1,135 @@
+"""Leaves word beside the socket of how this process ends, since a pipe or a missing `set -e` hides its status.
+
+The file says what holds if the process goes now, and its lock dies with the process. So a loop's exception is a failure
+only if it ends the process, and not where the script catches it.
+"""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import contextlib
+import fcntl
+import functools
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import Callable, NoReturn
+
+from bridge_client import environment
+from bridge_client.signals import parse_signal
+
+FOLDER = "processes"
+MAX_BYTES = 4096
+
+
+class LastWord:
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._folder = self._path = ""
+        self._descriptor: int | None = None
+        self._open: set[str] = set()
+        self._claim = ""
+        # Its latest loop raised.
+        self._broke = False
+        self._status: object = None
+        self._signal, self._is_warning = 0, False
+
+    def loop_began(self, claim: str) -> None:
+        self._open.add(claim)
+        self._claim, self._broke, self._status = claim, False, None
+        self._write()
+
+    def loop_ended(self, claim: str, error: BaseException | None = None) -> None:
+        if claim in self._open:
+            self._open.remove(claim)
+            self._broke = error is not None
+            if isinstance(error, SystemExit):
+                self.exits(error.code, (frame for frame, _ in traceback.walk_tb(error.__traceback__)))
+            self._write()
+
+    def obeys(self, number: int, is_warning: bool) -> None:
+        """The script's own answer to this signal may end its work. 0 takes that back."""
+        self._signal, self._is_warning = number, is_warning
+        self._status = self._status if number else None
+        self._write()
+
+    def exits(self, status: object, frames: Iterable[FrameType]) -> None:
+        self._status, running = status, {frame.f_code for frame in frames}
+        warning = parse_signal(os.environ.get(environment.SIGNAL, "USR1"))
+        for number in () if self._signal else (warning, signal.SIGTERM):
+            if getattr(signal.getsignal(number), "__code__", None) in running:
+                return self.obeys(int(number), number == warning)
+
+    def at_exit(self) -> None:
+        how = f"exited with status {str(self._status)[:200]}" if self._status else ""
+        if (error := getattr(sys, "last_value", None)) is not None:
+            how = "raised " + " ".join(traceback.format_exception_only(type(error), error)[-1].split())[:200]
+        # A `Bridge` need not be closed.
+        self._broke, self._open = self._broke or bool(self._open), set()
+        self._write(how)
+
+    def _write(self, how: str = "") -> None:
+        if os.getpid() != self._pid or not environment.agent_present():
+            return
+        facts = {"how": how, "open": bool(self._open), "signal": self._signal}
+        word = {**facts, "claim": self._claim, "in_loop": self._broke or facts["open"], "is_warning": self._is_warning}
+        # Only the job's first node has the folder.
+        with contextlib.suppress(OSError):
+            if (descriptor := self._file(create=any(facts.values()))) is not None:
+                os.pwrite(descriptor, json.dumps(word).ljust(MAX_BYTES).encode(), 0)
+
+    def _file(self, create: bool) -> int | None:
+        folder = os.path.join(os.path.dirname(environment.socket_path()), FOLDER)
+        if folder != self._folder and self._descriptor is not None:
+            # A process that outlives attempts.
+            os.close(self._descriptor)
+            self._descriptor, self._signal = None, 0
+        if self._descriptor is None and create:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(folder)
+            descriptor = os.open(f"{folder}/{time.time_ns()}-{self._pid}", os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.lockf(descriptor, fcntl.LOCK_SH)
+            self._folder, self._descriptor = folder, descriptor
+        return self._descriptor
+
+
+def current() -> LastWord | None:
+    """None in a thread, and in a child of `multiprocessing`: the script hears of their failures, and decides."""
+    if threading.current_thread() is not threading.main_thread() or multiprocessing.parent_process() is not None:
+        return None
+    _hear_exits()
+    return of_exceptions()
+
+
+@functools.cache
+def of_exceptions() -> LastWord:
+    """Patches nothing, and so may begin with the import: the loop may then run in a child of this process."""
+    word = LastWord()
+    atexit.register(word.at_exit)
+    return word
+
+
+@functools.cache
+def _hear_exits() -> None:
+    """Hydra and click turn an exception into `sys.exit(1)`, and Python shows nobody the status that it exits with."""
+    for owner, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+        if hasattr(owner, name):
+            setattr(owner, name, _heard(getattr(owner, name)))
+
+
+def _heard(leave: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+    @functools.wraps(leave)
+    def exit(code: object = None) -> NoReturn:
+        if threading.current_thread() is threading.main_thread():
+            of_exceptions().exits(code, (frame for frame, _ in traceback.walk_stack(sys._getframe())))
+        leave(code)
+
+    return exit
