@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # A program with no client: on USR2 it saves and exits with 42. Run it with
-#   bridge-agent run --notify-signal USR2 --requeue-on-exit 42 -- srun bash solver.sh 1000
+#   exec bridge-agent run --notify-signal USR2 --requeue-on-exit 42 -- srun bash solver.sh 1000
 set -eu
 state=solver-${REQUEUE_BRIDGE_RUN:-alone}.state
 step=0

@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import sys
-from pathlib import Path
 from typing import Any, Callable, NoReturn
 
 import click
@@ -56,7 +55,7 @@ def _agent_options(function: Any) -> Any:
             _option("via", _via, "WAY", "auto", "How to continue: auto, requeue or follow-up."),
             _option(
                 "restart-delay",
-                spellings.parse_optional_duration,
+                spellings.parse_restart_delay,
                 "DURATION",
                 "10s",
                 "The wait after a requeue; off leaves Slurm's.",
@@ -141,11 +140,11 @@ def rehearse(
 @click.option("--json", "as_json", is_flag=True, help="For scripts.")
 @_state_dir
 def history(run_or_job: str | None, as_json: bool, state_dir: str | None) -> None:
-    """List the runs, or the attempts of one run. A job id also names its run."""
+    """List the runs, or the attempts of one run. A job id also names its run, and an array's id its tasks' runs."""
+    from host_agent.ledger import places
     from host_agent.ledger.history import show
-    from host_agent.ledger.store import DEFAULT_STATE_DIR
 
-    click.echo(show(Path(os.path.expanduser(state_dir or DEFAULT_STATE_DIR)), run_or_job, as_json))
+    click.echo(show(places.given(state_dir), run_or_job, as_json))
 
 
 @agent.command()

@@ -1,5 +1,7 @@
 """The agent's exit statuses, and the error that carries one."""
 
+# Of a crash whose own status the script has lost.
+HIDDEN_FAILURE = 1
 USAGE = 2
 REQUEUED = 75
 UNFINISHED = 124

@@ -10,6 +10,8 @@ _NUMBER = r"([0-9]{1,9}(?:\.[0-9]+)?|\.[0-9]+)"
 _PART = re.compile(_NUMBER + r"\s*(days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s)\s*")
 _SLURM = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})")
 _RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+_OFF = ("off", "none", "no", "never", "false")
+_SHORTEST_RESTART_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,12 @@ def parse_duration(value: str) -> float:
 
 
 def parse_optional_duration(value: str) -> float:
-    return 0.0 if value.strip().lower() in ("off", "none", "no", "never", "false") else parse_duration(value)
+    return 0.0 if value.strip().lower() in _OFF else parse_duration(value)
+
+
+def parse_restart_delay(value: str) -> float:
+    """0 for off. Slurm drops a wait that is over before the job's clean-up, so `0s` is the shortest that holds."""
+    return 0.0 if value.strip().lower() in _OFF else max(parse_duration(value), _SHORTEST_RESTART_SECONDS)
 
 
 def parse_statuses(value: str) -> frozenset[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from bridge_client.claims import OWN
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core import events as e
 from host_agent.core import policy, records, stages, stops, timing
@@ -17,6 +18,7 @@ _CHECKPOINT_FIELDS = [field.name for field in pb.Checkpoint.DESCRIPTOR.fields]
 _REFUSALS = {
     Outcome.CANCELLED: pb.REFUSAL_CANCELLED,
     Outcome.TERMINATED: pb.REFUSAL_TERMINATED,
+    Outcome.FAILED: pb.REFUSAL_TERMINATED,
     Outcome.CAPPED: pb.REFUSAL_TOO_MANY_REQUEUES,
     Outcome.STALLED: pb.REFUSAL_NO_PROGRESS,
 }
@@ -38,12 +40,42 @@ def gone(turn: Turn, event: e.LoopGone) -> None:
         _close(turn, event.claim)
         cut_short, died_at = bool(state.cause or state.suspicion), loops.died_at if event.by_itself else turn.now
         turn.change_loops(standing=Standing.BROKEN, cut_short=loops.cut_short or cut_short, died_at=died_at)
+        if event.by_itself:
+            _note_the_end(turn, event.claim)
+
+
+def died(turn: Turn, event: e.Died) -> None:
+    if event.signal:
+        stops.hear(turn, event.signal, event.is_warning, Cause.TASK_TERMINATED)
+        turn.change_loops(cut_short=True)
+    elif (event.in_loop or turn.state.setup.script.drops_statuses) and turn.state.launch.loops.death is None:
+        turn.change_loops(death=event)
+
+
+def _note_the_end(turn: Turn, claim: str) -> None:
+    for stage, owner in turn.state.launch.loops.claims.items():
+        if owner == claim and turn.state.run.stage(stage).cut_off_in:
+            turn.write(records.Done(turn.time, stage))
+
+
+def _after_a_death(turn: Turn, claim: str) -> None:
+    """A script that has seen the failure, and then trains again, has dealt with it."""
+    if (death := turn.state.launch.loops.death) is None:
+        return
+    # torchrun starts the same loop again.
+    if claim == death.claim or not turn.state.setup.script.drops_statuses:
+        turn.say(f"warning: a training process {death.how}, and the script has gone on")
+        turn.change_loops(death=None)
 
 
 def _close(turn: Turn, claim: str) -> None:
-    loops = turn.state.launch.loops
-    saving = {other: since for other, since in loops.saving_since.items() if other != claim}
-    turn.change_loops(open=loops.open - {claim}, saving_since=saving)
+    _not_saving(turn, claim)
+    turn.change_loops(open=turn.state.launch.loops.open - {claim})
+
+
+def _not_saving(turn: Turn, claim: str | None) -> None:
+    saving = turn.state.launch.loops.saving_since
+    turn.change_loops(saving_since={other: since for other, since in saving.items() if other != claim})
 
 
 def _status(turn: Turn, request: pb.GetStatusRequest) -> pb.Status:
@@ -63,6 +95,8 @@ def _status(turn: Turn, request: pb.GetStatusRequest) -> pb.Status:
         undecided=state.suspicion is not None,
         seconds_left=state.job.end and max(0.0, state.job.end - turn.now),
     )
+    if request.claim and request.activity == pb.ACTIVITY_STARTING:
+        _after_a_death(turn, request.claim)
     if not stages.admit(turn, request, status):
         turn.change_loops(standing=Standing.UNPROTECTED)
         return status
@@ -76,28 +110,43 @@ def _status(turn: Turn, request: pb.GetStatusRequest) -> pb.Status:
 
 def _follow(turn: Turn, request: pb.GetStatusRequest, stage: str) -> None:
     state, loops, claim = turn.state, turn.state.launch.loops, request.claim
-    if request.activity == pb.ACTIVITY_STARTING:
-        turn.change_loops(open=loops.open | {claim}, standing=Standing.OPEN, died_at=-math.inf)
-    elif request.activity == pb.ACTIVITY_SAVING and state.cause is not Cause.CANCELLED:
-        turn.change_loops(saving_since={claim: turn.now, **loops.saving_since})
-    elif request.activity == pb.ACTIVITY_DONE:
-        _close(turn, claim)
-        turn.change_loops(standing=Standing.DONE if loops.standing is Standing.OPEN else loops.standing)
     trained = state.run.attempts[-1].training
     if request.HasField("first_step") and stage not in trained and len(trained) < stages.MAX_STAGES:
-        turn.write(records.Training(turn.time, stage, request.first_step))
+        turn.write(records.Training(turn.time, stage, request.first_step, end_is_noted=True))
+    if request.activity == pb.ACTIVITY_STARTING:
+        unsaved_since = turn.now if claim else loops.unsaved_since
+        turn.change_loops(
+            open=loops.open | {claim}, standing=Standing.OPEN, died_at=-math.inf, unsaved_since=unsaved_since
+        )
+    elif request.activity == pb.ACTIVITY_SAVING and state.cause is not Cause.CANCELLED:
+        turn.change_loops(saving_since={claim: turn.now, **loops.saving_since})
+    elif request.activity == pb.ACTIVITY_TRAINING and claim in loops.saving_since:
+        _not_saving(turn, claim)
+    elif request.activity == pb.ACTIVITY_DONE:
+        _close(turn, claim)
+        _note_the_end(turn, claim)
+        turn.change_loops(standing=Standing.DONE if loops.standing is Standing.OPEN else loops.standing)
     if request.next_batch and (newest := state.run.newest(stage)) and not newest.next_batch:
         turn.write(records.Batch(turn.time, stage, request.next_batch))
     if request.HasField("save_seconds"):
-        turn.change_loops(unrecorded_save=max(loops.unrecorded_save or 0.0, request.save_seconds))
-    # An older client tells only its longest wait, ended or not, and that may be a hang.
-    waits = request.waits or [min(request.wait_seconds, timing.DOUBTED_WAIT_SECONDS)]
-    if timing.DOUBTED_WAIT_SECONDS in {*waits} - {*loops.waits}:
-        turn.say("warning: a wait of over 5m between safe points is taken for a hang; if it is none, set --min-margin")
-    if any(waits):
-        turn.change_loops(waits=timing.longest([*loops.waits, *waits]))
+        seconds = timing.awake(state, turn.now, request.save_seconds)
+        turn.change_loops(unrecorded_save=max(loops.unrecorded_save or 0.0, seconds))
+    _learn_waits(turn, request)
     if state.cause and loops.told_at is None:
         turn.change_loops(told_at=turn.now)
+
+
+def _learn_waits(turn: Turn, request: pb.GetStatusRequest) -> None:
+    loops = turn.state.launch.loops
+    new = {*(request.waits or [request.wait_seconds])} - {0.0, *loops.waits} - loops.false_waits
+    awake = {wait: timing.awake(turn.state, turn.now, wait) for wait in new}
+    # An older client tells only its longest wait, ended or not, and that may be a hang.
+    waits = {wait if request.waits else min(wait, timing.DOUBTED_WAIT_SECONDS) for wait in awake.values()}
+    if timing.DOUBTED_WAIT_SECONDS in waits - {*loops.waits}:
+        turn.say("warning: a wait of over 5m between safe points is taken for a hang; if it is none, set --min-margin")
+    if new:
+        false_waits = loops.false_waits | {wait for wait in new if awake[wait] != wait}
+        turn.change_loops(waits=timing.longest(filter(None, [*loops.waits, *waits])), false_waits=false_waits)
 
 
 def _record(turn: Turn, stage: str, checkpoint: pb.Checkpoint) -> None:
@@ -108,9 +157,14 @@ def _record(turn: Turn, stage: str, checkpoint: pb.Checkpoint) -> None:
         getattr(old, name) == getattr(new, name) for name in ("stage", "path", "step", "final", "fingerprint")
     ):
         return
-    if new.save_seconds is None and told_at is not None and not new.fingerprint:
-        new = dataclasses.replace(new, save_seconds=turn.now - told_at)
-    turn.write(new)
+    seconds = new.save_seconds
+    if seconds is None and told_at is not None and (new.fingerprint or OWN).startswith(OWN):
+        seconds = turn.now - told_at
+    turn.write(new := dataclasses.replace(new, save_seconds=seconds and timing.awake(turn.state, turn.now, seconds)))
+    turn.change_loops(unsaved_since=turn.now)
+    if told_at is None:
+        # Once a stop is due, the save that answers it follows.
+        _not_saving(turn, turn.state.launch.loops.claims.get(stage))
     if told_at is not None or new.final:
         step = "" if new.step is None else f" at step {new.step}"
         took = "" if new.save_seconds is None else f", saved in {spell(new.save_seconds)}"

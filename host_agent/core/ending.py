@@ -7,13 +7,15 @@ import math
 from host_agent import errors
 from host_agent.core import events as e
 from host_agent.core import policy, records, stops, timing
-from host_agent.core.job import PAST_REQUEUE, Cause, slurm_cause
+from host_agent.core.job import ENDED_BY_SLURM, PAST_REQUEUE, Cause, slurm_cause
 from host_agent.core.records import Outcome
-from host_agent.core.state import Conclusion, FollowUp, GiveUp, Phase, Recovery, Requeue, State, Turn
+from host_agent.core.state import Asked, Conclusion, FollowUp, GiveUp, Phase, Recovery, Requeue, Standing, State, Turn
 from host_agent.settings import spell
 
-# The controller is tried until the job's end, within these bounds.
+# Slurm is tried until the job's end, within these bounds.
 _LEAST_RETRY_SECONDS, _UNLIMITED_RETRY_SECONDS = 10.0, 3600.0
+# And for this much longer while it fails: a controller that is away ends no job.
+OVERTIME_SECONDS = 86400.0
 # These blame the workload for what a dead node, or Slurm, may have done to it.
 _BLAMING = (Outcome.FAILED, Outcome.TERMINATED, Outcome.UNFINISHED)
 
@@ -22,7 +24,7 @@ def may_be_a_nodes_fault(state: State) -> bool:
     """The other ranks fail at once when a node dies, and Slurm notices minutes later."""
     plan = policy.decide(state)
     blamed = isinstance(plan, GiveUp) and plan.outcome in _BLAMING
-    return blamed and bool(state.launch.status) and state.cause is not Cause.TERMINATED
+    return blamed and bool(state.launch.status or state.launch.loops.death) and state.cause is not Cause.TERMINATED
 
 
 def decide(turn: Turn, answer: e.Answer) -> None:
@@ -33,6 +35,7 @@ def decide(turn: Turn, answer: e.Answer) -> None:
     if (shrunk or turn.state.launch.nodes_alive is False) and may_be_a_nodes_fault(turn.state):
         stops.stop(turn, Cause.NODE_LOST)
     state, plan = turn.state, policy.decide(turn.state)
+    _mourn(turn, plan)
     turn.write(_decision(turn, plan))
     if isinstance(plan, Conclusion):
         # Then Slurm may have requeued the job, or may yet for its node, and that attempt must carry on.
@@ -45,16 +48,31 @@ def decide(turn: Turn, answer: e.Answer) -> None:
         + (f"; attempt {stalled + 1} in a row without progress" if plan.stalled else "")
     )
     end = state.job.end or turn.now + _UNLIMITED_RETRY_SECONDS
+    if state.cause not in ENDED_BY_SLURM:
+        # A requeue at the last moment has not got through, or not for sure.
+        turn.change(slurm_kills_at=math.inf)
     turn.change(plan=plan, retry_until=max(end, turn.now + _LEAST_RETRY_SECONDS))
     if isinstance(plan, Requeue):
         turn.do(e.Do.KEEP_LOGS)
     turn.enter(Phase.CHECKING, e.Look(turn.now))
 
 
+def _mourn(turn: Turn, plan: Conclusion | Recovery) -> None:
+    launch, loops = turn.state.launch, turn.state.launch.loops
+    lost = timing.awake(turn.state, launch.ended_at, launch.ended_at - loops.unsaved_since)
+    unsaved = launch.asked is Asked.NO and (loops.open - {""} or loops.standing is Standing.BROKEN)
+    if unsaved and lost and getattr(plan, "outcome", None) not in (Outcome.FINISHED, Outcome.CANCELLED):
+        turn.say(f"warning: a loop ended without a save, so up to {spell(lost)} of work was lost")
+    for name in turn.state.run.left_waiting() if getattr(plan, "outcome", None) is Outcome.FINISHED else ():
+        if name not in loops.claims:
+            turn.say(f"warning: stage {name or 'main'} was stopped and never finished; later work has taken its place")
+
+
 def _decision(turn: Turn, plan: Conclusion | Recovery) -> records.Decision:
     launch, loops = turn.state.launch, turn.state.launch.loops
     # A save that was cut off takes longer than it got, and the next margin must know.
-    saves = [1.5 * (launch.ended_at - since) for since in loops.saving_since.values() if launch.status is None]
+    spans = [launch.ended_at - since for since in loops.saving_since.values() if launch.status is None]
+    saves = [1.5 * timing.awake(turn.state, launch.ended_at, seconds) for seconds in spans]
     return records.Decision(
         turn.time,
         plan.outcome if isinstance(plan, Conclusion) else Outcome.REQUEUEING,
@@ -75,16 +93,16 @@ def checked(turn: Turn, answer: e.Answer) -> None:
     cause = slurm_cause(state.setup.job, answer.job, state.cause)
     # With afterok, Slurm itself drops the follow-up of a cancelled job. But a job that is preempted, timed out or
     # short of a node never counts as ok; its follow-up checks for a cancel when it starts.
-    dependency = "afterany" if cause or state.cause is Cause.NODE_LOST else "afterok"
+    overdue = turn.now + timing.ANSWER_SECONDS > answer.job.deadline
+    dependency = "afterany" if cause or overdue or state.cause is Cause.NODE_LOST else "afterok"
     if cause is Cause.CANCELLED:
         _conclude(turn, policy.CANCELLED, e.Discard() if held else None)
     elif held:
         _conclude(turn, Conclusion(Outcome.FOLLOWED, 0, f"job {held} continues the run"), e.Release(dependency))
     elif cause is Cause.REQUEUED:
-        site, delay = state.setup.site, state.setup.settings.restart_delay
-        hasten = 0 < delay < site.requeue_wait and not site.sets_requeue_delay
+        delay = timing.restart_delay(state)
         turn.do(e.Do.KEEP_LOGS)
-        _conclude(turn, _requeued(state, "when the scheduler allows"), e.Hasten() if hasten else None)
+        _conclude(turn, _requeued(state, "when the scheduler allows"), e.SetWait(delay) if delay else None)
     elif isinstance(state.plan, FollowUp):
         if state.setup.settings.via == "requeue":
             return _failed(turn, "Slurm does not requeue this job; use --via auto", refused=True)
@@ -92,7 +110,7 @@ def checked(turn: Turn, answer: e.Answer) -> None:
     elif cause in PAST_REQUEUE:
         _failed(turn, f"the job is ending: {cause.value}", refused=True)
     elif state.phase is Phase.CONFIRMING:
-        _failed(turn, "scontrol reported success, but the restart count has not risen", refused=False)
+        _failed(turn, "scontrol reported success, but the restart count has not risen", refused=False, overtime=0)
     else:
         turn.enter(Phase.REQUEUEING, e.RequeueJob(past_limit=cause is Cause.TIMED_OUT))
 
@@ -105,7 +123,7 @@ def requeue_sent(turn: Turn, answer: e.Answer) -> None:
 
 def submitted(turn: Turn, answer: e.Answer) -> None:
     if answer.error:
-        return _failed(turn, answer.error, refused=True)
+        return _failed(turn, answer.error, answer.refused)
     turn.write(records.Successor(turn.time, answer.follow_up))
     turn.do(e.Do.SYNC)
     turn.enter(Phase.CHECKING, e.Look(turn.now))
@@ -114,10 +132,11 @@ def submitted(turn: Turn, answer: e.Answer) -> None:
 def settled(turn: Turn, answer: e.Answer) -> None:
     state, plan = turn.state, turn.state.plan
     assert isinstance(plan, Conclusion)
-    if isinstance(answer.task, e.Hasten) and not answer.error:
-        plan = _requeued(state, f"in {spell(state.setup.settings.restart_delay)}")
+    if isinstance(answer.task, e.SetWait) and not answer.error:
+        usual = spell(state.setup.site.requeue_wait)
+        plan = _requeued(state, f"in {spell(answer.task.seconds)}, or {usual} after a clean-up that takes longer")
     if isinstance(answer.task, e.Release) and answer.error:
-        return _failed(turn, answer.error, refused=True)
+        return _failed(turn, answer.error, answer.refused)
     if isinstance(answer.task, e.Discard) and answer.error:
         turn.say(f"warning: job {state.run.attempts[-1].follow_up} stays held ({answer.error}); cancel it")
     _conclude(turn, plan, None)
@@ -126,6 +145,15 @@ def settled(turn: Turn, answer: e.Answer) -> None:
 def try_again(turn: Turn, _: e.Timer) -> None:
     turn.change(retry_at=math.inf)
     turn.enter(Phase.CHECKING, e.Look(turn.now))
+
+
+def signalled(turn: Turn, event: e.Signal) -> None:
+    """A controller that is back may begin by ending the job, and then only KillWait is left."""
+    state = turn.state
+    if event.number == e.SIGTERM and state.slurm_kills_at == math.inf:
+        kills_at = turn.now + state.setup.site.kill_wait
+        turn.change(slurm_kills_at=kills_at, retry_until=kills_at - timing.ANSWER_SECONDS, pause=0.0)
+        turn.change(retry_at=turn.now if state.retry_at < math.inf else math.inf)
 
 
 def finish(turn: Turn, end: Conclusion, final: bool = True) -> None:
@@ -137,10 +165,10 @@ def finish(turn: Turn, end: Conclusion, final: bool = True) -> None:
             line += f"; the last checkpoint is {checkpoint.path}"
         line += f"; to go on, submit the script again with REQUEUE_BRIDGE_RUN_ID={run.id}"
     turn.say(line)
-    # Slurm may start this job again, although nobody asks it to.
-    had_grace = any(attempt.maybe_grace for attempt in run.attempts if attempt.job == state.job.target)
-    if had_grace and state.setup.job.requeueable and state.setup.site.restarts_after_grace and end != policy.CANCELLED:
+    if run.restarts_unasked(state.setup.job, state.setup.site) and end != policy.CANCELLED:
         turn.effects += [e.Do.KEEP_LOGS, e.Do.POINT_TO_LOGS]
+    elif isinstance(end, GiveUp):
+        turn.do(e.Do.COPY_LOGS)
     turn.do(e.Do.SYNC)
     turn.change(plan=end)
     turn.enter(Phase.DONE)
@@ -159,9 +187,9 @@ def _conclude(turn: Turn, end: Conclusion, last_task: e.Task | None) -> None:
     turn.enter(Phase.SETTLING, last_task)
 
 
-def _failed(turn: Turn, error: str, refused: bool) -> None:
+def _failed(turn: Turn, error: str, refused: bool, overtime: float = OVERTIME_SECONDS) -> None:
     state, plan = turn.state, turn.state.plan
-    left = state.retry_until - turn.now
+    left = state.retry_until + (overtime if state.slurm_kills_at == math.inf else 0.0) - turn.now
     if refused and isinstance(plan, Requeue) and state.setup.settings.via != "requeue":
         turn.say(f"Slurm refuses the requeue ({error}); trying a follow-up job")
         turn.do(e.Do.RESTORE_LOGS)
@@ -171,7 +199,7 @@ def _failed(turn: Turn, error: str, refused: bool) -> None:
         why = f"the job could NOT be continued: {error}"
         _conclude(turn, GiveUp(Outcome.NOT_CONTINUED, errors.OWN_FAILURE, why), None)
     else:
-        turn.say(f"{error}; trying again for up to {left:.0f}s")
+        turn.say(f"{error}; trying again for up to {spell(left)}")
         # From about half a second to 20, and different for each task of an array.
         pause = min(2 * state.pause, state.setup.poll_seconds / 4) or state.setup.poll_seconds / 160
         turn.change(pause=pause, retry_at=turn.now + min(left, pause))

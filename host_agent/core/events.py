@@ -42,6 +42,27 @@ class LoopGone:
     by_itself: bool = False
 
 
+@dataclass(frozen=True)
+class Died:
+    """A process that had a loop has ended badly, whatever the script makes of that."""
+
+    how: str
+    claim: str = ""
+    in_loop: bool = False
+    # The script's own handler for this signal ended it.
+    signal: int = 0
+    is_warning: bool = False
+    # It is not dead yet, but the script has ended without it.
+    left_running: bool = False
+
+
+@dataclass(frozen=True)
+class Suspended:
+    """The agent has not run for this long, as under `scontrol suspend`."""
+
+    seconds: float
+
+
 class Timer(enum.Enum):
     POLL = "ask Slurm about the job"
     ANSWER = "Slurm has not said what a SIGTERM or the clock means"
@@ -67,6 +88,8 @@ class Answer:
     busy: bool = False
     # EndLaunch: None where nothing shows it.
     nodes_alive: bool | None = True
+    # EndLaunch: srun's complaint about a step whose status the script has dropped.
+    step_error: str = ""
     follow_up: str = ""
 
 
@@ -100,7 +123,7 @@ class RequeueJob(Task):
 
 @dataclass(frozen=True)
 class Submit(Task):
-    """A follow-up job, held. This, `Release` and `Discard` are tried until `State.retry_until`."""
+    """A follow-up job, held. Like `Release` and `Discard`, it is safe to repeat."""
 
     dependency: str
 
@@ -128,8 +151,11 @@ class AwaitPyxis(Task):
     pass
 
 
-class Hasten(Task):
-    """Shorten the wait after a requeue."""
+@dataclass(frozen=True)
+class SetWait(Task):
+    """The wait after a requeue."""
+
+    seconds: float
 
 
 class Do(enum.Enum):
@@ -138,6 +164,7 @@ class Do(enum.Enum):
     SYNC = "wait a moment for the ledger to reach the disk"
     KEEP_LOGS = "move the logs aside, since Slurm truncates them when it starts the job again"
     RESTORE_LOGS = "move them back"
+    COPY_LOGS = "keep their ends beside the ledger, in case the user requeues the job"
     POINT_TO_LOGS = "leave a line where they were"
 
 
@@ -148,6 +175,6 @@ class Say:
 
 Call = Union[pb.GetStatusRequest, pb.RecordCheckpointRequest, pb.RequestRequeueRequest]
 Reply = Union[pb.Status, pb.RecordCheckpointResponse, pb.RequestRequeueResponse]
-Event = Union[Begun, Signal, Exited, LoopGone, Timer, Answer, Call]
+Event = Union[Begun, Signal, Exited, LoopGone, Died, Suspended, Timer, Answer, Call]
 # A record is written to the ledger, and a reply goes to the call that was the event.
 Effect = Union[Task, Do, Say, Record, Reply]

@@ -29,6 +29,9 @@ class Job:
     command: str = ""
     nodes: int = 1
     tasks: int = 1
+    # When it last entered the queue.
+    queued_at: float = 0.0
+    has_time_min: bool = False
 
     @property
     def array_index(self) -> str:
@@ -49,6 +52,31 @@ class Site:
     appends_logs: bool = False
     # After a preemption with grace, newer versions start the script once more when it has ended.
     restarts_after_grace: bool = False
+
+
+class PathGuard(enum.Enum):
+    """Where in a bash script the client is put back on `PYTHONPATH`."""
+
+    NONE = ""
+    TOP = "top"
+    # Also in functions and subshells.
+    EVERYWHERE = "everywhere"
+
+
+@dataclass(frozen=True)
+class Script:
+    """What the text of the user's script shows."""
+
+    digest: str = ""
+    warnings: tuple[str, ...] = ()
+    # A failure goes unnoticed: behind a pipe, or where no `set -e` catches it.
+    pipes_away: bool = False
+    runs_on: bool = False
+    path_guard: PathGuard = PathGuard.NONE
+
+    @property
+    def drops_statuses(self) -> bool:
+        return self.pipes_away or self.runs_on
 
 
 class Cause(enum.Enum):

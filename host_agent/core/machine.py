@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any, Callable
 
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent import errors
 from host_agent.core import clients, ending, policy, records, stops, timing
 from host_agent.core import events as e
-from host_agent.core.job import Cause
+from host_agent.core.job import Cause, Job
 from host_agent.core.records import Outcome
-from host_agent.core.run import Attempt
+from host_agent.core.run import Attempt, Run
 from host_agent.core.state import LAUNCHED, Asked, GiveUp, Phase, Requeue, State, Turn
 from host_agent.settings import spell
 
@@ -39,7 +40,8 @@ def _begin(turn: Turn, event: e.Begun) -> None:
     run, job, settings = turn.state.run, turn.state.job, turn.state.setup.settings
     number = run.next_number
     turn.change(run=run.after([Attempt(number)]))
-    turn.write(records.Start(turn.time, run.id, number, job.target, job.name, job.restarts, event.logs, event.version))
+    facts = job.target, job.name, job.restarts, event.logs, event.version, turn.state.setup.script.digest
+    turn.write(records.Start(turn.time, run.id, number, *facts, _cleanup_seconds(run, job)))
     if problem := timing.too_short(timing.measured(turn.state), job.deadline - job.start, settings.min_margin):
         ending.finish(turn, GiveUp(Outcome.NOT_STARTED, errors.UNFINISHED, problem))
     elif settings.via == "requeue" and not job.requeueable:
@@ -47,6 +49,13 @@ def _begin(turn: Turn, event: e.Begun) -> None:
         ending.finish(turn, GiveUp(Outcome.NOT_STARTED, errors.OWN_FAILURE, problem))
     else:
         turn.enter(Phase.PREPARING, e.Prepare(try_follow_up=not policy.by_requeue(turn.state)))
+
+
+def _cleanup_seconds(run: Run, job: Job) -> float | None:
+    before = run.attempts[-1] if run.attempts else Attempt(0)
+    if not (before.end and before.outcome is Outcome.REQUEUED and before.job == job.target and job.queued_at):
+        return None
+    return max(0.0, round(job.queued_at - records.seconds(before.end.time), 1))
 
 
 def _prepared(turn: Turn, answer: e.Answer) -> None:
@@ -64,8 +73,25 @@ def _prepared(turn: Turn, answer: e.Answer) -> None:
     turn.say(f"run {run.id}, attempt {run.attempts[-1].number}, job {state.job.target}; continues by {way}")
     if any(earlier.outcome is Outcome.FINISHED for earlier in run.attempts[-2:]):
         turn.say(f"run {run.id} had finished; it goes on only where the script has more to train")
+    for warning in _warnings(state):
+        turn.say(f"warning: {warning}")
     turn.say(timing.plan(state, turn.now))
     turn.enter(Phase.LAUNCHING, e.StartLaunch())
+
+
+def _warnings(state: State) -> Iterator[str]:
+    script, attempts = state.setup.script, state.run.attempts
+    before = attempts[-2].start if attempts[1:] else None
+    # Within one job and its follow-ups, a command line differs only by times and ids.
+    resubmitted = before and state.job.target not in (before.job, attempts[-2].follow_up)
+    if before and resubmitted and before.script not in ("", script.digest) and state.run.last_checkpoint():
+        yield (
+            f"run {state.run.id} was last run by another script or command line, as job {before.job} ({before.name}), "
+            "and this one may load its checkpoints; if it is other work, cancel it and choose a new --run-id"
+        )
+    if state.job.has_time_min and policy.by_requeue(state):
+        yield "a limit that Slurm has cut for --time-min stays cut in a requeue; --via follow-up asks for it anew"
+    yield from script.warnings
 
 
 def _launched(turn: Turn, answer: e.Answer) -> None:
@@ -121,11 +147,13 @@ def _pyxis_done(turn: Turn, answer: e.Answer) -> None:
 
 def _last_moment(turn: Turn, _: e.Timer) -> None:
     state, kill_wait = turn.state, turn.state.setup.site.kill_wait
+    # A loop's own periodic save may not show, and a job that is preempted has no quick restart to lose.
+    may_be_saving = state.launch.loops.saving_since or (state.cause is Cause.PREEMPTED and state.launch.loops.open)
     if state.slurm_kills_at < math.inf:
         _end_launch(turn, "Slurm is about to kill the job")
-    elif state.launch.loops.saving_since and isinstance(policy.decide(state.with_launch(status=None)), Requeue):
+    elif may_be_saving and isinstance(policy.decide(state.with_launch(status=None)), Requeue):
         # A save is about to be cut off. A requeue now keeps the job, and gives the save KillWait more seconds.
-        turn.say(f"requeueing now, which gives the save under way up to {spell(kill_wait)} more")
+        turn.say(f"requeueing now, which gives a save under way up to {spell(kill_wait)} more")
         turn.change(slurm_kills_at=turn.now + kill_wait)
         turn.do(e.RequeueJob())
     else:
@@ -145,21 +173,28 @@ def _end_launch(turn: Turn, why: str = "") -> None:
 
 
 def _launch_ended(turn: Turn, answer: e.Answer) -> None:
-    turn.change_launch(first_status=answer.status, nodes_alive=answer.nodes_alive)
+    turn.change_launch(first_status=answer.status, step_error=answer.step_error, nodes_alive=answer.nodes_alive)
     turn.change(poll_at=math.inf)
     turn.enter(Phase.DECIDING, e.Look(turn.now))
+
+
+def _signalled(turn: Turn, event: e.Signal) -> None:
+    (stops if turn.state.phase in _UNDECIDED else ending).signalled(turn, event)
 
 
 # What becomes of the command and its loops once we end them means nothing.
 _UNENDED = (*LAUNCHED, Phase.REPRIEVED)
 # Until the decision, calls are answered and news counts.
 _UNDECIDED = (*_UNENDED, Phase.ENDING, Phase.DECIDING)
+_DECIDED = (Phase.CHECKING, Phase.REQUEUEING, Phase.CONFIRMING, Phase.SUBMITTING, Phase.SETTLING)
 _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     e.Begun: (_begin, (Phase.PREPARING,)),
-    e.Signal: (stops.signalled, _UNDECIDED),
+    e.Signal: (_signalled, (*_UNDECIDED, *_DECIDED)),
+    e.Suspended: (stops.suspended, LAUNCHED),
     e.Answer: (stops.answered, _UNDECIDED),
     e.Exited: (lambda turn, event: turn.change_launch(status=event.status, ended_at=turn.now), _UNENDED),
     e.LoopGone: (clients.gone, _UNENDED),
+    e.Died: (clients.died, _UNENDED),
     pb.GetStatusRequest: (clients.called, _UNDECIDED),
     pb.RecordCheckpointRequest: (clients.called, _UNDECIDED),
     pb.RequestRequeueRequest: (clients.called, _UNDECIDED),

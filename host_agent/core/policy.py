@@ -22,11 +22,15 @@ def by_requeue(state: State) -> bool:
 def decide(state: State) -> Conclusion | Recovery:
     settings, cause, launch = state.setup.settings, state.cause, state.launch
     status, asked, listed = launch.status, launch.asked is not Asked.NO, settings.requeue_on_exit
-    if _finished(state):
+    left_undone = _left_undone(state)
+    if _finished(state) and not left_undone:
         return Conclusion(Outcome.FINISHED, 0, "the command exited with status 0")
     if cause is Cause.CANCELLED:
         return CANCELLED
-    first = launch.first_status if status else None
+    if left_undone and cause is Cause.TASK_TERMINATED and launch.loops.death and launch.loops.death.left_running:
+        # That SIGTERM was our own, and every attempt would end as early.
+        return left_undone
+    first = launch.first_status if status or left_undone else None
     hidden = bool(listed) and status in (errors.REQUEUED, *_ENDED_WITH_ANOTHER) and status not in listed
     status = first if hidden and first else status
     # Nothing shows whether a listed status is behind it. A crash that is retried costs less than a run that is lost.
@@ -35,7 +39,7 @@ def decide(state: State) -> Conclusion | Recovery:
     )
     stopped = asked or status in (None, 0, errors.REQUEUED, *_ENDED_WITH_ANOTHER)
     # Where a task has exited with a listed status, the others' SIGTERM came from srun.
-    from_outside = cause is Cause.TASK_TERMINATED and stopped and not (hidden and status in listed)
+    from_outside = cause is Cause.TASK_TERMINATED and stopped and not (hidden and status in listed) and not left_undone
     if launch.asked is not Asked.ACCEPTED and (cause is Cause.TERMINATED or from_outside):
         return _give_up(Outcome.TERMINATED, "a SIGTERM came that was neither a warning nor a preemption")
 
@@ -50,7 +54,9 @@ def decide(state: State) -> Conclusion | Recovery:
     elif unknown:
         why = f"status {status} may hide one that is in --requeue-on-exit, and srun's errors are not in the job's log"
     elif cause in (None, Cause.TASK_TERMINATED) and not died_of_warning:
-        return GiveUp(Outcome.FAILED, status or errors.UNFINISHED, f"the command exited with status {status}")
+        return left_undone or GiveUp(
+            Outcome.FAILED, status or errors.UNFINISHED, f"the command exited with status {status}"
+        )
     elif launch.loops.standing is Standing.UNPROTECTED:
         return _give_up(Outcome.UNFINISHED, "the running loop has no stage of its own, and so no checkpoint")
     elif state.run.last_checkpoint() or launch.notified or save_cut_off or died_of_warning:
@@ -70,6 +76,27 @@ def _finished(state: State) -> bool:
     told = state.cause not in (Cause.CLOCK, Cause.WARNING) or launch.notified
     meant = loops.standing is Standing.DONE or (launch.notified and bool(state.setup.settings.requeue_on_exit))
     return not (loops.open or loops.cut_short) and (meant or not told)
+
+
+def _left_undone(state: State) -> GiveUp | None:
+    """What belies a status of 0."""
+    run, launch, settings = state.run, state.launch, state.setup.settings
+    if launch.status != 0:
+        return None
+    remedy = "the script exited with status 0 all the same; begin it with `set -eo pipefail`"
+    if death := launch.loops.death:
+        remedy = "let the script `wait $!` for it" if death.left_running else remedy
+        return GiveUp(Outcome.FAILED, errors.HIDDEN_FAILURE, f"a training process {death.how}; {remedy}")
+    waiting = [name for name in run.left_waiting() if name not in launch.loops.claims]
+    unheard_of = not (run.attempts[-1].client or settings.notify_signal or settings.requeue_on_exit)
+    if launch.step_error and (waiting or unheard_of or launch.loops.standing is Standing.BROKEN):
+        return GiveUp(Outcome.FAILED, errors.HIDDEN_FAILURE, f"a step failed ({launch.step_error}); {remedy}")
+    if name := next((name or "main" for name in waiting if not run.is_superseded(name)), None):
+        why = (
+            f"an earlier attempt was stopped in stage {name}, and nothing took that up; see why the script left it out"
+        )
+        return _give_up(Outcome.UNFINISHED, why)
+    return None
 
 
 def _within_limits(state: State, why: str, answered: bool) -> GiveUp | Recovery:

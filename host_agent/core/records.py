@@ -5,6 +5,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
+
+
+def seconds(time: str) -> float:
+    """A record's time, since 1970."""
+    return datetime.fromisoformat(time.replace("Z", "+00:00")).timestamp()
 
 
 class Outcome(enum.Enum):
@@ -45,6 +51,10 @@ class Start(Record):
     # From each of the job's logs to where it is kept.
     logs: Mapping[str, str]
     version: str
+    # A digest of the batch script and the command.
+    script: str = ""
+    # From the end of the attempt before until Slurm had put the job back in the queue.
+    cleanup_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,15 @@ class Client(Record):
 class Training(Record):
     stage: str
     step: int
+    # Earlier agents wrote no `Done`.
+    end_is_noted: bool = False
+
+
+@dataclass(frozen=True)
+class Done(Record):
+    """The stage's loop ran to its end, or left by an exception of its own."""
+
+    stage: str
 
 
 @dataclass(frozen=True)

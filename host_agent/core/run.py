@@ -7,12 +7,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from bridge_client.claims import LOOP
 from host_agent.core import records as r
+from host_agent.core.job import Cause, Job, Site
 from host_agent.core.records import Checkpoint, Fit, Outcome, Progress
 
 # Of each stage, a client is offered this many checkpoints to fall back on.
 _OFFERED = 64
 _RECENT_SAVES = 5
+# A job that has ended so is not taken up by a requeue, which may be the script's own and not the user's wish.
+_CLOSING = (Outcome.FINISHED, Outcome.CANCELLED, Outcome.TERMINATED)
+# Slurm has put a job back in the queue this long after its end at the latest. A later requeue is the user's.
+_CLEANUP_SECONDS = 300.0
 
 
 class Stage(NamedTuple):
@@ -26,6 +32,9 @@ class Stage(NamedTuple):
     # The identity of the loop that owns it, and those of the loops that came too late.
     owner: str | None = None
     rivals: frozenset[str] = frozenset()
+    # How many attempts had begun when its loop first trained, and when it last did without coming to an end; or 0.
+    begun_in: int = 0
+    cut_off_in: int = 0
 
 
 class Attempt(NamedTuple):
@@ -36,6 +45,7 @@ class Attempt(NamedTuple):
     training: Mapping[str, r.Training] = {}
     fits: Mapping[str, Fit] = {}
     checkpoint: Checkpoint | None = None
+    slowest_save: float = 0.0
     progressed: bool = False
     stop: r.Stop | None = None
     maybe_grace: bool = False
@@ -51,6 +61,12 @@ class Attempt(NamedTuple):
     def outcome(self) -> Outcome | None:
         last_word = self.end or self.decision
         return last_word.outcome if last_word else None
+
+
+def _does_again(then: Fit, now: Fit, data_tells: bool) -> bool:
+    """Whether `now` is an edit of that fit, or the same fold in a loop that now counts in another way."""
+    same_call = then.name == now.name and then.hints.get("lines") == now.hints.get("lines")
+    return same_call and (then.marks.get(LOOP) == now.marks.get(LOOP) or (data_tells and then.data == now.data))
 
 
 @dataclass(frozen=True)
@@ -81,6 +97,8 @@ class Run:
     def _add(self, attempt: Attempt, record: r.Record) -> Attempt:
         if isinstance(record, (Checkpoint, r.Decision)) and record.save_seconds is not None:
             self.saves[:] = [*self.saves, record.save_seconds][-_RECENT_SAVES:]
+            if record.save_seconds > attempt.slowest_save:
+                attempt = attempt._replace(slowest_save=record.save_seconds)
         if isinstance(record, (Checkpoint, r.Request)):
             return self._add_progress(attempt, record)
         if isinstance(record, r.Claim):
@@ -95,7 +113,12 @@ class Run:
                 checkpoints={**stage.checkpoints, known.path: known}, newest=known
             )
             return attempt._replace(checkpoint=known) if attempt.checkpoint is newest else attempt
+        if isinstance(record, r.Done):
+            self.stages[record.stage] = self.stage(record.stage)._replace(cut_off_in=0)
         if isinstance(record, r.Training):
+            stage, now = self.stage(record.stage), len(self.attempts)
+            cut_off_in = now if record.end_is_noted else 0
+            self.stages[record.stage] = stage._replace(begun_in=stage.begun_in or now, cut_off_in=cut_off_in)
             return attempt._replace(training={**attempt.training, record.stage: record})
         if isinstance(record, r.Stop):
             return attempt._replace(stop=record, maybe_grace=attempt.maybe_grace or record.maybe_grace)
@@ -128,7 +151,9 @@ class Run:
             if offered.pop(saved.path, None) is None and len(offered) == _OFFERED:
                 del offered[next(iter(offered))]
             offered[saved.path], size = saved, saved.size if saved.final else stage.final_size
-            self.stages[name] = Stage(offered, saved, step, len(self.attempts), size, stage.owner, stage.rivals)
+            self.stages[name] = stage._replace(
+                checkpoints=offered, newest=saved, step=step, saved_in=len(self.attempts), final_size=size
+            )
             if fit:
                 self.fits[name] = fit
         return attempt._replace(checkpoint=saved or attempt.checkpoint, progressed=attempt.progressed or progressed)
@@ -154,10 +179,43 @@ class Run:
     def last_checkpoint(self) -> Checkpoint | None:
         return next((attempt.checkpoint for attempt in reversed(self.attempts) if attempt.checkpoint), None)
 
-    def closed_by(self, job: str) -> Attempt | None:
-        """The attempt after which this job has no part in the run, should Slurm start it again."""
-        own = next((attempt for attempt in reversed(self.attempts) if attempt.job == job), None)
-        return own if own and ((own.end and own.end.final) or own.follow_up or own is not self.attempts[-1]) else None
+    def closed_by(self, job: Job, site: Site) -> Attempt | None:
+        """The attempt after which this job, which Slurm has started again, has no part in the run."""
+        own = next((attempt for attempt in reversed(self.attempts) if attempt.job == job.target), None)
+        if own is None or own.follow_up or own is not self.attempts[-1]:
+            return own
+        if not (own.start and own.end and own.end.final):
+            return None
+        expected = self.restarts_unasked(job, site) + bool(own.stop and own.stop.reason == Cause.REQUEUED.value)
+        at_once = job.queued_at < r.seconds(own.end.time) + _CLEANUP_SECONDS
+        unasked = at_once and job.restarts <= own.start.restarts + expected
+        return own if unasked or own.outcome in _CLOSING else None
+
+    def restarts_unasked(self, job: Job, site: Site) -> bool:
+        """Whether Slurm starts the job once more after the last attempt, as newer versions do after a grace time."""
+        since = max((at for at, one in enumerate(self.attempts[:-1], 1) if one.end and one.end.final), default=0)
+        had_grace = any(one.maybe_grace for one in self.attempts[since:] if one.job == job.target)
+        return had_grace and job.requeueable and site.restarts_after_grace
+
+    def left_waiting(self) -> list[str]:
+        """The stages that an earlier attempt cut off, unless the run has finished since."""
+        ends = [at for at, attempt in enumerate(self.attempts, 1) if attempt.outcome is Outcome.FINISHED]
+        since = max(ends, default=0)
+        cut_off = (name for name, stage in self.stages.items() if since < stage.cut_off_in < len(self.attempts))
+        return [name for name in cut_off if not self.is_finished(name)]
+
+    def is_superseded(self, name: str) -> bool:
+        """Whether later work stands in for a stage that was cut off. Work that merely comes after it does not."""
+        cut_off_in, fit = self.stage(name).cut_off_in, self.fits.get(name)
+        later = [other for other, stage in self.stages.items() if stage.begun_in > cut_off_in]
+        # A search may drop a trial, and a user who has submitted the run again may have changed it.
+        is_trial = "trial" in name.lower() or bool(fit and "trial" in fit.hints)
+        if is_trial or any(one.end and one.end.final for one in self.attempts[cut_off_in - 1 : -1]):
+            return bool(later)
+        if fit is None:
+            return False
+        data_tells = any(other.data != fit.data for other in self.fits.values())
+        return any(_does_again(fit, self.fits[other], data_tells) for other in later if other in self.fits)
 
     def earlier_counts(self) -> tuple[int, int]:
         """Requeues, and stalled attempts in a row, before this attempt. A restart by the user resets both."""

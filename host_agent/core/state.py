@@ -10,8 +10,8 @@ from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from bridge_client.v1 import bridge_pb2 as pb
-from host_agent.core.events import Effect, Say, Task
-from host_agent.core.job import Cause, Job, Site
+from host_agent.core.events import Died, Effect, Say, Task
+from host_agent.core.job import Cause, Job, Script, Site
 from host_agent.core.records import Outcome, Record
 from host_agent.core.run import Run
 from host_agent.settings import Settings
@@ -31,7 +31,7 @@ class Phase(enum.Enum):
     REQUEUEING = "scontrol requeue"
     CONFIRMING = "reading the restart count"
     SUBMITTING = "submitting a held follow-up job"
-    SETTLING = "shortening the wait, or releasing or discarding the follow-up"
+    SETTLING = "setting the wait, or releasing or discarding the follow-up"
     DONE = "the agent exits"
 
 
@@ -50,8 +50,8 @@ MOVES = {
     P.CHECKING: {P.REQUEUEING: "running", P.SUBMITTING: "no requeue", P.SETTLING: "settled", P.DONE: "over"},
     P.REQUEUEING: {P.CONFIRMING: "sent", P.CHECKING: "failed", P.DONE: "out of time"},
     P.CONFIRMING: {P.SETTLING: "risen", P.CHECKING: "not risen", P.DONE: "over"},
-    P.SUBMITTING: {P.CHECKING: "held", P.DONE: "refused"},
-    P.SETTLING: {P.DONE: "done"},
+    P.SUBMITTING: {P.CHECKING: "held, or failed", P.DONE: "refused"},
+    P.SETTLING: {P.CHECKING: "failed", P.DONE: "done"},
 }
 LAUNCHED = (P.RUNNING, P.STOPPING, P.ORPHANED, P.EXITING)
 
@@ -109,11 +109,17 @@ class Loops(NamedTuple):
     cut_short: bool = False
     # When one went that a signal may have killed, unless another has begun since.
     died_at: float = -math.inf
+    # A death that nothing has made good.
+    death: Died | None = None
+    # Since when a loop has had work that is in no checkpoint.
+    unsaved_since: float = math.inf
     saving_since: Mapping[str, float] = {}
     told_at: float | None = None
     # Whether each signal that they have passed on was SIGTERM.
     signals: frozenset[bool] = frozenset()
     waits: tuple[float, ...] = ()
+    # As the clients tell them, the waits that had a suspension in them.
+    false_waits: frozenset[float] = frozenset()
     unrecorded_save: float | None = None
     # From each stage that is taken to its loop; what each fit was told; the topics of remarks that were made.
     claims: Mapping[str, str] = {}
@@ -135,7 +141,10 @@ class Launch(NamedTuple):
     ended_at: float = math.inf
     # Of the task that failed first, where srun's output shows it.
     first_status: int | None = None
+    step_error: str = ""
     nodes_alive: bool | None = True
+    # When each of the latest ended, and how long it was.
+    suspensions: tuple[tuple[float, float], ...] = ()
 
 
 class Suspicion(NamedTuple):
@@ -155,6 +164,7 @@ class Setup(NamedTuple):
     # Drawn by the driver, to spread the questions of an array's tasks.
     poll_seconds: float
     follow_up_problem: str = ""
+    script: Script = Script()
 
 
 class State(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from host_agent.core import events as e
@@ -12,6 +13,7 @@ from host_agent.settings import spell
 
 # A grace time is announced to the tasks alone, and once they have been told to stop, none passes that on.
 _POLL_SECONDS = {Phase.STOPPING: 10.0, Phase.EXITING: 5.0, Phase.REPRIEVED: 5.0, Phase.ENDING: 5.0}
+_SUSPENSIONS = 64
 
 
 def signalled(turn: Turn, event: e.Signal) -> None:
@@ -20,6 +22,20 @@ def signalled(turn: Turn, event: e.Signal) -> None:
         hear(turn, event.number, is_warning, Cause.TERMINATED)
     else:
         stop(turn, Cause.TERMINATED)
+
+
+def suspended(turn: Turn, event: e.Suspended) -> None:
+    """That time was no save and no step, and Slurm has added it to the job."""
+    state, launch = turn.state, turn.state.launch
+    turn.change_launch(
+        suspensions=(*launch.suspensions[-_SUSPENSIONS:], (turn.now, event.seconds)),
+        grace_from=launch.grace_from and launch.grace_from + event.seconds,
+    )
+    turn.change(client_by=state.client_by + event.seconds)
+    if state.cause and state.job.end:
+        # Until Slurm says so itself: by the old end, a save under way would be cut off at once.
+        turn.change(job=dataclasses.replace(state.job, end=state.job.end + event.seconds))
+    poll(turn)
 
 
 def hear(turn: Turn, number: int, is_warning: bool, otherwise: Cause) -> None:

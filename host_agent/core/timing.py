@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from host_agent.core.events import Timer
 from host_agent.core.job import PAST_REQUEUE, Cause
 from host_agent.core.state import LAUNCHED, Phase, State
-from host_agent.settings import spell
+from host_agent.settings import Settings, spell
 
 # To end what is left of the workload.
 KILLING_SECONDS = 4.0
@@ -25,15 +25,21 @@ _UNMEASURED_MARGIN_SECONDS = 600.0
 # The most that a wait counts for which has come only twice, since two hangs are not rare in a week.
 DOUBTED_WAIT_SECONDS = 300.0
 _RECENT_ATTEMPTS = 4
+# However quick the saves have been, a busy file system can stall the next.
+_LEAST_MARGIN_SECONDS, _LEAST_MARGIN_SHARE = 120.0, 1 / 20
+# Slurm counts in whole seconds, and the agent has yet to exit.
+_CLEANUP_SLACK_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
 class Measured:
-    """Seconds: the slowest recent save, the longest wait between safe points that recurs, and the time to exit."""
+    """Seconds: the slowest of the last saves, the longest wait between safe points that recurs, the time to exit,
+    and the slowest save of the last attempts."""
 
     save: float | None = None
     wait: float = 0.0
     exit: float = 0.0
+    slowest_save: float = 0.0
 
 
 def longest(waits: Iterable[float]) -> tuple[float, ...]:
@@ -57,7 +63,17 @@ def measured(state: State) -> Measured:
         waits += [min(decision.wait_seconds or 0, DOUBTED_WAIT_SECONDS)] if decision.waits is None else decision.waits
     saves = [seconds for seconds in (*state.run.saves, loops.unrecorded_save) if seconds is not None]
     slowest_exit = max((decision.exit_seconds or 0.0 for decision in decisions), default=0.0)
-    return Measured(max(saves, default=None), recurring(filter(None, waits)), slowest_exit)
+    slowest_save = max((one.slowest_save for one in state.run.attempts[-_RECENT_ATTEMPTS:]), default=0.0)
+    return Measured(max(saves, default=None), recurring(filter(None, waits)), slowest_exit, slowest_save)
+
+
+def awake(state: State, now: float, seconds: float) -> float:
+    """Of something that has just ended and took `seconds`, the part in which the job was not suspended."""
+    slack = _HEARING_SECONDS + 1
+    within = (
+        long for end, long in state.launch.suspensions if end >= now - seconds - slack and long <= seconds + slack
+    )
+    return max(0.0, seconds - sum(within))
 
 
 def least_margin(measured: Measured) -> float:
@@ -68,11 +84,13 @@ def least_margin(measured: Measured) -> float:
 def margin(measured: Measured, limit: float, floor: float) -> float:
     """How long before the job's end a stop falls due."""
     least = least_margin(measured)
-    wanted = least + (measured.save or 0.0) + measured.wait / 2 + min(measured.exit, _LONGEST_EXIT_SECONDS)
+    saving = 3 * max(measured.save or 0.0, measured.slowest_save)
+    rest = 1.5 * measured.wait + min(measured.exit, _LONGEST_EXIT_SECONDS) + least_margin(Measured())
+    wanted = max(saving + rest, min(_LEAST_MARGIN_SECONDS, limit * _LEAST_MARGIN_SHARE))
     if measured.save is None:
         wanted = max(wanted, min(_UNMEASURED_MARGIN_SECONDS, limit / 4))
-    # Under a short limit, safety and training share what is left.
-    return max(floor, least, min(wanted, (limit + least) / 2))
+    # Under a short limit, some of it must stay for training.
+    return max(floor, least, min(wanted, max((limit + least) / 2, limit * 3 / 4)))
 
 
 def too_short(measured: Measured, limit: float, floor: float) -> str | None:
@@ -91,10 +109,12 @@ def too_short(measured: Measured, limit: float, floor: float) -> str | None:
 
 
 def stop_time(state: State) -> float:
-    job = state.job
-    return (
-        job.end - margin(measured(state), job.end - job.start, state.setup.settings.min_margin) if job.end else math.inf
-    )
+    job, first = state.job, state.setup.job
+    if not job.end:
+        return math.inf
+    # Slurm adds a suspension to the job's end, which makes the limit no longer.
+    added = min(sum(long for _, long in state.launch.suspensions), max(0.0, job.end - (first.end or job.end)))
+    return job.end - margin(measured(state), job.end - job.start - added, state.setup.settings.min_margin)
 
 
 def plan(state: State, now: float) -> str:
@@ -103,6 +123,17 @@ def plan(state: State, now: float) -> str:
     save, end = measured(state).save, state.job.end
     basis = "no save timed yet" if save is None else f"a save takes {spell(save)}"
     return f"{spell(max(0, end - now))} left; a stop falls due {spell(end - stop_time(state))} before the end ({basis})"
+
+
+def restart_delay(state: State) -> float | None:
+    """The wait to ask for after a requeue, or None for Slurm's. Slurm drops one that is over before its clean-up."""
+    site, wanted = state.setup.site, state.setup.settings.restart_delay
+    cleanups = [one.start.cleanup_seconds or 0.0 for one in state.run.attempts[-_RECENT_ATTEMPTS:] if one.start]
+    # A longer one had a dead node to wait for.
+    cleanup = max((seconds for seconds in cleanups if seconds < site.requeue_wait), default=0.0)
+    delay = max(wanted, math.ceil(1.25 * cleanup + _CLEANUP_SLACK_SECONDS))
+    shorter = wanted > 0 and delay < site.requeue_wait + cleanup and not site.sets_requeue_delay
+    return delay if shorter or wanted > max(site.requeue_wait, Settings.restart_delay) else None
 
 
 def can_wait(state: State, now: float) -> bool:

@@ -8,31 +8,47 @@ import json
 import os
 import signal
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from bridge_client import environment
+from host_agent.core.job import PathGuard
 from host_agent.core.state import State
-from host_agent.delivery import kit
+from host_agent.delivery import kit, shell
 from host_agent.errors import AgentError
 from host_agent.scheduler import FOLLOWS
+from host_agent.settings import Settings
 
 # What the variables were before, for the agent of a job that this one submits.
 _BEFORE = "REQUEUE_BRIDGE_BEFORE"
 _KIT = "REQUEUE_BRIDGE_KIT"
-_USERS_OWN = (environment.STAGE, environment.CALLBACK, environment.REPLAY)
+_TORCHRUN_WAIT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+_USERS_OWN = (environment.STAGE, environment.CALLBACK, environment.REPLAY, _TORCHRUN_WAIT)
 
 
-def workload_environ(state: State, state_dir: Path, socket: Path, token: str) -> dict[str, str]:
+def make_folders(settings: Settings, run_folder: Path) -> Path | None:
+    """Where the hooks are on: the run's folder and the kit, which is returned."""
+    if not settings.hooks:
+        return None
+    run_folder.mkdir(parents=True, exist_ok=True)
+    return kit.build(run_folder.parents[1], _without_outer_agent(os.environ))
+
+
+def workload_environ(
+    state: State, command: Sequence[str], run_folder: Path, socket: Path, token: str
+) -> dict[str, str]:
     settings, run, environ = state.setup.settings, state.run, _without_outer_agent(os.environ)
     # A job that the workload submits is a run of its own.
     for name in (FOLLOWS, "REQUEUE_BRIDGE_RUN_ID", environment.COMPARE):
         environ.pop(name, None)
+    inherited = set(environ)
     if settings.notify_signal is None:
         # One rank's death would leave the others in a collective. Programs that we notify exit one by one as they save.
         environ.setdefault("SLURM_KILL_BAD_EXIT", "1")
     if run.attempts[-1].number > 1:
         environ.setdefault("SLURM_OPEN_MODE", "a")
+    # After a SIGTERM, torchrun would kill a save in 30 s, whatever time the job has left.
+    environ.setdefault(_TORCHRUN_WAIT, "3600")
     ours = {
         environment.SOCKET: str(socket),
         environment.TOKEN: token,
@@ -41,15 +57,33 @@ def workload_environ(state: State, state_dir: Path, socket: Path, token: str) ->
         environment.RUN_BEGAN: run.attempts[0].start.time if run.attempts[0].start else "",
         environment.ATTEMPT: str(run.attempts[-1].number),
         environment.SIGNAL: signal.Signals(settings.warning_signal).name,
-        environment.RUN_FOLDER: str(state_dir / "checkpoints" / run.id),
+        environment.RUN_FOLDER: str(run_folder),
         environment.HOST_ROOT: environment.root_identity(),
         **({environment.COMPARE: settings.compare} if settings.compare else {}),
     }
     try:
-        return _equip(environ, ours, state_dir if settings.hooks else None)
+        folder = make_folders(settings, run_folder)
+        hooks = _hooks(environ, ours, folder) if folder else {}
+        # Only bash takes BASH_ENV out of the environment again.
+        guard = state.setup.script.path_guard if os.path.basename(command[0]) == "bash" else PathGuard.NONE
+        on_this_node = shell.first_node(folder, socket.parent, environ, guard) if folder else {}
     except OSError as error:
         remedy = "make room, or choose another --state-dir"
-        raise AgentError(f"cannot write to {state_dir} ({error.strerror}); {remedy}") from None
+        raise AgentError(f"cannot write to {run_folder.parents[1]} ({error.strerror}); {remedy}") from None
+    ours.update({_KIT: str(folder), environment.LENT: str(folder / "lent")} if folder else {})
+    ours.update({name: environ[name] for name in _USERS_OWN if name in environ})
+    # These pass `--containall`. Apptainer expands `$` in their values.
+    ours.update({f"APPTAINERENV_{name}": value.replace("$", r"\$") for name, value in ours.items()})
+
+    exported = environ.get("SLURM_EXPORT_ENV", "ALL")
+    if "ALL" not in exported.upper().split(","):
+        # Under `#SBATCH --export=NONE` srun passes on only what is named. Names alone, as programs log SLURM_*.
+        names = [*ours, *hooks]
+        hooks["SLURM_EXPORT_ENV"] = ",".join(names if exported.upper() in ("NONE", "NIL") else [exported, *names])
+    hooks.update(on_this_node)
+    before = {name: (environ.get(name), value) for name, value in hooks.items()}
+    added = " ".join(sorted({*environ, *hooks} - inherited))
+    return {**environ, **ours, **hooks, _BEFORE: json.dumps(before), "REQUEUE_BRIDGE_ADDED": added}
 
 
 def _without_outer_agent(inherited: Mapping[str, str]) -> dict[str, str]:
@@ -61,32 +95,19 @@ def _without_outer_agent(inherited: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environ.items() if value is not None}
 
 
-def _equip(environ: Mapping[str, str], ours: dict[str, str], state_dir: Path | None) -> dict[str, str]:
-    """With a `state_dir`, the hooks are on."""
-    hooks: dict[str, str] = {}
-    if state_dir is not None:
-        os.makedirs(ours[environment.RUN_FOLDER], exist_ok=True)
-        folder = kit.build(state_dir, environ)
-        ours.update({_KIT: str(folder), environment.LENT: str(folder / "lent")})
-        hooks["ENROOT_CONFIG_PATH"] = str(folder / "enroot")
-        paths = [environ.get("PYTHONPATH"), str(folder / "python"), f"{environment.MOUNT}/kit/python"]
-        hooks["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        if "PYTHONHASHSEED" not in environ:
-            # The order of a set of strings is part of the random start: scripts take vocabularies and splits from it.
-            seed = zlib.crc32(f"{ours[environment.RUN]} {ours[environment.RUN_BEGAN]}".encode())
-            hooks["PYTHONHASHSEED"] = hooks["APPTAINERENV_PYTHONHASHSEED"] = str(seed)
-        hooks["APPTAINER_MOUNT"] = _apptainer_mounts(environ.get("APPTAINER_MOUNT", ""), folder, ours)
-    ours.update({name: environ[name] for name in _USERS_OWN if name in environ})
-    # These pass `--containall`. Apptainer expands `$` in their values.
-    ours.update({f"APPTAINERENV_{name}": value.replace("$", r"\$") for name, value in ours.items()})
-
-    exported = environ.get("SLURM_EXPORT_ENV", "ALL")
-    if "ALL" not in exported.upper().split(","):
-        # Under `#SBATCH --export=NONE` srun passes on only what is named. Names alone, as programs log SLURM_*.
-        names = [*ours, *hooks]
-        hooks["SLURM_EXPORT_ENV"] = ",".join(names if exported.upper() in ("NONE", "NIL") else [exported, *names])
-    before = {name: (environ.get(name), value) for name, value in hooks.items()}
-    return {**environ, **ours, **hooks, _BEFORE: json.dumps(before)}
+def _hooks(environ: Mapping[str, str], ours: Mapping[str, str], folder: Path) -> dict[str, str]:
+    client = shell.client_path(folder, environ)
+    hooks = {
+        "ENROOT_CONFIG_PATH": str(folder / "enroot"),
+        "PYTHONPATH": os.pathsep.join(filter(None, [environ.get("PYTHONPATH"), client])),
+        "REQUEUE_BRIDGE_CLIENT_PATH": client,
+        "APPTAINER_MOUNT": _apptainer_mounts(environ.get("APPTAINER_MOUNT", ""), folder, ours),
+    }
+    if "PYTHONHASHSEED" not in environ:
+        # The order of a set of strings is part of the random start: scripts take vocabularies and splits from it.
+        seed = zlib.crc32(f"{ours[environment.RUN]} {ours[environment.RUN_BEGAN]}".encode())
+        hooks["PYTHONHASHSEED"] = hooks["APPTAINERENV_PYTHONHASHSEED"] = str(seed)
+    return hooks
 
 
 def _apptainer_mounts(users: str, folder: Path, ours: Mapping[str, str]) -> str:

@@ -23,6 +23,7 @@ import pyxis_hooks
 from bridge_client import environment, start
 from bridge_client._transport import lent
 from host_agent.errors import AgentError
+from host_agent.ownership import require_own
 
 HOOKS = Path(pyxis_hooks.__file__).parent
 ENROOT_HOOK = "90-requeue-bridge.sh"
@@ -38,6 +39,7 @@ def build(state_dir: Path, environ: Mapping[str, str]) -> Path:
     sources = sorted(path for top in (_CLIENT, HOOKS) for path in top.rglob("*") if "__pycache__" not in path.parts)
     stamps = [(path, path.stat().st_mtime_ns) for path in sources if path.is_file()]
     folder = state_dir / "kits" / hashlib.sha256(ascii((os.getuid(), stamps, links)).encode()).hexdigest()[:16]
+    require_own(folder)
     if folder.exists():
         return folder
     folder.parent.mkdir(exist_ok=True)
@@ -45,10 +47,13 @@ def build(state_dir: Path, environ: Mapping[str, str]) -> Path:
         _fill(Path(scratch, "kit"), links)
         try:
             Path(scratch, "kit").rename(folder)
-        except OSError:
+        except OSError as error:
             # Another task of the array was quicker.
             if not folder.exists():
-                raise
+                raise AgentError(
+                    f"{state_dir} cannot rename ({error.strerror}), so nothing could be saved there safely; "
+                    "give --state-dir a folder on an ordinary shared file system"
+                ) from None
     return folder
 
 
@@ -74,6 +79,8 @@ def _fill(folder: Path, links: Mapping[str, Path]) -> None:
         ("apptainer.sh", "apptainer.sh"),
         ("command.sh", "bin/bridge-requeue"),
         ("command.sh", "bin/scontrol"),
+        ("srun.sh", "host/srun"),
+        ("srun.sh", "host/sbatch"),
     ):
         (folder / target).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(HOOKS / source, folder / target)
@@ -108,8 +115,8 @@ def _enroot_config_path(environ: Mapping[str, str]) -> str:
     return os.path.join(environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "enroot")
 
 
-def _lending_folder(environ: Mapping[str, str]) -> Path:
-    return Path(environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"), "requeue-bridge", "lent")
+def data_home(environ: Mapping[str, str]) -> Path:
+    return Path(environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"), "requeue-bridge")
 
 
 def _lent_packages(environ: Mapping[str, str]) -> dict[str, Path]:
@@ -120,7 +127,7 @@ def _lent_packages(environ: Mapping[str, str]) -> dict[str, Path]:
             links[f"lent/{lent.PYTHON}/{name}"] = Path(
                 next(iter(spec.submodule_search_locations or [str(spec.origin)]))
             )
-    for copy in sorted(_lending_folder(environ).glob("3.*")):
+    for copy in sorted(data_home(environ).glob("lent/3.*")):
         for name in lent.MODULES:
             for path in (copy / name.replace(".", "/"), copy / f"{name}.py"):
                 if path.exists():
@@ -130,7 +137,7 @@ def _lent_packages(environ: Mapping[str, str]) -> dict[str, Path]:
 
 def lend(version: str) -> Path:
     """Fetch grpcio and protobuf for another Python than the agent's."""
-    target = _lending_folder(os.environ) / version
+    target = data_home(os.environ) / "lent" / version
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
         install = [

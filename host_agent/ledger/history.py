@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from bridge_client.text import printable
 from host_agent import ledger
 from host_agent.core.run import Attempt, Run
 from host_agent.errors import AgentError
-from host_agent.ledger.store import load
+from host_agent.ledger import identity, places
+from host_agent.ledger.store import attempt_files, load
 from host_agent.settings import spell
 
 Row = dict[str, Any]
@@ -33,30 +36,62 @@ _ATTEMPT_COLUMNS = (
 
 
 def show(state_dir: Path, wanted: str | None, as_json: bool) -> str:
-    folder = state_dir / "runs"
-    if not folder.is_dir():
+    folders = [folder for folder in (*places.stand_ins(state_dir), state_dir) if os.path.isdir(folder / "runs")]
+    if not folders:
         raise AgentError(f"{state_dir} holds no runs; go to the job's working directory, or give --state-dir", 1)
-    names = sorted(path.name for path in folder.iterdir() if path.is_dir())
     if wanted is None:
-        rows = sorted((summary(load(state_dir, name)) for name in names), key=lambda row: row["started"] or "")
-        return json.dumps(rows, indent=2) if as_json else _table(_RUN_COLUMNS, rows)
-    run = _find(state_dir, names, wanted)
+        return _list(((folder, name) for folder in folders for name in _names(folder)), as_json)
+    named = (folder for folder in folders if wanted.strip(".") and os.path.isdir(places.run_folder(folder, wanted)))
+    if folder := next(named, None):
+        return _one(load(folder, wanted), as_json)
+    # The markers may have been deleted, and then each attempt's first line must be read.
+    found = _of_job(folders, wanted, identity.marked_runs) or _of_job(folders, wanted, lambda folder, _: _names(folder))
+    if not found:
+        raise AgentError(f"{state_dir} has no run or job {wanted}; `bridge-agent history` lists them", 1)
+    # Slurm reuses its ids.
+    _, job, folder, name = max(found)
+    return _one(load(folder, name), as_json) if job == wanted else _list({one[2:] for one in found}, as_json)
+
+
+def _names(state_dir: Path) -> list[str]:
+    return [entry.name for entry in os.scandir(state_dir / "runs") if entry.is_dir()]
+
+
+def _of_job(
+    folders: list[Path], wanted: str, candidates: Callable[[Path, str], Iterable[str]]
+) -> list[tuple[str, str, Path, str]]:
+    """The time, job, state folder and run of each start of this job, or of a task of this array."""
+    found = []
+    for folder in folders:
+        for name in set(candidates(folder, wanted)):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                for _, path in attempt_files(places.run_folder(folder, name)):
+                    with open(path, "rb") as file:
+                        line = file.readline()
+                    if wanted.encode() in line and f"{(start := json.loads(line))['job']}_".startswith(f"{wanted}_"):
+                        found.append((start["time"], start["job"], folder, name))
+    return found
+
+
+def _list(runs: Iterable[tuple[Path, str]], as_json: bool) -> str:
+    rows = []
+    for folder, name in runs:
+        try:
+            rows.append(summary(load(folder, name)))
+        except (AgentError, OSError) as error:
+            rows.append({**summary(Run(name)), "attempts": None, "state": "unreadable", "why": str(error)})
+    rows.sort(key=lambda row: (row["started"] or "", row["run"]))
+    notes = [printable(row["why"]) for row in rows if row["state"] == "unreadable"]
+    return json.dumps(rows, indent=2) if as_json else "\n".join([_table(_RUN_COLUMNS, rows), *notes])
+
+
+def _one(run: Run, as_json: bool) -> str:
     whole = {**summary(run), "attempts": attempts(run)}
     if as_json:
         return json.dumps(whole, indent=2)
     lines = [f"run {run.id}: {whole['state']}" + (f" ({whole['why']})" if whole["why"] else "")]
     lines.append(f"checkpoint: {whole['checkpoint'] or 'none'}")
     return "\n".join([*map(printable, lines), "", _table(_ATTEMPT_COLUMNS, whole["attempts"])])
-
-
-def _find(state_dir: Path, names: list[str], wanted: str) -> Run:
-    if wanted in names:
-        return load(state_dir, wanted)
-    runs = [load(state_dir, name) for name in names]
-    found = [run for run in runs if any(attempt.job == wanted for attempt in run.attempts)]
-    if not found:
-        raise AgentError(f"{state_dir} has no run or job {wanted}; `bridge-agent history` lists them", 1)
-    return max(found, key=lambda run: summary(run)["started"] or "")
 
 
 def summary(run: Run) -> Row:

@@ -2,113 +2,179 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import json
 import os
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 from host_agent import log
-from host_agent.core.job import RUNNING_STATES, Job
+from host_agent.core.job import RUNNING_STATES, Job, Site
 from host_agent.core.run import Run
 from host_agent.errors import UNFINISHED, AgentError
-from host_agent.ledger.store import load
+from host_agent.ledger import logs, places, store
+from host_agent.ownership import require_own
 from host_agent.scheduler import FOLLOWS, Scheduler
 
 SECOND_AGENT = "this attempt has an agent already; start one for the whole script, with every srun inside it"
+# From here on an id is a federation's, and a requeue may take the job to another of its clusters.
+_FEDERATED_IDS = 1 << 26
+# For another agent that has made its attempt's file to write its first line.
+_FIRST_LINE_SECONDS = 20.0
+# Another job was quicker, or the file system has stumbled.
+_PASSING, _PASSING_SECONDS = (errno.EEXIST, errno.EIO, errno.ESTALE), 90.0
 
 
-def find_run(state_dir: Path, job: Job, scheduler: Scheduler, run_id: str | None, environ: Mapping[str, str]) -> Run:
-    """Also notes that this attempt has begun, which only one agent can do."""
-    starts = state_dir / "jobs" / quote(f"{environ.get('SLURM_CLUSTER_NAME', 'local')}-{job.target}", safe="")
-    marker = starts / f"{int(job.start):012}-{job.restarts:06}"
-    if marker.exists():
-        raise AgentError(SECOND_AGENT)
-    run = _restarted(state_dir, starts, job, scheduler) or _followed(state_dir, job, scheduler, environ.get(FOLLOWS))
-    if run is None and run_id is not None:
-        run = _named(state_dir, job, scheduler, run_id)
-    if run is None:
-        if job.restarts:
+class Found(NamedTuple):
+    run: Run
+    state_dir: Path
+    # The new attempt's empty file, and the one that leads from the job to the run.
+    file: Path
+    marker: Path
+
+
+class Finder:
+    def __init__(
+        self, job: Job, site: Site, scheduler: Scheduler, run_id: str | None, environ: Mapping[str, str]
+    ) -> None:
+        self._job, self._site, self._scheduler, self._run_id = job, site, scheduler, run_id
+        self._follows = environ.get(FOLLOWS, "").split()
+        self._starts = "jobs/" + quote(f"{environ.get('SLURM_CLUSTER_NAME', 'local')}-{job.target}", safe="")
+
+    def begin(self, state_dir: Path) -> Found:
+        """Find the run, and begin its next attempt, which only one agent can do."""
+        names = [*self._follows[:1], *filter(None, [self._run_id])]
+        traces = [self._starts, *(f"runs/{name}{end}" for name in names for end in ("", f"_{self._job.array_index}"))]
+        deadline = time.monotonic() + _PASSING_SECONDS
+        while True:
+            try:
+                self._folder = places.choose(state_dir, traces)
+                return self._begin()
+            except OSError as error:
+                if error.errno not in _PASSING or state_dir.is_file() or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.5)
+
+    def _begin(self) -> Found:
+        job, marker = self._job, self._folder / self._starts / f"{int(self._job.start):012}-{self._job.restarts:06}"
+        if marker.exists():
+            raise AgentError(SECOND_AGENT)
+        run = self._restarted() or self._followed() or self._named() or self._new()
+        self._require_free(run)
+        file = store.attempt_file(places.run_folder(self._folder, run.id), run.next_number)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        # Of jobs that start together, one makes this file. The others look again, and find the run taken.
+        file.touch(exist_ok=False)
+        try:
+            with open(marker, "x") as opened:
+                json.dump({"run": run.id, "restarts": job.restarts, "command": job.command}, opened)
+                opened.flush()
+                os.fsync(opened.fileno())
+        except OSError:
+            file.unlink()
+            raise
+        if self._run_id and not run.attempts:
+            log.say(f"run {run.id} is new in {self._folder}, so it starts from zero")
+        return Found(run, self._folder, file, marker)
+
+    def _load(self, run_id: str) -> Run:
+        folder = places.run_folder(self._folder, run_id)
+        files = [path for _, path in store.attempt_files(folder)]
+        require_own(folder, places.checkpoint_folder(self._folder, run_id), *files)
+        deadline = time.monotonic() + _FIRST_LINE_SECONDS
+        while (run := store.load(self._folder, run_id)).attempts and not run.attempts[-1].start:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.2)
+        logs.bring_back(run, folder)
+        return run
+
+    def _restarted(self) -> Run | None:
+        job = self._job
+        if not job.restarts:
+            return None
+        federated = job.ids[0].isdecimal() and int(job.ids[0]) >= _FEDERATED_IDS
+        markers = self._folder.glob(f"jobs/*-{job.target}/*-*" if federated else f"{self._starts}/*-*")
+        newest = max((path for path in markers if path.stat().st_size), key=lambda path: path.name, default=None)
+        if newest is None:
+            return None
+        require_own(newest)
+        last = json.loads(newest.read_text())
+        # Job ids are reused, and a job may be restarted before its agent has ever run.
+        if last["restarts"] >= job.restarts or last["command"] != job.command:
+            return None
+        run = self._load(last["run"])
+        if own := run.closed_by(job, self._site):
+            if own.follow_up and not own.end and self._scheduler.state_of(own.follow_up) == "PENDING":
+                # Its agent died as it handed over, and the follow-up may still be held.
+                self._scheduler.release(own.follow_up)
+            how = own.outcome.value if own.outcome else "taken over"
+            raise AgentError(
+                f"Slurm restarted this job, but its part in run {run.id} has ended ({how}); "
+                f"`bridge-agent history {run.id}` names its logs, "
+                f"and a new job with REQUEUE_BRIDGE_RUN_ID={run.id} goes on",
+                own.end.status if own.end else 0,
+            )
+        return run
+
+    def _followed(self) -> Run | None:
+        if not self._follows:
+            return None
+        run_id, parent = self._follows
+        run = self._load(run_id)
+        successors = [attempt.follow_up for attempt in run.attempts if attempt.job == parent]
+        # A job that the follow-up's script submits inherits the variable.
+        if successors and successors[-1] not in ("", self._job.target):
+            return None
+        if not successors:
+            raise AgentError(
+                f"{self._folder} has no record of run {run_id}; keep --state-dir on a file system that all nodes share"
+            )
+        if self._scheduler.state_of(parent) == "CANCELLED":
+            raise AgentError(f"job {parent}, which this one follows, was cancelled; so is run {run_id}", UNFINISHED)
+        return run
+
+    def _named(self) -> Run | None:
+        if self._run_id is None:
+            return None
+        run, index = self._load(self._run_id), self._job.array_index
+        # Every task of an array is given the same name, and each is a run of its own.
+        return self._load(f"{run.id}_{index}") if index and _last_job(run).partition("_")[2] != index else run
+
+    def _new(self) -> Run:
+        if self._job.restarts:
             log.say(
-                f"warning: Slurm has restarted this job, but {state_dir} knows no earlier attempt, "
+                f"warning: Slurm has restarted this job, but {self._folder} knows no earlier attempt, "
                 "so a new run begins; if one did train, keep --state-dir the same in every attempt, "
                 "and on a file system that all nodes share"
             )
-        run = Run(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
-    starts.mkdir(parents=True, exist_ok=True)
-    try:
-        with open(marker, "x") as file:
-            json.dump({"run": run.id, "restarts": job.restarts, "command": job.command}, file)
-            file.flush()
-            os.fsync(file.fileno())
-    except FileExistsError:
-        raise AgentError(SECOND_AGENT) from None
-    return run
+        return Run(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+
+    def _require_free(self, run: Run) -> None:
+        last = _last_job(run)
+        if last in ("", self._job.target, *self._follows[1:]):
+            return
+        if self._scheduler.state_of(last) in (*RUNNING_STATES, "PENDING", "COMPLETING", "REQUEUED"):
+            raise AgentError(
+                f"run {run.id} belongs to job {last}, which is still alive; "
+                f"cancel it, or submit with --dependency=afterany:{last}"
+            )
 
 
-def _restarted(state_dir: Path, starts: Path, job: Job, scheduler: Scheduler) -> Run | None:
-    markers = sorted(path for path in starts.glob("*-*") if path.stat().st_size)
-    if not (job.restarts and markers):
-        return None
-    last = json.loads(markers[-1].read_text())
-    # Job ids are reused, and a job may be restarted before its agent has ever run.
-    if last["restarts"] >= job.restarts or last["command"] != job.command:
-        return None
-    run = load(state_dir, last["run"])
-    if own := run.closed_by(job.target):
-        if own.follow_up and not own.end and scheduler.state_of(own.follow_up) == "PENDING":
-            # Its agent died as it handed over, and the follow-up may still be held.
-            scheduler.release(own.follow_up)
-        how = own.outcome.value if own.outcome else "taken over"
-        raise AgentError(
-            f"Slurm restarted this job, but its part in run {run.id} has ended ({how}); "
-            f"`bridge-agent history {run.id}` names its logs, "
-            f"and a new job with REQUEUE_BRIDGE_RUN_ID={run.id} goes on",
-            own.end.status if own.end else 0,
-        )
-    return run
-
-
-def _followed(state_dir: Path, job: Job, scheduler: Scheduler, follows: str | None) -> Run | None:
-    if not follows:
-        return None
-    run_id, parent = follows.split()
-    run = load(state_dir, run_id)
-    successors = [attempt.follow_up for attempt in run.attempts if attempt.job == parent]
-    # A job that the follow-up's script submits inherits the variable.
-    if successors and successors[-1] not in ("", job.target):
-        return None
-    if not successors:
-        raise AgentError(
-            f"{state_dir} has no record of run {run_id}; keep --state-dir on a file system that all nodes share"
-        )
-    if scheduler.state_of(parent) == "CANCELLED":
-        raise AgentError(f"job {parent}, which this one follows, was cancelled; so is run {run_id}", UNFINISHED)
-    return run
-
-
-def _named(state_dir: Path, job: Job, scheduler: Scheduler, run_id: str) -> Run:
-    run = load(state_dir, run_id)
-    # Every task of an array is given the same name, and each is a run of its own.
-    if job.array_index and _last_job(run).partition("_")[2] != job.array_index:
-        run_id = f"{run_id}_{job.array_index}"
-        run = load(state_dir, run_id)
-    last = _last_job(run)
-    if (
-        last
-        and last != job.target
-        and scheduler.state_of(last) in (*RUNNING_STATES, "PENDING", "COMPLETING", "REQUEUED")
-    ):
-        raise AgentError(
-            f"run {run_id} belongs to job {last}, which is still alive; "
-            f"cancel it, or submit with --dependency=afterany:{last}"
-        )
-    if not run.attempts:
-        log.say(f"run {run_id} is new in {state_dir}, so it starts from zero")
-    return run
+def marked_runs(state_dir: Path, wanted: str) -> Iterator[str]:
+    """The runs of this job, or of this array's tasks."""
+    for name in os.listdir(state_dir / "jobs") if (state_dir / "jobs").is_dir() else []:
+        if f"-{wanted}_" in f"{name}_":
+            for marker in (state_dir / "jobs" / name).glob("*-*"):
+                with contextlib.suppress(OSError, ValueError):
+                    yield json.loads(marker.read_text())["run"]
 
 
 def _last_job(run: Run) -> str:
-    return run.attempts[-1].follow_up or run.attempts[-1].job if run.attempts else ""
+    return next((attempt.follow_up or attempt.job for attempt in reversed(run.attempts) if attempt.job), "")

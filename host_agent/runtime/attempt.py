@@ -10,49 +10,52 @@ import random
 import signal
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from bridge_client import environment
+from host_agent.core.ending import OVERTIME_SECONDS
 from host_agent.core.events import Signal
 from host_agent.core.job import Job, Site
 from host_agent.core.state import Setup, State
 from host_agent.errors import AgentError
-from host_agent.ledger import identity
-from host_agent.ledger.store import DEFAULT_STATE_DIR
-from host_agent.runtime import private
+from host_agent.ledger import identity, places
+from host_agent.runtime import private, script
 from host_agent.runtime.driver import Driver, Inbox
 from host_agent.scheduler import Refused, Scheduler, SchedulerError, retry
 from host_agent.settings import Settings
 
-# A controller that is away when the job starts must not cost the job.
-_START_SECONDS = 600.0
 _POLL_SECONDS = (60.0, 80.0)
 _HEARD = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD)
 
 
 def run_attempt(settings: Settings, scheduler: Scheduler, command: Sequence[str]) -> int:
     """Returns the agent's exit status."""
-    place = settings.state_dir or DEFAULT_STATE_DIR
     with _signals_heard(settings.warning_signal) as inbox, private.folder() as folder:
+        # A controller that is away when the job starts must not cost the job.
+        deadline = time.time() + OVERTIME_SECONDS
         try:
-            _check(job := retry(time.time() + _START_SECONDS, scheduler.job))
-            state_dir = Path(job.work_dir, os.path.expanduser(place)).resolve()
-            run = retry(
-                time.time() + _START_SECONDS,
-                lambda: identity.find_run(state_dir, job, scheduler, settings.run_id, os.environ),
-            )
-            setup = Setup(settings, job, _site(scheduler), random.uniform(*_POLL_SECONDS))
-            driver = Driver(State(setup, run, job), scheduler, command, state_dir, folder, inbox)
+            _check(job := retry(deadline, scheduler.job))
+            site, poll_seconds = _site(scheduler), random.uniform(*_POLL_SECONDS)
+            setup = Setup(settings, job, site, poll_seconds, script=script.read(command, scheduler, settings))
+            finder = identity.Finder(job, site, scheduler, settings.run_id, os.environ)
+            with state_errors(settings):
+                found = retry(deadline, lambda: finder.begin(places.given(settings.state_dir, job.work_dir)))
+                driver = Driver(State(setup, found.run, job), scheduler, command, found, folder, inbox)
         except Refused as error:
             raise AgentError(f"{error}; SLURM_JOB_ID is stale or wrong, so submit the script with sbatch") from None
         except SchedulerError as error:
             raise AgentError(f"cannot read the job's record ({error}); submit it again when Slurm answers") from None
-        except OSError as error:
-            raise AgentError(
-                f"cannot keep the run's state in {error.filename or place} ({error.strerror}); "
-                "give --state-dir a writable folder that all nodes share"
-            ) from None
         return driver.run()
+
+
+@contextlib.contextmanager
+def state_errors(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise AgentError(
+            f"cannot keep the run's state in {error.filename or places.given(settings.state_dir)} ({error.strerror}); "
+            "give --state-dir a writable folder that all nodes share"
+        ) from None
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import queue
 import secrets
@@ -19,24 +20,29 @@ from bridge_client.wire import pb
 from host_agent import log
 from host_agent.core import events as e
 from host_agent.core import machine, timing
-from host_agent.core.records import Record
+from host_agent.core.records import Record, Training
 from host_agent.core.state import Conclusion, Phase, State
 from host_agent.delivery import containers
 from host_agent.delivery.pyxis import Pyxis
 from host_agent.errors import AgentError
-from host_agent.ledger import store
-from host_agent.runtime import private
+from host_agent.ledger import places
+from host_agent.ledger.identity import Found
+from host_agent.ledger.logs import Logs
+from host_agent.ledger.writer import Writer, written
+from host_agent.runtime import last_words, private
 from host_agent.runtime.processes import Workload
 from host_agent.runtime.server import Incoming, Server
-from host_agent.scheduler import FOLLOWS, Refused, Scheduler, SchedulerError
+from host_agent.scheduler import FOLLOWS, Refused, Scheduler, SchedulerError, srun_lines
 from host_agent.scheduler.follow_up import FollowUpJobs
-from host_agent.scheduler.slurm import TIMEOUT_SECONDS, Slurm, first_failure
+from host_agent.scheduler.slurm import TIMEOUT_SECONDS, Slurm
 
 # This queue, unlike the others, may be written to from a signal handler.
 Inbox = queue.SimpleQueue[Union[e.Event, Incoming]]
 # A signal that lands on another thread does not end the wait for an event.
 _NAP_SECONDS = 0.5
-_TRY_OUT_SECONDS = 30.0
+_SUSPENDED_SECONDS = 3.0
+# For the commands of one task. The machine tries again, and hears in between what has become of the job.
+_TASK_SECONDS = 10.0
 _USERS_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
 
 
@@ -44,30 +50,46 @@ class Driver:
     """Only `_feed` changes the state. Tasks run in threads, and may read it."""
 
     def __init__(
-        self, state: State, scheduler: Scheduler, command: Sequence[str], state_dir: Path, folder: Path, inbox: Inbox
+        self, state: State, scheduler: Scheduler, command: Sequence[str], found: Found, folder: Path, inbox: Inbox
     ) -> None:
-        self._state, self._scheduler, self._command, self._state_dir = state, scheduler, command, state_dir
-        self._settings, self._job, self._inbox = state.setup.settings, state.job, inbox
-        self._ledger = store.Writer(store.run_folder(state_dir, state.run.id), state.run.next_number)
-        self._logs = {path: f"{path}.attempt-{state.run.next_number}" for path in log.output_files()}
-        self._log_began = log.length()
+        self._state, self._scheduler, self._command, self._inbox = state, scheduler, command, inbox
+        self._settings, self._job = state.setup.settings, state.job
+        self._run_folder = places.checkpoint_folder(found.state_dir, state.run.id)
+        self._ledger = Writer(found.file, found.marker, self._mend)
+        self._logs = Logs(found.file.parent, state.run.next_number)
         self._slurm = slurm = scheduler if isinstance(scheduler, Slurm) else None
         self._follow_ups = slurm and FollowUpJobs(slurm, state.job, state.run.id, command, folder)
         self._pyxis = Pyxis(slurm, state.job, self._settings.warning_signal)
         self._workload = Workload()
         self._token, self._socket = secrets.token_hex(16), folder / private.SOCKET_NAME
         self._server = Server(self._socket, self._token, state.job.ids, inbox.put)
+        self._awake_at = math.inf
 
     def run(self) -> int:
         """Returns the agent's exit status."""
-        with contextlib.closing(self._server), contextlib.ExitStack() as on_error:
+        with contextlib.closing(self._ledger), contextlib.closing(self._server), contextlib.ExitStack() as on_error:
             on_error.callback(self._workload.kill, self._job.ids)
-            self._feed(e.Begun(self._logs, __version__))
+            self._feed(e.Begun(self._logs.names, __version__))
+            self._ledger.remember_the_run()
             while self._state.phase is not Phase.DONE:
-                self._take(self._next())
+                self._notice_a_suspension()
+                news = self._next()
+                self._notice_a_suspension()
+                self._take(news)
             on_error.pop_all()
+        if self._follow_ups:
+            self._follow_ups.discard_strays()
         assert isinstance(self._state.plan, Conclusion)
         return self._state.plan.status
+
+    def _notice_a_suspension(self) -> None:
+        """Slurm's record would tell too late: the clients' next calls have that time in their waits and saves."""
+        before, self._awake_at = self._awake_at, time.monotonic()
+        if self._awake_at - before > _SUSPENDED_SECONDS:
+            self._feed(e.Suspended(self._awake_at - before))
+
+    def _mend(self) -> None:
+        containers.make_folders(self._settings, self._run_folder)
 
     def _next(self) -> e.Event | Incoming | None:
         """A timer that is due comes first, so that no flood of calls can hold it up."""
@@ -77,12 +99,16 @@ class Driver:
         return None
 
     def _take(self, news: e.Event | Incoming | None) -> None:
+        activity = getattr(news.request, "activity", None) if isinstance(news, Incoming) else None
         # Not for each poll, which would cost the square of their number.
-        if not (isinstance(news, Incoming) and getattr(news.request, "activity", None) == pb.ACTIVITY_TRAINING):
+        if activity != pb.ACTIVITY_TRAINING:
             nobody = self._state.phase is Phase.ORPHANED and not self._workload.living()
             for claim in self._state.launch.loops.open:
                 if (gone := self._server.gone(claim)) or nobody:
                     self._feed(gone or e.LoopGone(claim))
+        if activity == pb.ACTIVITY_STARTING or isinstance(news, e.Exited):
+            for death in last_words.deaths(self._socket.parent, script_has_ended=news == e.Exited(0)):
+                self._feed(death)
         if isinstance(news, Incoming):
             self._feed(news.request, news)
         elif news == e.Signal(signal.SIGCHLD):
@@ -99,6 +125,8 @@ class Driver:
                 log.say(effect.line)
             elif isinstance(effect, Record):
                 self._ledger.append(effect)
+                if isinstance(effect, Training) and len(self._state.run.attempts[-1].training) == 1:
+                    self._ledger.remember(self._run_folder.glob("starts/*/*"))
             elif isinstance(effect, e.Do):
                 self._do(effect)
             elif isinstance(effect, (e.Prepare, e.StartLaunch)):
@@ -114,13 +142,15 @@ class Driver:
 
     def _do(self, action: e.Do) -> None:
         if action is e.Do.SYNC:
-            store.written(self._ledger.sync())
+            written(self._ledger.sync())
         elif action is e.Do.KEEP_LOGS and not self._state.setup.site.appends_logs:
-            log.move(self._logs)
+            self._logs.keep()
+        elif action is e.Do.COPY_LOGS and not self._state.setup.site.appends_logs:
+            self._logs.copy()
         elif action is e.Do.RESTORE_LOGS:
-            log.move({kept: path for path, kept in self._logs.items()})
+            self._logs.restore()
         elif action is e.Do.POINT_TO_LOGS:
-            log.point_to(self._logs)
+            self._logs.leave_pointers()
         elif action is e.Do.TERMINATE and not self._workload.has_steps():
             self._workload.signal_group(signal.SIGTERM)
         elif action is e.Do.NOTIFY and (number := self._settings.notify_signal):
@@ -141,16 +171,18 @@ class Driver:
             return e.Answer(task, repr(error))
 
     def _work(self, task: e.Task) -> dict[str, Any] | None:
-        state, deadline = self._state, self._state.retry_until
+        state, deadline = self._state, time.time() + _TASK_SECONDS
         if isinstance(task, e.Look):
+            # This finds a state folder that was deleted.
+            self._ledger.sync()
             return {"job": self._scheduler.job(), "busy": self._workload.has_steps()}
         if isinstance(task, e.Prepare):
             self._pyxis.before_start()
             # A follow-up is itself the proof that this job can be rebuilt.
             if task.try_follow_up and self._follow_ups and FOLLOWS not in os.environ:
-                self._follow_ups.try_out(time.time() + _TRY_OUT_SECONDS)
+                self._follow_ups.try_out(deadline)
         elif isinstance(task, e.StartLaunch):
-            environ = containers.workload_environ(state, self._state_dir, self._socket, self._token)
+            environ = containers.workload_environ(state, self._command, self._run_folder, self._socket, self._token)
             log.flush()
             self._workload.start(self._command, environ)
             self._in_background(lambda: e.Exited(self._workload.wait()))
@@ -162,14 +194,14 @@ class Driver:
             return self._end_launch(task)
         elif isinstance(task, e.RequeueJob):
             self._scheduler.requeue(past_limit=task.past_limit)
-        elif isinstance(task, e.Hasten):
-            self._scheduler.start_in(self._settings.restart_delay)
+        elif isinstance(task, e.SetWait):
+            self._scheduler.start_in(task.seconds)
         elif isinstance(task, e.Submit) and self._follow_ups:
             return {"follow_up": self._follow_ups.submit(task.dependency, deadline)}
         elif isinstance(task, e.Release) and self._follow_ups:
             self._follow_ups.release(state.run.attempts[-1].follow_up, task.dependency, deadline)
         elif isinstance(task, e.Discard) and self._follow_ups:
-            self._follow_ups.discard(state.run.attempts[-1].follow_up, deadline)
+            self._follow_ups.discard(state.run.attempts[-1].follow_up, state.retry_until)
         return None
 
     def _end_launch(self, task: e.EndLaunch) -> dict[str, Any]:
@@ -181,9 +213,13 @@ class Driver:
         finally:
             self._workload.kill(self._job.ids)
         self._server.collect()
-        first = first_failure(self._job.ids[0], log.tail(self._log_began)) if self._state.launch.status else None
+        output = self._logs.tail() if self._state.launch.status is not None else ""
         probes = task.probe_nodes and self._state.can_start_steps and self._can_wait(TIMEOUT_SECONDS)
-        return {"status": first, "nodes_alive": self._slurm.nodes_alive(self._job) if probes and self._slurm else True}
+        return {
+            "status": srun_lines.first_failure(self._job.ids[0], output),
+            "step_error": srun_lines.dropped_error(self._state.setup.script, output),
+            "nodes_alive": self._slurm.nodes_alive(self._job) if probes and self._slurm else True,
+        }
 
     def _can_wait(self, seconds: float = 0.0) -> bool:
         return timing.can_wait(self._state, time.time() + seconds)

@@ -15,9 +15,9 @@ from pathlib import Path
 from host_agent import errors, log
 from host_agent.core.records import Outcome
 from host_agent.core.run import Run
-from host_agent.ledger import history, store
+from host_agent.ledger import history, places, store
 from host_agent.runtime import comparison
-from host_agent.runtime.attempt import run_attempt
+from host_agent.runtime.attempt import run_attempt, state_errors
 from host_agent.scheduler.rehearsal import Rehearsal
 from host_agent.settings import Settings, spell
 
@@ -28,8 +28,9 @@ _CLIENT_SECONDS = 300.0
 def rehearse(settings: Settings, command: Sequence[str], stop_after: float, finish: bool, compare: int = 0) -> int:
     """Stop the command once and restart it. Returns 0 if it saved and resumed, and `compare` steps then agreed."""
     run_id = settings.run_id or f"rehearsal-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-    settings = dataclasses.replace(settings, run_id=run_id, via="requeue")
-    state_dir = Path(os.path.expanduser(settings.state_dir or store.DEFAULT_STATE_DIR))
+    with state_errors(settings):
+        state_dir = places.choose(places.given(settings.state_dir), [f"runs/{run_id}"])
+    settings = dataclasses.replace(settings, run_id=run_id, via="requeue", state_dir=str(state_dir))
     scheduler, status, count = Rehearsal(), errors.REQUEUED, 0
     while status == errors.REQUEUED and (finish or count < 2):
         count += 1
@@ -46,7 +47,7 @@ def rehearse(settings: Settings, command: Sequence[str], stop_after: float, fini
     run = store.load(state_dir, run_id)
     passed = _report(run, count) and status in (0, errors.REQUEUED)
     if compare and count > 1:
-        first, folder = run.attempts[-count].number, state_dir / "checkpoints" / run_id / "compare"
+        first, folder = run.attempts[-count].number, places.checkpoint_folder(state_dir, run_id) / "compare"
         passed &= comparison.report(folder, first, first + 1, compare)
         shutil.rmtree(folder, ignore_errors=True)
     elif passed:

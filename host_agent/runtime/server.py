@@ -19,7 +19,7 @@ from bridge_client import wire
 from bridge_client.wire import pb, rpc
 from host_agent import service
 from host_agent.core.events import Call, LoopGone
-from host_agent.ledger.store import written
+from host_agent.ledger.writer import written
 
 
 class Incoming(NamedTuple):

@@ -29,6 +29,9 @@ class Rehearsal:
     def site(self) -> Site:
         return Site(requeue_wait=0, appends_logs=True)
 
+    def batch_script(self) -> str:
+        return ""
+
     def requeue(self, *, past_limit: bool = False) -> None:
         self._job = dataclasses.replace(self._job, restarts=self._job.restarts + 1)
 

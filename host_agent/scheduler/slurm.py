@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import re
@@ -25,9 +26,12 @@ _FINAL_ERRORS = re.compile(
     "|not available|violates accounting|unrecognized option|mutually exclusive",
     re.IGNORECASE,
 )
+# Slurm words this as it does a limit that the job can never meet.
+_QUEUE_IS_FULL = re.compile("(Max|Grp)Submit")
 _JOB_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "UserID", "State", "Reason", "Requeue", "BatchFlag"),
     *("RestartCnt", "StartTime", "EndTime", "PreemptTime", "WorkDir", "Name", "Command", "NumNodes", "NumTasks"),
+    "SubmitTime",
 )
 # These would start our own step in a container.
 _PYXIS = "PYXIS_|_?SLURM_SPANK_.*pyxis"
@@ -87,7 +91,33 @@ class Slurm:
             command=row["Command"],
             nodes=sum(_count(part["NumNodes"]) for part in parts),
             tasks=sum(_count(part["NumTasks"]) for part in parts),
+            queued_at=_time(row["SubmitTime"]) or 0.0,
+            has_time_min=bool(self.time_min),
         )
+
+    @functools.cached_property
+    def _shown(self) -> str:
+        """For what squeue has no field for. Nothing in it is escaped."""
+        with contextlib.suppress(SchedulerError):
+            return self._run("scontrol", "show", "job", self._target)
+        return ""
+
+    @property
+    def time_min(self) -> str:
+        return "".join(re.findall(r"^ +RunTime=\S+ TimeLimit=\S+ TimeMin=([\d:-]+)", self._shown, re.MULTILINE)[:1])
+
+    @property
+    def time_asked(self) -> str:
+        """`--time` on sbatch's command line, which newer versions keep."""
+        return "".join(re.findall(r"^ +SubmitLine=.*? (?:--time[= ]|-t ?)([\d:-]+) ", self._shown, re.MULTILINE)[:1])
+
+    @functools.cached_property
+    def version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self._run("squeue", "--version"))[:2]))
+
+    def excluded_nodes(self, target: str) -> str:
+        """Before 24.05, `-O ExcNodes` does not show them."""
+        return self._run("squeue", "-h", "-a", "-t", "all", f"--jobs={target}", "-o", "%x").partition("\n")[0]
 
     def state_of(self, target: str) -> str | None:
         """None for a job that Slurm has forgotten."""
@@ -100,10 +130,11 @@ class Slurm:
     def site(self) -> Site:
         config = dict(re.findall(r"^(\w+) *= (.*)$", self._run("scontrol", "show", "config"), re.MULTILINE))
         expiry = re.search(r"cred_expire=(\d+)", config.get("AuthInfo", ""))
+        delay = re.search(r"requeue_delay=(\d+)", config.get("SchedulerParameters", "").lower())
         return Site(
             kill_wait=float(config.get("KillWait", "30").split()[0]),
-            requeue_wait=(int(expiry[1]) if expiry else 120) + 1,
-            sets_requeue_delay="requeue_delay=" in config.get("SchedulerParameters", "").lower(),
+            requeue_wait=(int(wait[1]) if (wait := delay or expiry) else 120) + 1,
+            sets_requeue_delay=bool(delay),
             appends_logs=config.get("JobFileAppend", "").lower() in ("1", "yes"),
             restarts_after_grace=config.get("SLURM_VERSION", "") >= "23",
         )
@@ -180,21 +211,9 @@ class Slurm:
             raise SchedulerError(f"{argv[0]} did not start: {error}") from None
         if done.returncode:
             detail = " ".join(os.fsdecode(done.stderr or done.stdout).split())
-            raise (Refused if _FINAL_ERRORS.search(detail) else SchedulerError)(f"{argv[0]}: {detail}")
+            final = _FINAL_ERRORS.search(detail) and not _QUEUE_IS_FULL.search(detail)
+            raise (Refused if final else SchedulerError)(f"{argv[0]}: {detail}")
         return os.fsdecode(done.stdout)
-
-
-def first_failure(job_id: str, output: str) -> int | None:
-    """The status of the task whose end made srun end the job's last step.
-
-    Only srun's output tells: its exit status is the highest of all tasks', and Slurm ends the others with SIGTERM.
-    """
-    before = re.split(rf"Terminating StepId={job_id}\b", output)[:-1]
-    how = "".join(re.findall(r"srun: error: .*: tasks? .*: (.*)", before[-1])[-1:]) if before else ""
-    if exited := re.fullmatch(r"Exited with exit code (\d+)", how):
-        return int(exited[1])
-    how = how.removesuffix(" (core dumped)")
-    return next((128 + number for number in signal.Signals if signal.strsignal(number) == how), None)
 
 
 def _own_step(argv: Sequence[str], job: Job) -> tuple[list[str], dict[str, str]]:

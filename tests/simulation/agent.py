@@ -4,6 +4,7 @@ import math
 
 from host_agent.core import events as e
 from host_agent.core import machine, timing
+from host_agent.core.job import Script as ScriptText
 from host_agent.core.job import Site
 from host_agent.core.records import Record
 from host_agent.core.run import Attempt
@@ -13,7 +14,7 @@ from host_agent.scheduler import Refused
 from tests.simulation.clock import Process
 from tests.simulation.script import Script
 
-_COMMANDS = (e.Look, e.RequeueJob, e.Hasten, e.SignalSteps, e.Submit, e.Release, e.Discard)
+_COMMANDS = (e.Look, e.RequeueJob, e.SetWait, e.SignalSteps, e.Submit, e.Release, e.Discard)
 
 
 class Agent:
@@ -22,26 +23,35 @@ class Agent:
         self.script, self.state, self.alive, self.lines = Script(self), None, False, []
         # What it could not help: a command failed, or a node other than its own has died.
         self.hindered, self.node_died, self.last_look = False, False, None
-        self.lost_power, self._timer = False, math.inf
+        self.slept = 0.0
+        self.lost_power, self.was_requeued, self._timer = False, False, math.inf
 
     def start(self):
         """With the checks of `ledger.identity`."""
         world, job, plan = self.world, self.job, self.world.plan
-        if closed := world.run.closed_by(job.target):
+        record, site = self.slurm.squeue(job), Site(plan.kill_wait, restarts_after_grace=plan.restarts_after_grace)
+        if closed := world.run.closed_by(record, site):
             if closed.follow_up and not closed.end:
                 self.slurm.release(self.slurm.jobs[int(closed.follow_up) - 1])
             return self.slurm.batch_ended(job, self, closed.end.status if closed.end else 0)
         if job.parent and job.parent.state == "CANCELLED":
             return self.slurm.batch_ended(job, self, 124)
-        record, site = self.slurm.squeue(job), Site(plan.kill_wait, restarts_after_grace=plan.restarts_after_grace)
-        self.alive, self.state = (
-            True,
-            State(Setup(plan.settings, record, site, self.draw.uniform(60, 80)), world.run, record),
+        setup = Setup(
+            plan.settings, record, site, self.draw.uniform(60, 80), script=ScriptText(runs_on=plan.hides_status)
         )
+        self.alive, self.state = True, State(setup, world.run, record)
         self.feed(e.Begun({}, "simulated"))
 
     def signal(self, number, whole_job=False):
         self.feed(e.Signal(number))
+
+    def has_looked_last(self):
+        """Whether the look that its decision rests on may be over."""
+        return not self.alive or self.state.phase is Phase.DECIDING or bool(self.state.plan)
+
+    def thaw(self, seconds):
+        self._timer, self.slept = math.inf, self.slept + seconds
+        self.feed(e.Suspended(seconds))
 
     def call(self, request):
         return self.feed(request)
@@ -109,7 +119,7 @@ class Agent:
     def _command(self, task):
         """It takes effect between two delays, and its reply may be lost."""
         plan, draw = self.world.plan, self.draw
-        patient = isinstance(task, (e.Submit, e.Release, e.Discard))
+        patient = isinstance(task, e.Discard)
         yield draw.uniform(0.01, 0.2)
         while self.slurm.is_down and self.alive:
             self.hindered = True
@@ -120,7 +130,8 @@ class Agent:
             fields = self._on_the_controller(task) if self.alive else {}
         except Refused as error:
             fields = {"error": str(error), "refused": True}
-        if draw.random() < plan.lost_replies and not patient:
+        # The driver itself makes sure of these.
+        if draw.random() < plan.lost_replies and not isinstance(task, (e.Submit, e.Release, e.Discard)):
             self.hindered = True
             yield draw.choice([0.1, 2, 15])
             return {"error": "no answer"}
@@ -137,6 +148,9 @@ class Agent:
         elif isinstance(task, e.SignalSteps) and self.world.plan.srun:
             self.script.signal(task.number)
         elif isinstance(task, e.Submit):
+            if self.clock.now < slurm.full_until:
+                self.hindered = True
+                return {"error": "QOSMaxSubmitJobPerUserLimit"}
             return {"follow_up": slurm.submit(job, task.dependency).target}
         elif isinstance(task, (e.Release, e.Discard)):
             held = slurm.jobs[int(self.state.run.attempts[-1].follow_up) - 1]
@@ -159,7 +173,8 @@ class Agent:
             self.script.die(137)
             if task.after_pyxis:
                 yield from self._wait_for_pyxis()
-            return {"status": self.script.first_status, "nodes_alive": not (task.probe_nodes and self.node_died)}
+            said = {"status": self.script.first_status, "step_error": self.script.step_error}
+            return {**said, "nodes_alive": not (task.probe_nodes and self.node_died)}
         return {}
 
     def _wait_for_pyxis(self):

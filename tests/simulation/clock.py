@@ -12,6 +12,12 @@ class Clock:
     def after(self, seconds, action, *arguments):
         heapq.heappush(self._due, (self.now + max(0.0, seconds), next(self._order), action, arguments))
 
+    def skip(self, seconds):
+        """All stands still for so long."""
+        self.now += seconds
+        self._due = [(due + seconds, *rest) for due, *rest in self._due]
+        heapq.heapify(self._due)
+
     def run(self, most):
         """Whether all came to rest within so many actions."""
         for _ in range(most):

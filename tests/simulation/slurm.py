@@ -12,13 +12,13 @@ class Record:
         self.target, self.parent, self.dependency = target, parent, dependency
         self.state, self.reason, self.ends_as, self.held = "PENDING", "None", None, parent is not None
         self.restarts, self.start, self.end, self.preempted_at = 0, 0.0, None, None
-        self.agent, self.grace, self.nodes = None, False, 0
+        self.agent, self.grace, self.grace_unseen, self.nodes, self.queued_at = None, False, False, 0, 0.0
 
 
 class Slurm:
     def __init__(self, world):
         self.world, self.clock, self.plan = world, world.clock, world.plan
-        self.jobs, self.down_until = [], 0.0
+        self.jobs, self.down_until, self.full_until = [], 0.0, 0.0
 
     @property
     def is_down(self):
@@ -39,7 +39,8 @@ class Slurm:
 
     def squeue(self, job):
         fields = job.start, job.end, job.state, job.reason, job.restarts, job.preempted_at, self.plan.requeueable
-        return Job(job.target, (job.target,), 0, "/", *fields, nodes=job.nodes, tasks=self.plan.nodes)
+        more = {"nodes": job.nodes, "tasks": self.plan.nodes, "queued_at": job.queued_at}
+        return Job(job.target, (job.target,), 0, "/", *fields, **more)
 
     def requeue(self, job, incomplete):
         """With `Incomplete` it acts only on a running job, and is silent otherwise. Without, it revives any."""
@@ -48,7 +49,7 @@ class Slurm:
         if job.state == "RUNNING":
             self._requeue(job)
         elif not incomplete and "PENDING" not in (job.state, job.ends_as):
-            job.restarts += 1
+            job.restarts, job.queued_at = job.restarts + 1, self.clock.now
             job.state, job.ends_as = job.state if job.agent else "PENDING", "PENDING"
             self._schedule()
 
@@ -85,9 +86,17 @@ class Slurm:
         if not grace:
             return self._evict(job)
         # The steps get SIGTERM, and the batch process nothing.
-        job.grace = True
+        job.grace, job.grace_unseen = True, job.agent.has_looked_last()
         self.move_end(job, min(job.end or float("inf"), self.clock.now + grace))
         job.agent.script.signal(SIGTERM)
+
+    def suspend(self, job, seconds):
+        """The job gets that time back."""
+        self.clock.skip(seconds)
+        if job.end:
+            self.move_end(job, job.end + seconds)
+        job.agent.script.was_suspended(seconds)
+        job.agent.thaw(seconds)
 
     def node_is_down(self, job, agent, first):
         if job.agent is not agent or job.state != "RUNNING":
@@ -111,7 +120,8 @@ class Slurm:
                 job.ends_as = "PENDING" if self.plan.requeueable else "PREEMPTED"
                 job.restarts += self.plan.requeueable
                 job.grace = False
-        job.state, job.agent = job.ends_as, None
+                agent.was_requeued = job.grace_unseen
+        job.state, job.agent, job.queued_at = job.ends_as, None, self.clock.now
         self._schedule()
 
     def _time_is_up(self, job, agent, end):
@@ -123,7 +133,7 @@ class Slurm:
         return self._requeue(job) if self.plan.requeueable else self._terminate(job, "PREEMPTED")
 
     def _requeue(self, job):
-        job.restarts += 1
+        job.restarts, job.agent.was_requeued = job.restarts + 1, True
         self._terminate(job, "PENDING")
 
     def _terminate(self, job, ends_as, reason="None"):

@@ -8,13 +8,14 @@ import pytest
 from host_agent.core.state import MOVES
 from tests.rig import tools
 from tests.rig.agent import run
+from tests.simulation.test_stories import refused_requeue
 from tests.simulation.world import Broken, World
 
 SEEDS = 4000
 
 
 def test_no_seed_breaks_a_promise_and_every_move_is_made():
-    moves = set()
+    moves = refused_requeue().moves
     for seed in range(SEEDS):
         try:
             moves |= World(seed).play().moves
@@ -33,13 +34,18 @@ def test_a_seed_always_tells_the_same_story():
 # The file, its text, what a slip would make of that, and the promise that this breaks.
 FAULTS = {
     "a plain requeue": ("core/ending", "past_limit=cause is Cause.TIMED_OUT", "past_limit=True", "revived"),
-    "a restart after the end": ("core/run", "(own.end and own.end.final) or ", "", "revived"),
+    "a restart after the end": (
+        "core/run",
+        "own if unasked or own.outcome in _CLOSING else",
+        "None if unasked else",
+        "revived",
+    ),
     "a cancel read as a time-out": ("core/job", "else Cause.CANCELLED\n\n\n", "else Cause.TIMED_OUT\n\n\n", "revived"),
     "a follow-up and a restart": ("core/run", " or own.follow_up or ", " or ", "revived|doubled"),
     "a second follow-up": ("core/ending", "elif held:", "elif held and cause is None:", "endless|lost|doubled"),
     "a node's failure read as a cancel": ("core/job", 'now.reason == "NodeDown"', "False", "lost"),
     "a dead node blamed on the workload": ("core/ending", "turn.state.launch.nodes_alive is False", "False", "lost"),
-    "a follow-up that needs a success": ("core/ending", '"afterany" if cause or ', '"afterany" if ', "lost"),
+    "a follow-up that needs a success": ("core/ending", '"afterany" if cause or overdue or ', '"afterany" if ', "lost"),
     "a crashed loop left open": ("core/clients", "if event.claim in loops.open:", "if False:", "wasteful"),
     "a hang learned as a step": ("core/timing", "max(top[-1], ", "max(top[0], ", "wasteful"),
     "no time kept for the requeue": ("core/timing", "deadline - RESERVE_SECONDS, Timer", "deadline, Timer", "overrun"),
@@ -49,6 +55,18 @@ FAULTS = {
         ":\n        return False\n    if True:",
         "false finish",
     ),
+    "a crash behind a pipe": ("core/policy", "if death := launch.loops.death:", "if False:", "false finish"),
+    "a step that never began": ("core/policy", "if launch.step_error and ", "if False and ", "false finish"),
+    "a stage that nothing took up": ("core/policy", "if not run.is_superseded(name)", "if False", "false finish"),
+    "a handler's exit taken for the end": (
+        "core/clients",
+        "    if event.signal:\n",
+        "    if event.signal:\n        return\n",
+        "false finish",
+    ),
+    "a suspension learned as a save": ("core/timing", "seconds - sum(within)", "seconds", "wasteful|lost"),
+    "no patience past the limit": ("core/ending", "OVERTIME_SECONDS = 86400.0", "OVERTIME_SECONDS = 0.0", "lost"),
+    "a requeue by the user ignored": ("core/run", "own.outcome in _CLOSING", "True", "lost"),
     "a record that is not written": (
         "core/state",
         "        self.do(record)\n",

@@ -8,6 +8,7 @@ from host_agent.core import timing
 from host_agent.core.job import Cause
 from host_agent.core.records import Outcome
 from host_agent.core.run import Run
+from host_agent.core.state import LAUNCHED
 from host_agent.settings import Settings
 from tests.simulation.agent import Agent
 from tests.simulation.clock import Clock
@@ -54,6 +55,9 @@ def draw_plan(draw):
         prunes=chance(0.2),
         periodic=chance(0.4),
         crashes=chance(0.07),
+        own_handler=chance(0.1),
+        fails_to_start=draw.choice([1, 2]) if chance(0.05) else 0,
+        is_mended=chance(0.5),
         hang=draw.choice([0, 0, 0, 70]),
     )
 
@@ -66,13 +70,26 @@ class World:
         # As a new attempt reads it from the ledger.
         self.run = Run("run")
         self.agents, self.happened, self.moves = [], set(), set()
-        self.saved, self.trained, self._faults = 0, False, 0
+        self.saved, self.trained, self._faults, self._mended_after = 0, False, 0, 0
 
     def play(self):
         self.slurm.submit()
         require(self.clock.run(_MOST_ACTIONS), "endless: the run never comes to rest")
+        self._mend()
         require(self._ended_rightly(), f"lost: the run ended as {self.run.attempts[-1].outcome} after {self.happened}")
         return self
+
+    def _mend(self):
+        """The user comes back to a crash, and runs `scontrol requeue`."""
+        last, job = self.run.attempts[-1], self.slurm.jobs[-1]
+        crashed = last.outcome is Outcome.FAILED and job.state == "FAILED" and job.target == last.job
+        if crashed and self.plan.is_mended and self.plan.requeueable and "cancel" not in self.happened:
+            self.plan.crashes, self.plan.fails_to_start, self._mended_after = False, 0, len(self.run.attempts)
+            self.happened -= {"crash", "SIGTERM"}
+            self.clock.skip(3600)
+            self.slurm.requeue(job, incomplete=False)
+            require(self.clock.run(_MOST_ACTIONS), "endless: the run never comes to rest")
+            require(len(self.run.attempts) > self._mended_after, "lost: the user's requeue trained nothing")
 
     def new_agent(self, job):
         self.agents.append(agent := Agent(self, job))
@@ -99,6 +116,8 @@ class World:
                     self._outage,
                     self._signal,
                     self._move_end,
+                    self._suspend,
+                    self._fill_queue,
                 ]
             )
             self.clock.after(self.draw.uniform(0, within), self._befall, fault, agent)
@@ -132,6 +151,13 @@ class World:
     def _outage(self, agent):
         self.slurm.down_until = self.clock.now + self.draw.choice([3, 25, 150])
 
+    def _fill_queue(self, agent):
+        self.slurm.full_until = self.clock.now + 15
+
+    def _suspend(self, agent):
+        if agent.job.state == "RUNNING" and not agent.job.grace and agent.state.phase in LAUNCHED:
+            self.slurm.suspend(agent.job, 1000)
+
     def _signal(self, agent):
         number, target = self.draw.choice([WARNING, WARNING, e.SIGTERM]), self.draw.choice([agent, agent.script])
         if number == e.SIGTERM:
@@ -159,16 +185,25 @@ class World:
                 self._draw_fault(agent, 0.5)
         if state.cause is Cause.CLOCK and not before.cause:
             plan, left = self.plan, state.job.end - self.clock.now
-            enough = max((state.job.end - state.job.start) / 4, 9 * plan.save + 5 * plan.step + 15)
+            limit = max(plan.limit, state.job.end - state.job.start - agent.slept)
+            enough = max(limit / 4, 14 * plan.save + 5 * plan.step + 15)
             require(left <= enough + 0.01, f"wasteful: a stop fell due {left:.0f}s before the end")
 
     def launched(self, agent):
         require("cancel" not in self.happened or agent.job.state != "RUNNING", "revived: a cancelled run was launched")
-        over = [attempt.end for attempt in self.run.attempts if attempt.end and attempt.end.final]
-        require(not over, f"revived: the run was launched after {over}")
+        over = [attempt.end for attempt in self.run.attempts[self._mended_after :] if attempt.end and attempt.end.final]
+        # A requeue that befalls a job after its agent's last look cannot be told from the user's.
+        earlier = [other for other in self.agents[:-1] if other.state]
+        unseen = over and over[-1].outcome in _MAY_REOPEN and self._struck_unseen(earlier[-1])
+        if unseen:
+            self._mended_after = len(self.run.attempts)
+        require(not over or unseen, f"revived: the run was launched after {over}")
         require(not any(other.script.alive for other in self.agents), "doubled: two attempts run at once")
         for _ in range(self.draw.choice([0, 0, 1, 1, 2])):
             self._draw_fault(agent, self.plan.limit or 100)
+
+    def _struck_unseen(self, agent):
+        return agent.was_requeued and agent.state.cause is not Cause.REQUEUED
 
     def resumed(self, step):
         require(step == self.saved, f"lost: resumed at step {step}, after a save at {self.saved}")
@@ -207,18 +242,23 @@ class World:
             Outcome.TERMINATED: "SIGTERM" in happened,
             Outcome.CAPPED: requeues >= plan.settings.max_requeues,
             Outcome.STALLED: stalled + 1 >= plan.settings.max_stalled_attempts,
-            Outcome.UNFINISHED: not self.saved,
+            Outcome.UNFINISHED: not self.saved or "crash" in happened,
             Outcome.NOT_STARTED: (plan.settings.via == "requeue" and not plan.requeueable) or self._too_short(agent),
             Outcome.FOLLOWED: too_late,
             # Once a grace time has run out, a job that is not requeued reads like a cancelled one.
             Outcome.CANCELLED: agent.hindered and agent.job.state == "PREEMPTED",
         }
+        # A controller that is away ends no job, so the agent must outlast it.
+        if last.outcome is Outcome.NOT_CONTINUED and agent.job.state == "FAILED" and "SIGTERM" not in happened:
+            return False
         return reasons.get(last.outcome) or (agent.hindered and last.outcome not in _NEVER_FOR_SLURMS_SILENCE)
 
     def _too_short(self, agent):
-        return self.plan.limit and timing.least_margin(timing.measured(agent.state)) >= self.plan.limit
+        least = timing.least_margin(timing.measured(agent.state))
+        return self.plan.limit and self.plan.limit <= least < 1000
 
 
+_MAY_REOPEN = (Outcome.FAILED, Outcome.UNFINISHED, Outcome.CAPPED, Outcome.STALLED, Outcome.NOT_STARTED)
 _NEVER_FOR_SLURMS_SILENCE = (Outcome.REQUEUED, Outcome.CANCELLED, Outcome.CAPPED, Outcome.STALLED)
 
 

@@ -149,7 +149,8 @@ def test_the_margin_covers_a_stop_and_leaves_time_to_train():
         margin = timing.margin(measured, limit, floor)
         assert margin >= max(floor, measured.save + measured.wait + timing.RESERVE_SECONDS)
         assert (margin >= limit) == bool(timing.too_short(measured, limit, floor))
-        assert timing.margin(dataclasses.replace(measured, wait=0.5), limit, 0) <= 2 * measured.save + 15
+        assert timing.margin(dataclasses.replace(measured, wait=0.5), limit, 0) <= max(3 * measured.save + 15, 120)
+        assert margin >= min(3 * measured.save, limit * 3 / 4) and margin >= min(120, limit / 20)
         assert timing.margin(Measured(), limit, 0) == min(limit / 4, 600)
 
 

@@ -1,0 +1,221 @@
+"""Reads the user's shell script for what will go wrong later. It guesses, so it only ever warns."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+import signal
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from bridge_client.claims import digest
+from host_agent.core.job import PathGuard, Script
+from host_agent.scheduler import Scheduler, SchedulerError
+from host_agent.settings import Settings
+
+_MAX_BYTES = 100_000
+_SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
+_LAUNCHER = re.compile("srun|torchrun|mpirun|mpiexec|accelerate|deepspeed")
+_PROGRAM = re.compile(r"python[\d.]*|apptainer|singularity|uv")
+_HERE_DOCUMENT = re.compile(r"(?<!<)<<-?[ \t]*\\?(['\"]?)(\w+)\1([^\n]*)\n(?:.*?\n)??\t*\2$", re.DOTALL | re.MULTILINE)
+_TOKEN = re.compile(
+    r"""\#[^\n]* | \\\n
+    | (?P<word>(?:\\[^\n] | '[^']*' | "(?:\\.|[^"\\])*" | \$\([^()]*\) | [<>]& | &> | [^\s;&|()'"\\])+)
+    | (?P<end>(?:&& | \|\| | \|&?) \s* | [;&\n()])""",
+    re.DOTALL | re.VERBOSE,
+)
+# Words that may stand before a command's name, with their options and durations.
+_PREFIX = re.compile(
+    r"if|then|elif|else|while|until|do|[!{]|time|exec|env|nohup|timeout|stdbuf|\w+=.*|-.*|[\d.]+[smhd]?|(SIG)?[A-Z]+\d?",
+    re.DOTALL,
+)
+_READS_PATH = re.compile(r"\$\{?PYTHONPATH\b")
+_EXTENDS_PATH = re.compile(r"(.*[=,])?\w*PYTHONPATH\+?=(?!.*PYTHONPATH\}?\"?/).*", re.DOTALL)
+_REPLACES_PATH = re.compile(r"^[^#\n]*?(?<![\w,=])PYTHONPATH=(?!\S*\$\{?PYTHONPATH)", re.MULTILINE)
+
+
+class Command(NamedTuple):
+    before: list[str]
+    name: str
+    arguments: list[str]
+    end: str
+
+
+def read(command: Sequence[str], scheduler: Scheduler, settings: Settings) -> Script:
+    options, text = _shell_text(command)
+    is_interpreter, outer = any(word.endswith("/slurm_script") for word in command), ""
+    if not is_interpreter:
+        with contextlib.suppress(SchedulerError):
+            outer = scheduler.batch_script()[:_MAX_BYTES]
+    script = examine(text, options, settings)
+    # Slurm's copy of the script lies in another folder for each job.
+    words = [os.path.basename(word) if word.endswith("/slurm_script") else word for word in command]
+    warnings = (*script.warnings, *(_of_the_batch_script(outer) if outer else ()))
+    return dataclasses.replace(script, digest=digest(words, text), warnings=warnings)
+
+
+def examine(text: str, options: Sequence[str], settings: Settings) -> Script:
+    """`options` are the shell's own."""
+    commands = list(_commands(text))
+    kind = _LAUNCHER if any(_LAUNCHER.fullmatch(command.name) for command in commands) else _PROGRAM
+    switches, piped, runs_on = _switched(set(), options), "", ""
+    warnings: list[str] = []
+    unheeded, guard = False, _path_guard(text, commands)
+    for at, command in enumerate(commands):
+        if command.name == "set":
+            switches = _switched(switches, command.arguments)
+        if command.name == "trap":
+            warnings += _of_a_trap(command, settings)
+        if not kind.fullmatch(command.name):
+            continue
+        warnings += _of_a_launch(command, settings)
+        if command.end.startswith("|") and command.end != "||" and "pipefail" not in switches:
+            piped = piped or command.name * ("PIPESTATUS" not in text)
+        if "e" not in switches and _runs_on(commands, at):
+            runs_on = runs_on or command.name
+        elif commands[_last_of_the_pipe(commands, at)].end == "&" and not any(map(_waits_for_one, commands[at:])):
+            unheeded = True
+            warnings.append(f"`wait` alone hides the status of {command.name}; wait for each process by its id")
+        unheeded = unheeded or _fails_unnoticed(commands, at)
+        if guard is PathGuard.NONE and _REPLACES_PATH.search(text) and command.name != "srun" and settings.hooks:
+            warnings.append(
+                "the script replaces PYTHONPATH and reads it, so a Python outside srun has no client unless it is "
+                "installed there; end the value with `:$PYTHONPATH`"
+            )
+    if runs_on:
+        warnings.append(
+            f"the script goes on after {runs_on} has failed or been interrupted, so its later lines may get a "
+            "half-trained model; begin it with `set -eo pipefail`"
+        )
+    if piped:
+        warnings.append(f"a pipe hides the status of {piped}; begin the script with `set -eo pipefail`")
+    return Script("", tuple(dict.fromkeys(warnings)), bool(piped), bool(runs_on) or unheeded, guard)
+
+
+def _shell_text(command: Sequence[str]) -> tuple[Sequence[str], str]:
+    """The options and the text of a command that is a shell script."""
+    is_shell, at = os.path.basename(command[0]) in _SHELLS, 1
+    while is_shell and at < len(command) and command[at].startswith(("-", "+")):
+        at += 2 if command[at].endswith("o") else 1
+    options, path = (command[1:at], "".join(command[at : at + 1])) if is_shell else ((), command[0])
+    if any(re.fullmatch(r"-[a-z]*c[a-z]*", option) for option in options):
+        return options, path[:_MAX_BYTES]
+    with contextlib.suppress(OSError):
+        # Reading a pipe would take the script away from its shell.
+        if os.path.isfile(path) and not path.startswith("/dev/"):
+            with open(path, "rb") as file:
+                text = os.fsdecode(file.read(_MAX_BYTES))
+            if is_shell:
+                return options, text
+            if first := re.match(rf"#!.*\b(?:{'|'.join(_SHELLS)})\b(.*)", text):
+                return first[1].split(), text
+    return (), ""
+
+
+def _commands(text: str) -> Iterator[Command]:
+    words: list[str] = []
+    for token in _TOKEN.finditer(_HERE_DOCUMENT.sub(r"\3", text) + "\n"):
+        if token["word"]:
+            words.append(token["word"])
+        elif token["end"] and words:
+            at = next((at for at, word in enumerate(words) if not _PREFIX.fullmatch(word)), len(words))
+            name = os.path.basename("".join(words[at : at + 1]).strip("'\""))
+            yield Command(words[:at], name, words[at + 1 :], token["end"].strip())
+            words = []
+
+
+def _switched(switches: set[str], words: Sequence[str]) -> set[str]:
+    for word, following in zip(words, [*words[1:], ""]):
+        if re.fullmatch(r"[-+][a-zA-Z]+", word):
+            named = {*word[1:], following.replace("errexit", "e") * word.endswith("o")}
+            switches = switches | named if word[0] == "-" else switches - named
+    return switches
+
+
+def _runs_on(commands: Sequence[Command], at: int) -> bool:
+    """Whether something is done after this command without a look at its status."""
+    tested = {"if", "elif", "while", "until", "exec"} & {*commands[at].before}
+    at = _last_of_the_pipe(commands, at)
+    rest = (command for command in commands[at + 1 :] if command.name not in ("fi", "esac", "}"))
+    following = next(rest, None)
+    if tested or following is None or commands[at].end in ("&&", "||") or {"else", "elif"} & {*following.before}:
+        return False
+    looks = re.search(r"\$[?!]|PIPESTATUS", " ".join([*following.before, *following.arguments]))
+    return not looks and (following.name, following.arguments) != ("exit", [])
+
+
+def _last_of_the_pipe(commands: Sequence[Command], at: int) -> int:
+    while commands[at].end in ("|", "|&") and at + 1 < len(commands):
+        at += 1
+    return at
+
+
+def _waits_for_one(command: Command) -> bool:
+    return command.name == "wait" and bool(command.arguments)
+
+
+def _fails_unnoticed(commands: Sequence[Command], at: int) -> bool:
+    """`set -e` passes over a failure before `&&`. Only a loop that tries again is after just that."""
+    chain, at = [], _last_of_the_pipe(commands, at)
+    while commands[at].end == "&&" and at + 1 < len(commands):
+        at += 1
+        chain.append(commands[at].name)
+    return bool(chain) and not {"break", "exit", "return"} & {*chain} and _runs_on(commands, at)
+
+
+def _path_guard(text: str, commands: Sequence[Command]) -> PathGuard:
+    """A script that uses the variable for a path of its own must find it as it left it."""
+    for command in commands:
+        words = [] if command.name in ("echo", "printf") else [*command.before, command.name, *command.arguments]
+        if any(_READS_PATH.search(word) and not _EXTENDS_PATH.fullmatch(word) for word in words):
+            return PathGuard.NONE
+    if _REPLACES_PATH.search(text) and "RETURN" not in text:
+        return PathGuard.EVERYWHERE
+    loads = any(command.name in ("source", ".") for command in commands)
+    return PathGuard.TOP if loads or "PYTHONPATH" in text else PathGuard.NONE
+
+
+def _of_a_trap(command: Command, settings: Settings) -> Iterator[str]:
+    named = {word.upper().removeprefix("SIG") for word in command.arguments[1:]}
+    acts = "".join(command.arguments[:1]).strip("'\"") not in ("", "-")
+    for number in sorted({signal.SIGUSR1, signal.SIGUSR2, settings.warning_signal} - {signal.SIGTERM}):
+        name = signal.Signals(number).name.removeprefix("SIG")
+        if acts and {name, str(int(number))} & named and number != settings.notify_signal:
+            yield (
+                f"the script's trap on {name} will never run, since a signal to the batch script goes to the "
+                f"agent; delete it, as the agent requeues by itself, or use --notify-signal {name}"
+            )
+
+
+def _of_a_launch(command: Command, settings: Settings) -> Iterator[str]:
+    if "timeout" in command.before and command.name == "srun":
+        yield (
+            "`timeout` makes srun kill its tasks, so the work since the last checkpoint is lost then; "
+            "leave it out, since the agent stops training before the time limit"
+        )
+    replaces = any(re.fullmatch(r"PYTHONPATH=(?!.*\$\{?PYTHONPATH).*", word) for word in command.before)
+    if replaces and command.name != "srun" and settings.hooks:
+        yield (
+            f"`PYTHONPATH=... {command.name}` hides the client, unless it is installed for that Python; "
+            "end the value with `:$PYTHONPATH`"
+        )
+
+
+def _of_the_batch_script(text: str) -> Iterator[str]:
+    with contextlib.suppress(OSError):
+        if b"/slurm_script\0" in Path(f"/proc/{os.getppid()}/cmdline").read_bytes():
+            yield (
+                "the agent was started without `exec`, so a signal to the batch script ends the job instead of "
+                "reaching the agent, and the lines after it also run after a stop; write `exec bridge-agent run`"
+            )
+            return
+    commands = list(_commands(text))
+    agent = next((at for at, command in enumerate(commands) if command.name == "bridge-agent"), 0)
+    if any(command.name == "trap" for command in commands[:agent]) and "exec" in commands[agent].before:
+        yield (
+            "a trap before `exec bridge-agent` will never run; "
+            "make the script's first line `#!/usr/bin/env -S bridge-agent run -- bash` instead"
+        )
