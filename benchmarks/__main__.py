@@ -9,7 +9,7 @@ from benchmarks import host, on_slurm, training
 ALL = (
     *(on_slurm.requeue, on_slurm.agent_costs),
     *(training.step_overhead, training.calls, training.deep_resume, training.search),
-    *(host.stop_latency, host.command, host.long_ledger),
+    *(host.stop_latency, host.command, host.long_ledger, host.many_runs),
 )
 
 print("| Figure | Measured | Beside | Target | Met |\n|---|---|---|---|---|")

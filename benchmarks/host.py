@@ -7,10 +7,11 @@ import re
 import signal
 import statistics
 import time
+from pathlib import Path
 
 from benchmarks.figure import Figure
 from host_agent import ledger
-from host_agent.ledger import store
+from host_agent.ledger import places
 from tests.rig import tools
 from tests.rig.agent import Agent, records, run
 
@@ -65,12 +66,28 @@ def long_ledger(folder):
         yield Figure(name, f"{long:.2f} s", f"250 attempts: {short:.2f} s", "2 s; linear", long <= min(2, 4 * short))
 
 
+def many_runs(folder):
+    agent, state = tools.host_venv() / "bin/bridge-agent", folder / places.DEFAULT_STATE_DIR
+    run("bridge-agent", "rehearse", "--stop-after=never", "--run-id=first", "--", "true", cwd=folder)
+    [job] = {record["job"] for record in records(folder, "start")}
+    files = {str(path): path.read_text() for path in (*state.glob("runs/*/*"), *state.glob("jobs/*/*"))}
+    for number in range(10_000):
+        for name, text in files.items():
+            path = Path(name.replace(job, str(number)).replace("/first/", f"/run{number}/"))
+            path.parent.mkdir()
+            path.write_text(text.replace(job, str(number)).replace('"first"', f'"run{number}"'))
+    by_job, by_run = (seconds(5, agent, "history", name, cwd=folder) for name in ("5000", "run5000"))
+    yield Figure(
+        "`history JOB`, 10,000 runs", f"{by_job:.2f} s", f"`history RUN`: {by_run:.2f} s", "0.3 s", by_job <= 0.3
+    )
+
+
 def _write_ledger(folder, attempts):
     """Copies of the records of a real attempt."""
     folder.mkdir()
     script = "bridge-requeue record --checkpoint . --step 1 --note $(printf %0100d 0); exit 3"
     run("bridge-agent", "rehearse", "--stop-after=never", "--run-id=long", "--", "bash", "-c", script, cwd=folder)
-    runs = store.run_folder(folder / store.DEFAULT_STATE_DIR, "long")
+    runs = places.run_folder(folder / places.DEFAULT_STATE_DIR, "long")
     originals = records(folder)
     for attempt in range(1, attempts + 1):
         steps = range(100 * attempt, 100 * attempt + 100)

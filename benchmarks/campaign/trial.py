@@ -102,8 +102,8 @@ class Trial:
             went_on = False
         else:
             went_on = self._await_attempt(attempts)
-            # After grace, Slurm 24.11 itself starts the script once more, which must not become an attempt.
-            spare = self.partition == "grace" and self.cluster.version == "24.11"
+            # After grace, a newer Slurm itself starts the script once more, which must not become an attempt.
+            spare = self.partition == "grace" and self.cluster.version != "22.05"
             once = self._starts() <= starts + 1 + spare and len(self.job.ledger("start")) <= attempts + 1
             self._check(once, f"continued twice after {fault.__name__}")
         self.interruptions.append((fault.__name__, went_on))

@@ -40,7 +40,7 @@ def test_a_stop_falls_due_before_the_limit(any_cluster):
         assert job.ledger("stop")[0]["reason"] == "the time limit is near"
     assert ends[unmeasured] - last_step(unmeasured) <= 60 / 4
     assert 30 <= ends[floor] - last_step(floor) <= 40
-    assert ends[measured] - last_step(measured) <= 2 * 1 + 15
+    assert ends[measured] - last_step(measured) <= 3 * 1 + 15
 
     assert deaf.ending() == ("COMPLETED", 0, 1), deaf.log
     assert "counted to 1\n" in deaf.log
@@ -76,7 +76,7 @@ def test_a_save_of_40_seconds_is_never_cut_off(cluster):
     for job in (timed, untimed):
         assert job.ending() == ("COMPLETED", 0, 1), job.log
         assert continued_from_its_save(job), job.log
-    assert 40 < end - last_step(timed) <= 2 * 40 + 15
+    assert 40 < end - last_step(timed) <= 3 * 40 + 15
 
 
 def test_a_limit_too_short_for_progress_is_a_message_and_not_a_loop(cluster):

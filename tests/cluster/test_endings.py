@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.cluster.jobs import COUNT, continued_from_its_save, nothing_is_left
+from tests.rig.cluster import FLAVORS
 
 
 def test_exit_0_finishes_and_a_crash_passes_its_status_on(any_cluster):
@@ -75,7 +76,7 @@ def test_another_sigterm_saves_and_stops_unless_it_is_the_warning(any_cluster):
 
 
 @pytest.mark.parametrize("partition", ["low", "grace"])
-@pytest.mark.parametrize("flavor", ["22.05-cgroup", "22.05-linuxproc", "24.11-cgroup", "24.11-linuxproc"])
+@pytest.mark.parametrize("flavor", FLAVORS)
 def test_preemption_continues_with_or_without_a_checkpoint(start_cluster, flavor, partition):
     cluster = start_cluster(flavor)
     saves = cluster.start(f"srun {COUNT}", "-p", partition)
@@ -89,7 +90,7 @@ def test_preemption_continues_with_or_without_a_checkpoint(start_cluster, flavor
     for job in jobs:
         status = 3 if job is crashes_later else 0
         assert job.ending()[:2] == ("FAILED" if status else "COMPLETED", status), job.log
-        # Slurm 24.11 starts the script once more, and that must do nothing.
+        # A newer Slurm starts the script once more, and that must do nothing.
         assert job.log.count("counted to") == 1, job.log
         assert job.outcomes() == ["requeued", "failed" if status else "finished"], job.log
     for job in (saves, crashes_later, no_srun):
@@ -137,11 +138,11 @@ def test_requeue_on_exit(any_cluster):
     assert (job.ending(), job.outcomes()) == (("FAILED", 41, 2), ["requeued", "requeued", "failed"])
 
 
-def test_a_run_that_has_ended_is_not_restarted(any_cluster):
-    job = any_cluster.start("echo trained; exit 3", "--open-mode=append")
+def test_a_run_that_has_finished_is_not_restarted(any_cluster):
+    job = any_cluster.start("echo trained", "--open-mode=append")
     job.wait_end()
     any_cluster.run("scontrol", "requeue", job.id)
-    assert job.ending() == ("FAILED", 3, 1)
+    assert job.ending() == ("COMPLETED", 0, 1)
     assert job.log.count("trained") == 1
 
 

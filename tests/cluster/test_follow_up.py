@@ -3,6 +3,7 @@
 import pytest
 
 from tests.cluster.jobs import COUNT, follow_up_of, warned, wrappers
+from tests.rig.cluster import VERSIONS
 from tests.rig.wait import until
 
 SAME = ("JobName", "WorkDir", "Partition", "TimeLimit", "NumNodes", "NumTasks", "NumCPUs", "CPUs/Task", "Comment")
@@ -103,3 +104,70 @@ def test_run_id_continues_a_run_once_its_job_is_gone(cluster):
     first.cancel()
     assert later.ending() == ("COMPLETED", 0, 0)
     assert "counted to 1\n" in later.log
+
+
+@pytest.mark.parametrize("flavor", VERSIONS)
+def test_a_follow_up_asks_for_no_more_and_no_less(start_cluster, flavor):
+    cluster = start_cluster(flavor, gpus=2)
+    fields = ("NumCPUs", "OverSubscribe", "Exclusive", "ExcNodeList", "TresPerNode")
+    for options in (["--gpus-per-node=1", "--exclude=node1"], ["--exclusive"], ["--gres=gpu:1", "--exclusive=user"]):
+        job = cluster.start(f"srun {COUNT}", "--no-requeue", *options)
+        follow_up = follow_up_of(warned(job))
+        assert follow_up.ending() == ("COMPLETED", 0, 0), follow_up.log
+        first, second = job.record(), follow_up.record()
+        assert [first.get(name) for name in fields] == [second.get(name) for name in fields]
+
+
+@pytest.mark.parametrize("flavor", VERSIONS)
+def test_a_limit_that_was_cut_is_asked_for_in_full_again(start_cluster, flavor):
+    cluster = start_cluster(flavor)
+    wall = ("ReservationName=r", "StartTime=now+10minutes", "Duration=600", "Nodes=ALL", "Users=root")
+    cluster.run("scontrol", "create", "reservation", *wall, user="root")
+    jobs = [cluster.start(f"#SBATCH --time=60\nsrun {COUNT}", "--no-requeue", "--time-min=3")]
+    if cluster.version == "26.05":
+        jobs.append(cluster.start(f"#SBATCH --time=20\nsrun {COUNT}", "--no-requeue", "--time-min=3", "--time=60"))
+    for job in jobs:
+        job.wait_for("counting")
+        assert job.record()["TimeLimit"] <= "00:10:00"
+    cluster.run("scontrol", "delete", "ReservationName=r", user="root")
+    for job in jobs:
+        record = follow_up_of(warned(job)).wait_end()
+        assert (record["TimeLimit"], record["TimeMin"]) == ("01:00:00", "00:03:00")
+
+
+def test_a_queue_that_is_full_for_a_while_is_waited_out(cluster):
+    """The limit needs an accounting database, so its refusal is given here in sbatch's words."""
+    refusal = (
+        "sbatch: error: QOSMaxSubmitJobPerUserLimit\nsbatch: error: Batch job submission failed: Job violates "
+        "accounting/QOS policy (job submit limit, user's size and/or time limits)"
+    )
+    head = wrappers(cluster, sbatch=f'[ -e $HOME/drained ] && real "$@" && exit; echo "{refusal}" >&2; exit 1')
+    job = cluster.submit(f"{head}exec bridge-agent run -- srun {COUNT}", "--no-requeue")
+    job.wait_for("counting from")
+    job.signal()
+    until(lambda: job.log.partition("continuing")[2].count("MaxSubmit") > 7, 120, lambda: job.log)
+    (cluster.home() / "drained").touch()
+    assert follow_up_of(job).ending() == ("COMPLETED", 0, 0)
+
+
+@pytest.mark.parametrize("flavor", VERSIONS)
+def test_jobs_that_depend_on_this_one_wait_for_the_run(start_cluster, flavor):
+    cluster = start_cluster(flavor)
+    body = f"set -e\nsrun {COUNT}\nsleep 3\ntouch done-$SLURM_ARRAY_TASK_ID"
+    job = cluster.start(body, "--no-requeue", "-J", "mine")
+    array = cluster.start(body, "--no-requeue", "--array=1-2", cwd=job.dir)
+
+    def waiter(file, *options):
+        return cluster.submit(f"#!/bin/sh\ntest -e {file}", *options, cwd=job.dir)
+
+    waiters = [
+        waiter("done-", f"--dependency=afterok:{job.id}"),
+        waiter("done-", f"--dependency=afterany:{job.id}", "--array=1-3"),
+        waiter("done-", "--dependency=singleton", "-J", "mine"),
+        waiter("done-1 -a -e done-2", f"--dependency=afterok:{array.id}"),
+    ]
+    until(lambda: len(job.ledger("training")) == 3, 120)
+    cluster.run("scancel", "--signal=USR1", "--state=RUNNING", "--user=alice")
+    for one in waiters:
+        one.wait_end()
+        assert {record["JobState"] for record in one.records()} == {"COMPLETED"}, job.log

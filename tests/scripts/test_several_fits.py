@@ -55,6 +55,17 @@ def test_commands_that_the_batch_script_skips(tmp_path, command, fault):
     assert trained_twice(tmp_path) == []
 
 
+@pytest.mark.parametrize("way", ["loop", "lines"])
+def test_a_stopped_fit_that_the_script_skips_leaves_the_run_unfinished(tmp_path, way):
+    command = ("bridge-agent", "rehearse", "--finish", "--stop-after=never", "--", *shlex.split(TRAIN))
+    done = run(*command, way, "skip", "hasty", cwd=tmp_path, env={"STOP_IN": "1"})
+    assert done.returncode == 124 and "nothing took that up" in done.stderr, done.stderr
+
+
+def test_a_stopped_fold_may_come_back_in_another_place_of_its_loop(tmp_path):
+    assert_own_results(tmp_path, 3, rehearse(tmp_path, f"{TRAIN} remaining", STOP_IN="1"))
+
+
 def test_two_side_by_side_that_come_back_in_the_other_order(tmp_path):
     first, later = f"{TRAIN} beside 0 & {TRAIN} beside 1; wait", f"{TRAIN} beside 1; {TRAIN} beside 0"
     log = rehearse(tmp_path, f"if [ $REQUEUE_BRIDGE_ATTEMPT = 1 ]; then {first}; else {later}; fi")

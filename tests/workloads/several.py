@@ -51,6 +51,9 @@ def train(number, data=range(10), model=None, at_fifth_step=warn):
     result = Path(f"result-{number}")
     if SKIP and result.exists():
         return
+    if "hasty" in sys.argv:
+        # So the script takes a fit that has only begun for finished.
+        result.touch()
     current.update(name=str(number), target=10.0 * number, at_fifth_step=at_fifth_step)
     model = model or Learner()
     quiet = {
@@ -68,6 +71,12 @@ def train(number, data=range(10), model=None, at_fifth_step=warn):
 def folds():
     everything = torch.arange(30)
     list(map(train, range(3), (Subset(everything, range(first, first + 10)) for first in (0, 10, 20))))
+
+
+def remaining():
+    left = [fold for fold in range(3) if not Path(f"result-{fold}").exists()]
+    for _place, fold in enumerate(left):
+        train(fold, Subset(torch.arange(30), range(10 * fold, 10 * fold + 10)))
 
 
 def loop():
