@@ -62,6 +62,11 @@ class Attempt(NamedTuple):
         last_word = self.end or self.decision
         return last_word.outcome if last_word else None
 
+    @property
+    def may_hold_its_follow_up(self) -> bool:
+        """Its agent died as it handed over, or Slurm fell silent."""
+        return bool(self.follow_up) and (not self.end or self.outcome is Outcome.NOT_CONTINUED)
+
 
 def _does_again(then: Fit, now: Fit, data_tells: bool) -> bool:
     """Whether `now` is an edit of that fit, or the same fold in a loop that now counts in another way."""
@@ -194,8 +199,11 @@ class Run:
     def restarts_unasked(self, job: Job, site: Site) -> bool:
         """Whether Slurm starts the job once more after the last attempt, as newer versions do after a grace time."""
         since = max((at for at, one in enumerate(self.attempts[:-1], 1) if one.end and one.end.final), default=0)
-        had_grace = any(one.maybe_grace for one in self.attempts[since:] if one.job == job.target)
-        return had_grace and job.requeueable and site.restarts_after_grace
+        own = [one for one in self.attempts[since:] if one.job == job.target]
+        # A grace time may begin after the agent's last look, and then only the job's record tells.
+        struck = [one for one in own if one.start and r.seconds(one.start.time) <= (job.preempted_at or 0)]
+        unseen = struck and not (struck[-1].stop and struck[-1].stop.reason == Cause.REQUEUED.value)
+        return bool(unseen or any(one.maybe_grace for one in own)) and job.requeueable and site.restarts_after_grace
 
     def left_waiting(self) -> list[str]:
         """The stages that an earlier attempt cut off, unless the run has finished since."""

@@ -100,7 +100,7 @@ def stop(turn: Turn, cause: Cause, has_steps: bool = False) -> None:
     first, left = state.cause is None, state.job.deadline - turn.now
     turn.change(cause=cause)
     # A grace time is announced to the steps alone, and leaves no trace once Slurm has requeued the job.
-    unheard = cause is Cause.REQUEUED and first and not (launch.loops.open and has_steps)
+    unheard = cause is Cause.REQUEUED and not (first and launch.loops.open and has_steps)
     turn.write(records.Stop(turn.time, cause.value, maybe_grace=cause is Cause.PREEMPTED or unheard))
     counted = left < math.inf and cause not in ENDED_BY_SLURM
     turn.say(f"stop due: {cause.value}" + (f"; {spell(max(0, left))} left" if counted else ""))

@@ -111,15 +111,14 @@ class Finder:
             return None
         run = self._load(last["run"])
         if own := run.closed_by(job, self._site):
-            if own.follow_up and not own.end and self._scheduler.state_of(own.follow_up) == "PENDING":
-                # Its agent died as it handed over, and the follow-up may still be held.
+            if own.may_hold_its_follow_up and self._scheduler.state_of(own.follow_up) == "PENDING":
                 self._scheduler.release(own.follow_up)
-            how = own.outcome.value if own.outcome else "taken over"
+            how = own.outcome.value if own.outcome and not own.may_hold_its_follow_up else "taken over"
             raise AgentError(
                 f"Slurm restarted this job, but its part in run {run.id} has ended ({how}); "
                 f"`bridge-agent history {run.id}` names its logs, "
                 f"and a new job with REQUEUE_BRIDGE_RUN_ID={run.id} goes on",
-                own.end.status if own.end else 0,
+                own.end.status if own.end and not own.may_hold_its_follow_up else 0,
             )
         return run
 

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import multiprocessing
+import re
 import sys
 import time
 
@@ -25,7 +26,7 @@ if __name__ == "__main__":
     with multiprocessing.Pool() as pool:
         for seed, promise in zip(seeds, pool.imap(broken_by, seeds, chunksize=500)):
             if promise:
-                broken[promise].append(seed)
+                broken[re.sub(r"time=\S+ ", "", promise)].append(seed)
     for promise, found in sorted(broken.items()):
         print(f"{promise}: {len(found)} seeds, such as {', '.join(map(str, found[:3]))}")
     print(f"{len(seeds):,} seeds in {time.monotonic() - began:.0f} s; {sum(map(len, broken.values()))} broke a promise")

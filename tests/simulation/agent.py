@@ -31,8 +31,9 @@ class Agent:
         world, job, plan = self.world, self.job, self.world.plan
         record, site = self.slurm.squeue(job), Site(plan.kill_wait, restarts_after_grace=plan.restarts_after_grace)
         if closed := world.run.closed_by(record, site):
-            if closed.follow_up and not closed.end:
+            if closed.may_hold_its_follow_up:
                 self.slurm.release(self.slurm.jobs[int(closed.follow_up) - 1])
+                return self.slurm.batch_ended(job, self, 0)
             return self.slurm.batch_ended(job, self, closed.end.status if closed.end else 0)
         if job.parent and job.parent.state == "CANCELLED":
             return self.slurm.batch_ended(job, self, 124)

@@ -1,6 +1,7 @@
 """Orders of events that are too rare for a few thousand seeds to draw."""
 
-from host_agent.core.records import Outcome
+from host_agent.core.events import RequeueJob
+from host_agent.core.records import Outcome, Successor
 from host_agent.scheduler import Refused
 from host_agent.settings import Settings
 from tests.simulation.world import WARNING, World
@@ -49,3 +50,38 @@ def test_a_grace_time_that_begins_during_a_long_save_is_heard():
 
     world.clock.after(30, strike)
     assert [attempt.outcome for attempt in world.play().run.attempts] == [Outcome.FOLLOWED, Outcome.FINISHED]
+
+
+def when(world, kind, action):
+    """Act once, at an agent's first effect of this kind."""
+    stepped = world.stepped
+
+    def watch(agent, before, event, effects):
+        stepped(agent, before, event, effects)
+        if any(isinstance(effect, kind) for effect in effects):
+            world.stepped = stepped
+            action(agent)
+
+    world.stepped = watch
+
+
+def test_slurms_restart_after_a_grace_time_that_nobody_saw_revives_nothing():
+    world = quiet(save=1, requeueable=True, restarts_after_grace=True, hides_status=False, settings=Settings())
+    vars(world.plan).update(crashes=True, is_mended=False)
+    world.clock.after(30, lambda: world.agents[0].signal(WARNING))
+    when(world, RequeueJob, lambda agent: world.slurm.preempt(agent.job, 60))
+    assert [attempt.outcome for attempt in world.play().run.attempts] == [Outcome.REQUEUED, Outcome.FAILED]
+    assert len(world.agents) == 3
+
+
+def test_a_follow_up_that_could_not_be_released_is_released_by_the_restart():
+    # The first look that fails comes back just before the kill.
+    world = quiet(save=1, requeueable=True, kill_wait=12, settings=Settings(via="follow-up"))
+
+    def strike(agent):
+        world.slurm.preempt(agent.job, 0)
+        world.slurm.down_until = world.clock.now + 150
+
+    world.clock.after(30, lambda: world.agents[0].signal(WARNING))
+    when(world, Successor, strike)
+    assert [attempt.outcome for attempt in world.play().run.attempts] == [Outcome.NOT_CONTINUED, Outcome.FINISHED]

@@ -223,6 +223,7 @@ class World:
         require(len(made) <= 1, "doubled: a job has two follow-ups")
         require(agent.job.restarts <= agent.state.setup.job.restarts + 1, "doubled: an attempt was requeued twice")
         needless = self.trained and agent.state.launch.status == 0 and agent.state.cause in (None, Cause.CLOCK)
+        needless = needless and not agent.script.step_error
         require(not needless or last.outcome in (None, Outcome.FINISHED), "wasteful: a finished run goes on")
 
     def _ended_rightly(self):
