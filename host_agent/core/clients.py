@@ -38,7 +38,9 @@ def gone(turn: Turn, event: e.LoopGone) -> None:
     state, loops = turn.state, turn.state.launch.loops
     if event.claim in loops.open:
         _close(turn, event.claim)
-        cut_short, died_at = bool(state.cause or state.suspicion), loops.died_at if event.by_itself else turn.now
+        # No loop hears of the clock until Slurm has borne it out.
+        suspected = state.suspicion and not (event.by_itself and state.suspicion.cause is Cause.CLOCK)
+        cut_short, died_at = bool(state.cause or suspected), loops.died_at if event.by_itself else turn.now
         turn.change_loops(standing=Standing.BROKEN, cut_short=loops.cut_short or cut_short, died_at=died_at)
         if event.by_itself:
             _note_the_end(turn, event.claim)

@@ -1,7 +1,7 @@
 """Orders of events that are too rare for a few thousand seeds to draw."""
 
-from host_agent.core.events import RequeueJob
-from host_agent.core.records import Outcome, Successor
+from host_agent.core.events import RequeueJob, Timer
+from host_agent.core.records import Claim, Outcome, Successor
 from host_agent.scheduler import Refused
 from host_agent.settings import Settings
 from tests.simulation.world import WARNING, World
@@ -85,3 +85,17 @@ def test_a_follow_up_that_could_not_be_released_is_released_by_the_restart():
     world.clock.after(30, lambda: world.agents[0].signal(WARNING))
     when(world, Successor, strike)
     assert [attempt.outcome for attempt in world.play().run.attempts] == [Outcome.NOT_CONTINUED, Outcome.FINISHED]
+
+
+def test_a_trial_that_is_pruned_while_the_clock_is_checked_was_not_cut_short():
+    world = quiet(save=1, requeueable=True, hides_status=False, settings=Settings())
+    # Training ends before the stop falls due, and the script after it.
+    vars(world.plan).update(limit=120, prunes=True, steps=70, after=37, pyxis=0)
+
+    def prune_after_a_false_alarm(agent):
+        agent.feed(Timer.MARGIN)
+        agent.script._close(by_itself=True)
+
+    when(world, Claim, lambda agent: world.clock.after(0.5, prune_after_a_false_alarm, agent))
+    (attempt,) = world.play().run.attempts
+    assert attempt.stop and attempt.outcome is Outcome.FINISHED
