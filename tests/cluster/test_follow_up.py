@@ -129,10 +129,15 @@ def test_a_limit_that_was_cut_is_asked_for_in_full_again(start_cluster, flavor):
     for job in jobs:
         job.wait_for("counting")
         assert job.record()["TimeLimit"] <= "00:10:00"
-    cluster.run("scontrol", "delete", "ReservationName=r", user="root")
-    for job in jobs:
-        record = follow_up_of(warned(job)).wait_end()
-        assert (record["TimeLimit"], record["TimeMin"]) == ("01:00:00", "00:03:00")
+    # Only a pending job shows what it asks for: backfill may start one with its minimum, even on an empty cluster.
+    partition = f"PartitionName={jobs[0].record()['Partition']}"
+    cluster.run("scontrol", "update", partition, "State=DOWN", user="root")
+    follow_ups = [follow_up_of(warned(job)) for job in jobs]
+    for record in (job.record() for job in follow_ups):
+        assert (record["JobState"], record["TimeLimit"], record["TimeMin"]) == ("PENDING", "01:00:00", "00:03:00")
+    cluster.run("scontrol", "update", partition, "State=UP", user="root")
+    for job in follow_ups:
+        assert job.ending() == ("COMPLETED", 0, 0), job.log
 
 
 def test_a_queue_that_is_full_for_a_while_is_waited_out(cluster):
