@@ -33,6 +33,8 @@ class KeyValues(Protocol):
     def get(self, key: str) -> bytes: ...
     def check(self, keys: list[str]) -> bool: ...
     def delete_key(self, key: str) -> bool: ...
+    def add(self, key: str, amount: int) -> int: ...
+    def compare_set(self, key: str, expected: str, value: str) -> bytes: ...
 
 
 class RankFailed(BridgeError):
@@ -132,6 +134,17 @@ class Group:
                 break
         return mine
 
+    def meet(self, topic: str, patience: float) -> bool:
+        """Whether all ranks have come. Some may never: all get the same answer, also one that comes too late."""
+        if self._store is None:
+            return True
+        if self._store.add(f"{topic}/come", 1) == self.size:
+            return self.settle(topic, True)
+        for _ in self._waiting(patience):
+            if self._store.check([f"{topic}/met"]) or self._store.check(["stop"]):
+                break
+        return self.settle(topic, False)
+
     def leave(self) -> None:
         """The store lives in rank 0's process, which must outlast the others' last read."""
         self.post(f"left/{self.rank}", True)
@@ -154,6 +167,10 @@ class Group:
         if self._store is not None and self._store.check([key]):
             return json.loads(self._store.get(key))
         return None
+
+    def settle(self, topic: str, met: bool) -> bool:
+        """Decide a meeting, unless it has been decided. Returns what holds."""
+        return self._store is None or self._store.compare_set(f"{topic}/met", "", str(int(met))) == b"1"
 
     def fail(self, error: BaseException, points: int = 0) -> None:
         """Have the others raise as soon as they wait for this rank, or pass more safe points than it has."""

@@ -16,11 +16,13 @@ from signal import SIGTERM
 from typing import TYPE_CHECKING, Any, Callable
 
 from bridge_client import environment, start
-from bridge_client._group import Group
+from bridge_client._group import Group, RankFailed
 from bridge_client._transport import last_word
+from bridge_client._vitals import process
+from bridge_client._vitals.pace import Pace
 from bridge_client._watch import Watch
 from bridge_client.checkpoints import Checkpoint
-from bridge_client.claims import digest
+from bridge_client.claims import Work, digest
 from bridge_client.errors import BridgeError, Interrupted
 from bridge_client.signals import Listener, parse_signal, submitits_signals
 
@@ -46,6 +48,7 @@ class Loop:
         # Why there was no such answer.
         self.unreachable = ""
         self.stopped_at: float | None = None
+        self.pace = Pace()
         self._signals = [parse_signal(signal) for signal in signals if signal is not None]
         self._has_workers = has_workers
         self._cleanup = contextlib.ExitStack()
@@ -58,6 +61,7 @@ class Loop:
         self._pid = os.getpid()
         # From here on a crash is known of, also in a process that only spawns the ranks.
         self._word = last_word.current() if self.active else None
+        process.current()
         self._tell_others: Callable[[BaseException, int], None] | None = None
 
     @property
@@ -108,6 +112,8 @@ class Loop:
         self.began_too_late = answer.get("stop_due", False)
         self._watch = Watch(group, listener, self._link, self.began_too_late)
         self._cleanup.callback(self._watch.close)
+        if vitals := process.current():
+            vitals.loop_began(self.pace, group.rank if group.size > 1 else None, self._watch.is_stranded)
         # A `Bridge` need not be closed.
         atexit.register(self._left_open)
         self._cleanup.callback(atexit.unregister, self._left_open)
@@ -124,7 +130,8 @@ class Loop:
         if watch is not None:
             watch.is_saving = True
         try:
-            yield began
+            with self.pace.doing(Work.SAVE):
+                yield began
         finally:
             if watch is not None:
                 watch.is_saving = False
@@ -143,6 +150,20 @@ class Loop:
                 raise Interrupted
         return True
 
+    def save_requested(self, group: Group) -> bool:
+        """Where the loop could save and go on, after `stop_requested`."""
+        return self._watch is not None and self.stopped_at is None and self._watch.reached_save()
+
+    @contextlib.contextmanager
+    def saving_periodically(self, group: Group) -> Iterator[None]:
+        """The work in memory is worth more than the save, so its failure is only a warning."""
+        try:
+            yield
+        except RankFailed:
+            raise
+        except BridgeError as error:
+            group.say(f"warning: a periodic save failed, and training goes on, but a stop would fail too: {error}")
+
     def any_rank_was_signalled(self, group: Group, topic: str) -> bool:
         """Some ranks may never ask, so the longer wait is only for one whose thread has told of a signal."""
         return group.any_rank(topic, bool(self.signal_seen), lambda: 15.0 if group.peek("signal") else 1.0)
@@ -159,6 +180,8 @@ class Loop:
     def record(self, group: Group, checkpoint: Checkpoint) -> bool:
         """Whether it is safely in the ledger."""
         self._has_final = checkpoint.final
+        if checkpoint.final:
+            self.pace.beat(Work.DONE)
         if checkpoint.final and self._word:
             self._word.loop_ended(self._own_claim)
         return bool(self._tell(group, lambda link: link.record(dataclasses.asdict(checkpoint))))
@@ -198,6 +221,8 @@ class Loop:
                 watch.close()
             if self._word:
                 self._word.loop_ended(self._own_claim, None if self._has_asked else error)
+            if vitals := process.current():
+                vitals.loop_ended(self.pace, None if self._has_asked else error)
             if error is not None and tell is not None and not (self._has_asked and isinstance(error, SystemExit)):
                 tell(error, watch.points if watch else 0)
             leaves = isinstance(error, SystemExit) and not error.code and self.stopped_at is None
@@ -240,6 +265,8 @@ class Loop:
         self._leader = sees.index(True)
         if group.rank == self._leader:
             self._link = self._cleanup.enter_context(contextlib.closing(Link(self.stage, claim)))
+            if environment.REPORTS in os.environ:
+                self.pace.share(os.path.dirname(path), claim)
         try:
             answer: dict[str, Any] = self._tell(group, lambda link: link.start(identity, fit))
         except BridgeError as error:

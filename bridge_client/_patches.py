@@ -41,6 +41,8 @@ PATCHES = {
     "hooks that ran": "A resume does the rest of an epoch, without the hooks that ran before the save.",
     "backward": "`rehearse --compare` notes each loss as the strategy gets it.",
     "checkpointer removal": "`rehearse --compare` trains steps that are thrown away, and must delete nothing.",
+    # Hugging Face
+    "aside": "A periodic save goes to our folder, so that it deletes none of the trainer's and is never its best.",
 }
 
 # These do not pass through this module, and so stand apart.
@@ -51,6 +53,8 @@ OTHERS = {
     "That handler's `sys.exit` gives way to the save, and submitit's handler waits for it.",
     "exit status": "`_transport.last_word` wraps `sys.exit`, `exit` and `quit`, since nothing else shows the status "
     "that a pipe hides. The exit comes after the fit, so this lasts as long as the process.",
+    "vitals": "`_vitals` has `faulthandler` answer SIGURG while a loop is open, and registers for Python's exit. "
+    "Under `--recover` it also enables `faulthandler`, and its thread lasts as long as the process.",
     "fork guard": "`_transport.forks` has each fork wait for a call to the agent. Python cannot unregister that.",
     "lent packages": "`_transport.lent` adds an import finder, only while gRPC is imported.",
     "random start": "`start` seeds modules as they are imported, and NumPy's new generators. It belongs to the "

@@ -10,10 +10,12 @@ from __future__ import annotations
 import math
 import threading
 import time
+from signal import SIGTERM
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
 
 from bridge_client._group import Group, RankFailed
+from bridge_client._periodic import Periodic
 from bridge_client.signals import Listener
 from bridge_client.text import say
 
@@ -25,6 +27,8 @@ _TICK_SECONDS = 0.2
 _POLL_SECONDS = 1.35
 # The agent refuses a call that has more.
 _MAX_SECONDS = 7 * 86400
+# A stop that the agent can explain: no task has crashed.
+_ORDERLY = "orderly"
 
 
 class Watch:
@@ -38,6 +42,9 @@ class Watch:
         self._group = group
         self._listener = listener
         self._link = link
+        self._periodic = Periodic(group)
+        self._poll_at = time.monotonic() + _POLL_SECONDS
+        self._kind_of_stop: object = True
         self._points = 0
         self._halted_at = 0
         self._alarm = due
@@ -78,6 +85,14 @@ class Watch:
             raise self._failure
         return self._points >= self._target
 
+    def reached_save(self) -> bool:
+        """Count a point at which the loop could save and go on. Every rank must pass the same ones."""
+        return self._periodic.reached(self._waits[-1])
+
+    def is_stranded(self) -> bool:
+        """Slurm and torchrun send SIGTERM when a rank has died, and then no stop can be agreed."""
+        return self._listener.seen == SIGTERM and self._target == math.inf and self._kind_of_stop != _ORDERLY
+
     def training_begins(self, step: int) -> None:
         """The wait after the next safe point is not measured: start-up and compilation fall into it."""
         self.first_step = step
@@ -111,7 +126,7 @@ class Watch:
     def _run(self) -> None:
         try:
             if self._await_stop():
-                self._group.post("stop", True)
+                self._group.post("stop", self._kind_of_stop)
                 # The alarm goes up before the count is read, so the loop cannot slip past the vote.
                 self._alarm = True
                 vote = self._halted_at or self._points + 1
@@ -125,28 +140,45 @@ class Watch:
             self._agreed.set()
 
     def _await_stop(self) -> bool:
-        polled = time.monotonic()
         while not self._closing:
-            if self._group.peek("stop"):
+            if kind := self._group.peek("stop"):
+                self._kind_of_stop = kind
                 return True
+            self._periodic.listen()
             signal, self._displaced = self._listener.seen, self._listener.is_displaced
             if signal:
                 self._group.post("signal", signal)
             if self._link is None:
                 if signal and self._group.size == 1:
                     return True
-            elif (signal := signal or self._group.peek("signal") or 0) or time.monotonic() - polled >= _POLL_SECONDS:
-                if self._ask(self._link, signal) or signal:
+            elif (signal := signal or self._group.peek("signal") or 0) or self._has_news():
+                is_due = self._ask(self._link, signal)
+                if is_due or signal:
                     return True
-                polled = time.monotonic()
             self._wake.wait(_TICK_SECONDS)
             self._wake.clear()
         return False
 
+    def _has_news(self) -> bool:
+        return self._periodic.taken or time.monotonic() >= self._poll_at
+
     def _ask(self, link: Link, signal: int) -> bool:
-        status = link.report("SAVING" if self.is_saving else "TRAINING", **self.news(signal))
+        periodic = self._periodic
+        # In this order, since the loop may take a save up meanwhile.
+        is_ready, taken = periodic.is_ready and not self.is_saving, periodic.taken
+        if taken:
+            periodic.taken = False
+        saves = {"can_save": periodic.points > 0, "save_taken": taken}
+        status = link.report("SAVING" if self.is_saving else "TRAINING", **self.news(signal), **saves)
+        self._poll_at = time.monotonic() + _POLL_SECONDS
         if status is None:
             return False
         with self.talking:
             link.catch_up()
+        if status.stop_due and not status.task_terminated:
+            self._kind_of_stop = _ORDERLY
+        elif status.save_in:
+            self._poll_at = min(self._poll_at, time.monotonic() + status.save_in)
+        elif status.HasField("save_in") and is_ready:
+            periodic.name_a_point()
         return status.stop_due

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections import Counter
 from typing import Callable, TypeVar
 
 from bridge_client._group import Group
 from bridge_client._loop import Loop
 from bridge_client._storage.store import PathLike, Store
 from bridge_client.checkpoints import Checkpoint
+from bridge_client.claims import Work
 from bridge_client.errors import BridgeError
 
 __all__ = ["Bridge", "PathLike"]
@@ -41,6 +44,10 @@ class Bridge:
         self._loop = Loop(stage, [signal], has_workers=self._uses_torch)
         self._group = Group()
         self._cannot_open: BridgeError | None = None
+        self._save_was_requested = False
+        # The step at which the loop resumed, and how often it has asked each question since.
+        self._step = self._rounds = 0
+        self._asked: Counter[str] = Counter()
         self.stage = self._loop.stage
 
     @property
@@ -68,25 +75,42 @@ class Bridge:
         if self._loop.unreachable:
             raise BridgeError(self._loop.unreachable)
         found = self._store.newest_good(self._group)
-        self._loop.training_begins((found.step or 0) if found else 0)
+        self._step = (found.step or 0) if found else 0
+        self._loop.training_begins(self._step)
         return found
 
     def stop_requested(self) -> bool:
         """Call it wherever the loop could save. After `scancel` it raises `Interrupted`: no save should start."""
-        return self._open() and self._loop.stop_requested(self._group)
+        if not self._open():
+            return False
+        self._count("stop")
+        return self._loop.stop_requested(self._group)
+
+    def save_requested(self) -> bool:
+        """Whether a periodic save is due: call `save_checkpoint`, and train on. It says so once for each."""
+        if not self._open():
+            return False
+        self._count("save")
+        self._save_was_requested = self._loop.save_requested(self._group)
+        return self._save_was_requested
 
     def save_checkpoint(self, write: Callable[[str], object], step: int, *, final: bool = False) -> str | None:
         """Have `write(path)` make a file or folder; verify, publish and record it, and prune older ones.
 
-        Returns its path. With no agent, nothing is written and the result is None.
+        Returns its path. With no agent, nothing is written and the result is None. So it is, after a warning, where a
+        save fails that `save_requested` has asked for.
         """
         if not self._open():
             return None
-        with self._loop.saving():
-            saved = self._store.add(self._store.save(self._group, write, step, final))
-        if self._loop.record(self._group, saved):
-            self._store.prune(self._group)
-        return saved.path
+        periodic = self._save_was_requested and not final and self._loop.stopped_at is None
+        self._save_was_requested = False
+        with self._loop.saving_periodically(self._group) if periodic else contextlib.nullcontext():
+            with self._loop.saving():
+                saved = self._store.add(self._store.save(self._group, write, step, final))
+            if self._loop.record(self._group, saved):
+                self._store.prune(self._group)
+            return saved.path
+        return None
 
     def record_checkpoint(self, checkpoint: PathLike, step: int | None = None, *, final: bool = False) -> None:
         """Tell the agent of a checkpoint that the loop has written itself."""
@@ -109,6 +133,13 @@ class Bridge:
             self._loop.close(self._group, done)
         else:
             self._loop.abort(BridgeError("it closed its bridge before the loop's end"))
+
+    def _count(self, question: str) -> None:
+        """A loop does not name its steps, so each round of questions stands for one."""
+        self._asked[question] += 1
+        if self._asked[question] > self._rounds:
+            self._rounds += 1
+            self._loop.pace.step_begins(self._step + self._rounds - 1, Work.LOOP)
 
     def _open(self) -> bool:
         if self._cannot_open is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import hashlib
 from collections.abc import Mapping
 
@@ -24,3 +25,17 @@ def kind_of(name: str, marks: Mapping[str, str]) -> str:
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+class Work(enum.IntEnum):
+    """What a loop is busy with. Each kind may take its own time before it counts as a hang."""
+
+    STARTING = 0
+    STEP = 1
+    EVALUATION = 2
+    SAVE = 3
+    BETWEEN_EPOCHS = 4
+    # Whatever a plain loop does between two calls.
+    LOOP = 5
+    # It has its result, and only has not been closed.
+    DONE = 6

@@ -38,8 +38,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "action",
         nargs="?",
-        choices=["due", "status", "record"],
-        help="due: whether to stop now; status: what works here; record: note a checkpoint and carry on",
+        choices=["due", "save-due", "status", "record"],
+        help="due: whether to stop now; save-due: whether to save and carry on; status: what works here; "
+        "record: note a checkpoint and carry on",
     )
     parser.add_argument("--checkpoint", metavar="PATH", help="a checkpoint that is completely written")
     parser.add_argument("--step", metavar="N", type=_step, help="how far the work has come")
@@ -53,7 +54,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("record needs --checkpoint")
     if options.final and options.action != "record":
         parser.error("--final goes with record")
-    if options.action in ("due", "status") and (options.checkpoint is not None or options.step is not None):
+    if options.action in ("due", "save-due", "status") and (options.checkpoint is not None or options.step is not None):
         parser.error(f"{options.action} records nothing; use record")
     if options.checkpoint is not None:
         if not (checkpoints.is_url(options.checkpoint) or os.path.exists(options.checkpoint)):
@@ -75,6 +76,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         wire = connect()
         if options.action == "due":
             return YES if wire.get_status(stage=options.stage).stop_due else NO
+        if options.action == "save-due":
+            return _save_due(wire, options.stage)
         if options.checkpoint and mounts.dies_with_container(options.checkpoint):
             say(
                 f"warning: {options.checkpoint} dies with the container; mount a folder of the shared file system there"
@@ -90,6 +93,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return NO_AGENT if isinstance(error, Unreachable) else NO
     say("requeue accepted; exit now" if reply.accepted else f"no requeue: {reply.message}")
     return YES if reply.accepted else NO
+
+
+def _save_due(wire: Any, stage: str) -> int:
+    """Says so once for each save, also to a script that then records none."""
+    status = wire.get_status(stage=stage, can_save=True)
+    if status.save_in or not status.HasField("save_in"):
+        return NO
+    wire.get_status(stage=stage, save_taken=True)
+    return YES
 
 
 def connect() -> Any:

@@ -17,6 +17,11 @@ JOB_IDS = "REQUEUE_BRIDGE_JOB_IDS"
 RUN = "REQUEUE_BRIDGE_RUN"
 RUN_BEGAN = "REQUEUE_BRIDGE_RUN_BEGAN"
 ATTEMPT = "REQUEUE_BRIDGE_ATTEMPT"
+LAUNCH = "REQUEUE_BRIDGE_LAUNCH"
+# The folder for this launch's reports; `--hang-timeout` in seconds, or "auto"; and "1" under `--recover`.
+REPORTS = "REQUEUE_BRIDGE_REPORTS"
+PATIENCE = "REQUEUE_BRIDGE_PATIENCE"
+RECOVERS = "REQUEUE_BRIDGE_RECOVERS"
 SIGNAL = "REQUEUE_BRIDGE_SIGNAL"
 RUN_FOLDER = "REQUEUE_BRIDGE_RUN_FOLDER"
 HOST_ROOT = "REQUEUE_BRIDGE_HOST_ROOT"
@@ -44,6 +49,11 @@ _first_token = os.environ.get(TOKEN)
 def began_in_this_attempt() -> bool:
     """False in a process that outlives attempts, and so is what starts the work again."""
     return os.environ.get(TOKEN) == _first_token
+
+
+def is_first_launch() -> bool:
+    """Of the whole run."""
+    return os.environ[ATTEMPT] == os.environ.get(LAUNCH, "1") == "1"
 
 
 def job_id() -> str:

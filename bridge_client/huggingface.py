@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import os
+import random
+import sys
 import time
+import traceback
 from typing import Any
 
-from transformers import TrainerCallback
+import numpy
+import torch
+from transformers import Trainer, TrainerCallback
 
-from bridge_client import checkpoints, mounts
+from bridge_client import _patches, checkpoints, mounts
 from bridge_client._group import Group
 from bridge_client._loop import Loop
+from bridge_client._storage.folder import is_ours
 from bridge_client._storage.store import Store
 from bridge_client.checkpoints import Checkpoint
+from bridge_client.claims import Work
 from bridge_client.errors import BridgeError, Interrupted
 
 __all__ = ["RequeueCallback"]
@@ -31,6 +40,7 @@ class RequeueCallback(TrainerCallback):  # type: ignore[misc]
         self._found: Checkpoint | None = None
         self._has_looked = self._stopping = False
         self._step_ended = 0.0
+        self._saved_step = self._epoch_began_at = 0
 
     def resume_checkpoint(self) -> str | None:
         """The folder to resume from, or None. Call it on every rank, after the `Trainer` is made."""
@@ -42,12 +52,15 @@ class RequeueCallback(TrainerCallback):  # type: ignore[misc]
                 raise BridgeError(self._loop.unreachable)
             self._found, self._has_looked = self._store.newest_good(self._group), True
             self._loop.training_begins((self._found.step or 0) if self._found else 0)
+        if self._found and is_ours(self._found.path, self._loop.stage):
+            return f"{self._found.path}/checkpoint-{self._found.step}"
         return self._found.path if self._found else None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         path = self.resume_checkpoint()
         if not self._loop.active:
             return
+        self._saved_step = state.global_step
         if self._found and state.global_step != self._found.step:
             raise BridgeError(
                 f"the run has reached {path}, but the trainer is at step {state.global_step}; "
@@ -60,14 +73,33 @@ class RequeueCallback(TrainerCallback):  # type: ignore[misc]
                 f"output_dir {place} dies with the container; mount it: `--container-mounts={place}:{place}`"
             )
 
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:
+        self._epoch_began_at = state.global_step
+        self._save_if_due(state.global_step)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:
+        # A resume restores the random state before an epoch's iterator is made, but else after the step's fetch.
+        if state.global_step != self._epoch_began_at:
+            self._save_if_due(state.global_step)
+        self._loop.pace.step_begins(state.global_step)
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **more: Any) -> None:
+        self._loop.pace.beat(Work.EVALUATION)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
+        self._loop.pace.beat(Work.BETWEEN_EPOCHS)
+
     def on_step_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         if self._loop.active:
             self._step_ended = time.monotonic()
             self._stopping = not control.should_training_stop and self._loop.stop_requested(self._group)
             control.should_save |= self._stopping or control.should_training_stop
+            if control.should_save or control.should_evaluate:
+                self._loop.pace.beat(Work.SAVE)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         self._step_ended = time.monotonic()
+        self._loop.pace.beat(Work.SAVE)
 
     def on_save(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         if not self._loop.active:
@@ -80,7 +112,7 @@ class RequeueCallback(TrainerCallback):  # type: ignore[misc]
         # The other ranks may still be writing their random state.
         group.gather(None)
         path, fingerprint = group.on(0, lambda: (checkpoints.locate(place), checkpoints.fingerprint(place)))
-        seconds = time.monotonic() - self._step_ended
+        seconds, self._saved_step = time.monotonic() - self._step_ended, step
         self._loop.record(
             group, Checkpoint(path, step, control.should_training_stop, fingerprint, save_seconds=seconds)
         )
@@ -91,3 +123,32 @@ class RequeueCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         self._loop.close(self._group)
+
+    def _save_if_due(self, step: int) -> None:
+        loop, group, store = self._loop, self._group, self._store
+        if not loop.save_requested(group) or step == self._saved_step:
+            return
+        # No hook is given the trainer.
+        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        trainer = next(caller for caller in callers if isinstance(caller, Trainer))
+        with loop.saving_periodically(group):
+            with loop.saving():
+                saved = store.add(store.save(group, lambda path: _write(trainer, path), step, final=False))
+            if loop.record(group, saved):
+                store.prune(group)
+            group.say(f"periodic save at step {step}: {saved.path}")
+
+
+def _write(trainer: Any, folder: str) -> None:
+    """The trainer's own save, into `folder/checkpoint-STEP`, and with no effect on what it does later."""
+    quiet = {"save_total_limit": None, "push_to_hub": False, "save_strategy": type(trainer.args.save_strategy)("no")}
+    callbacks = copy.deepcopy(getattr(trainer.state, "stateful_callbacks", None))
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(_patches.method("aside", trainer, "_get_output_dir", lambda *_, **__: folder))
+        undo.enter_context(_patches.entry("aside", vars(trainer.state), "stateful_callbacks", callbacks))
+        for name, value in quiet.items():
+            undo.enter_context(_patches.entry("aside", vars(trainer.args), name, value))
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(numpy.random.set_state, numpy.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        trainer._save_checkpoint(trainer.model_wrapped, None)

@@ -5,7 +5,7 @@ until it is needed. `random`, NumPy and PyTorch are seeded as they are imported,
 So are the generators that NumPy makes without a seed.
 
 A start is a file in the run's folder, and its name gives the seed. A process takes the start that it had in an
-earlier attempt, or else makes a new one; no two processes of an attempt get the same.
+earlier launch, or else makes a new one; no two processes of a launch get the same.
 """
 
 from __future__ import annotations
@@ -117,8 +117,9 @@ def _take_start() -> str:
     folder = os.path.join(os.environ["REQUEUE_BRIDGE_RUN_FOLDER"], "starts", _digest(masked(words[0]), rank))
     os.makedirs(folder, exist_ok=True)
     names = set(os.listdir(folder))
-    # torchrun starts its ranks again within an attempt.
-    launch = f"{int(os.environ['REQUEUE_BRIDGE_ATTEMPT']):06}-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0):0>3}"
+    # Within an attempt the agent may launch the command again, and torchrun its ranks.
+    attempt, again = int(os.environ["REQUEUE_BRIDGE_ATTEMPT"]), int(os.environ.get("REQUEUE_BRIDGE_LAUNCH", 1))
+    launch = f"{attempt:06}" + f"_{again:04}" * (again > 1) + f"-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0):0>3}"
     alike = _digest([masked(word) for word in words if not re.search(LIMITS, name_of(word))])
     # Digests, because a command line may hold a secret.
     mine = [_digest(word) for word in words]

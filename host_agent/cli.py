@@ -45,6 +45,20 @@ def _agent_options(function: Any) -> Any:
     duration, count = spellings.parse_duration, click.IntRange
     for option in reversed(
         [
+            click.option(
+                "--recover/--no-recover",
+                default=False,
+                envvar="REQUEUE_BRIDGE_RECOVER",
+                help="Go on after a crash or a hang.  [default: off]",
+            ),
+            _option("save-every", spellings.parse_period, "DURATION", "auto", "Save and train on; or off."),
+            _option(
+                "hang-timeout",
+                spellings.parse_period,
+                "DURATION",
+                "auto",
+                "After this long without progress, log every rank's stack; or off. Only --recover ends anything.",
+            ),
             _option("warning-signal", parse_signal, "SIGNAL", "USR1", "The signal that asks for a stop."),
             _option("min-margin", duration, "DURATION", "0s", "Stop at least this long before the time limit."),
             _option(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -30,6 +31,10 @@ class Settings:
     state_dir: str | None = None
     hooks: bool = True
     on_change: str = "fresh"
+    recover: bool = False
+    # None for auto, and infinite for off.
+    save_every: float | None = None
+    hang_timeout: float | None = None
     # What `rehearse --compare` asks of this attempt's client.
     compare: str = ""
 
@@ -50,6 +55,16 @@ def parse_duration(value: str) -> float:
 
 def parse_optional_duration(value: str) -> float:
     return 0.0 if value.strip().lower() in _OFF else parse_duration(value)
+
+
+def parse_period(value: str) -> float | None:
+    """`auto`, a duration, or `off`."""
+    if value.strip().lower() in ("auto", "on", "yes", "true"):
+        return None
+    try:
+        return parse_optional_duration(value) or math.inf
+    except ValueError as error:
+        raise ValueError(f"{error}, or write auto or off") from None
 
 
 def parse_restart_delay(value: str) -> float:

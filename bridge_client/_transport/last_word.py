@@ -39,12 +39,12 @@ class LastWord:
         self._claim = ""
         # Its latest loop raised.
         self._broke = False
-        self._status: object = None
+        self.status: object = None
         self._signal, self._is_warning = 0, False
 
     def loop_began(self, claim: str) -> None:
         self._open.add(claim)
-        self._claim, self._broke, self._status = claim, False, None
+        self._claim, self._broke, self.status = claim, False, None
         self._write()
 
     def loop_ended(self, claim: str, error: BaseException | None = None) -> None:
@@ -58,18 +58,18 @@ class LastWord:
     def obeys(self, number: int, is_warning: bool) -> None:
         """The script's own answer to this signal may end its work. 0 takes that back."""
         self._signal, self._is_warning = number, is_warning
-        self._status = self._status if number else None
+        self.status = self.status if number else None
         self._write()
 
     def exits(self, status: object, frames: Iterable[FrameType]) -> None:
-        self._status, running = status, {frame.f_code for frame in frames}
+        self.status, running = status, {frame.f_code for frame in frames}
         warning = parse_signal(os.environ.get(environment.SIGNAL, "USR1"))
         for number in () if self._signal else (warning, signal.SIGTERM):
             if getattr(signal.getsignal(number), "__code__", None) in running:
                 return self.obeys(int(number), number == warning)
 
     def at_exit(self) -> None:
-        how = f"exited with status {str(self._status)[:200]}" if self._status else ""
+        how = f"exited with status {str(self.status)[:200]}" if self.status else ""
         if (error := getattr(sys, "last_value", None)) is not None:
             how = "raised " + " ".join(traceback.format_exception_only(type(error), error)[-1].split())[:200]
         # A `Bridge` need not be closed.

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import os
 import sys
 from typing import TYPE_CHECKING, Any
 
 from bridge_client import _patches, environment
 from bridge_client._storage.store import Store
+from bridge_client._vitals.pace import NO_STEP
 from bridge_client.bridge import Bridge, PathLike
+from bridge_client.claims import Work
 from bridge_client.lightning import exact
 from bridge_client.lightning.fit import Fit
 from bridge_client.lightning.guard import say_once
@@ -109,7 +110,7 @@ class RequeueCallback(_Callback):
         elif self._unprotected:
             session.loop.stand_aside()
         _go_first(session, self, ours)
-        for callback in trainer.callbacks if os.environ[environment.ATTEMPT] != "1" else []:
+        for callback in trainer.callbacks if not environment.is_first_launch() else []:
             if hasattr(callback, "config_filename") and hasattr(callback, "overwrite"):
                 session.patches.enter_context(_patches.attribute("config overwrite", callback, "overwrite", True))
 
@@ -149,6 +150,16 @@ class RequeueCallback(_Callback):
         if self._fit:
             self._fit.saves.add_state(checkpoint)
 
+    def on_train_batch_start(self, trainer: Any, *arguments: Any, **keywords: Any) -> None:
+        if self._session is not None:
+            self._session.loop.pace.step_begins(trainer.global_step)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._session is not None:
+            self._session.loop.pace.beat(Work.BETWEEN_EPOCHS)
+
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = on_train_end = on_train_epoch_end
+
     def on_train_batch_end(self, *arguments: Any, **keywords: Any) -> None:
         if self._fit and not self._fit.exact:
             self._fit.batch_ended(self._fit.session.group)
@@ -164,13 +175,19 @@ class RequeueCallback(_Callback):
 
     def _evaluation_begins(self, batches: Any) -> None:
         if self._session is not None:
+            self._session.loop.pace.beat(Work.EVALUATION)
             (self._fit or self._session).evaluation_begins(self._session.group, batches)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._session is not None:
-            (self._fit or self._session).evaluation_batch(self._session.group)
+        if self._session is None:
+            return
+        if self._fit:
+            self._session.loop.pace.beat(Work.EVALUATION)
+        else:
+            self._session.loop.pace.step_begins(NO_STEP, Work.EVALUATION)
+        (self._fit or self._session).evaluation_batch(self._session.group)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 

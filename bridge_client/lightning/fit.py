@@ -54,8 +54,11 @@ class Fit:
         """The base's safe point, unless gradients are accumulating."""
         step, self.saves.unsaved = self._trainer.global_step, True
         stepped, self._last_step = step != self._last_step, step
-        if stepped and self.depth <= 1 and self.session.stop_requested(group):
-            self.stop(group, None)
+        if stepped and self.depth <= 1:
+            if self.session.stop_requested(group):
+                self.stop(group, None)
+            if self.session.loop.save_requested(group):
+                self.saves.save_and_go_on(group, lambda: None)
 
     def evaluation_begins(self, group: Group, batches: Any) -> None:
         self.session.batches_left = 0
@@ -181,7 +184,8 @@ class Fit:
         if self.depth == 1 and self.saves.wants(group, callback):
             self.saves.adopt(group, callback, functools.partial(save, trainer, filepath), filepath, self.exact)
         else:
-            save(trainer, filepath)
+            with self.session.loop.pace.doing(claims.Work.SAVE):
+                save(trainer, filepath)
 
     def undo_stop_for_a_warning(self, group: Group) -> None:
         """A callback has just set `should_stop`: on all ranks, or only on one that a signal has reached."""

@@ -1,4 +1,4 @@
-"""The checkpoints of one fit(): ours at a stop and at its end, and those of the user's ModelCheckpoint."""
+"""The checkpoints of one fit(): ours at a stop, now and then, and at its end; and the user's ModelCheckpoint's."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from bridge_client import checkpoints, environment, mounts
 from bridge_client._group import Group
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import BridgeError
-from bridge_client.lightning import loggers, optimizers, script, search, writer
+from bridge_client.lightning import loggers, optimizers, randomness, script, search, writer
 from bridge_client.lightning.finished import Finished
 from bridge_client.lightning.guard import PLACE, Guard
 from bridge_client.lightning.session import Session
@@ -74,6 +74,20 @@ class Saves:
         if loop.record(group, store.add(saved)):
             store.prune(group)
         self.owes_next_batch = not final
+
+    def save_and_go_on(self, group: Group, capture: Callable[[], bytes | None]) -> None:
+        """A periodic save. `capture` gives this rank's state for an exact resume."""
+        session, step, began = self._session, self._trainer.global_step, time.monotonic()
+        is_saved = session.store.known and session.store.known[0].step == step and self._trainer.optimizers
+        if is_saved or not (self.unsaved and self.are_worth_it(group)):
+            return
+        # The script's hooks for a save may draw random numbers, and the run must go on as it would have without it.
+        drawn = self._guard.run("the random state", randomness.take)
+        with session.loop.saving_periodically(group):
+            self.save(group, capture())
+            group.say(f"periodic save at step {step}: {session.store.newest_path}")
+        self._guard.run("the random state", lambda: randomness.put(drawn or {}))
+        session.search.saved(time.monotonic() - began)
 
     def save_final(self, group: Group) -> None:
         session, budget, started = self._session, self._session.search, time.monotonic()

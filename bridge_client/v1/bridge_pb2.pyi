@@ -126,7 +126,7 @@ class Match(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., changes: _Optional[_Iterable[str]] = ..., unmarked: bool = ..., run_had_finished: bool = ..., left_behind: bool = ..., repeats_start: bool = ..., saved_stages: _Optional[int] = ..., final_bytes: _Optional[int] = ..., awaited: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
-    __slots__ = ("caller", "stage", "activity", "signal_seen", "signal_is_warning", "claim", "first_step", "wait_seconds", "save_seconds", "list_checkpoints", "identity", "fit", "next_batch", "waits")
+    __slots__ = ("caller", "stage", "activity", "signal_seen", "signal_is_warning", "claim", "first_step", "wait_seconds", "save_seconds", "list_checkpoints", "identity", "fit", "next_batch", "waits", "can_save", "save_taken")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +141,8 @@ class GetStatusRequest(_message.Message):
     FIT_FIELD_NUMBER: _ClassVar[int]
     NEXT_BATCH_FIELD_NUMBER: _ClassVar[int]
     WAITS_FIELD_NUMBER: _ClassVar[int]
+    CAN_SAVE_FIELD_NUMBER: _ClassVar[int]
+    SAVE_TAKEN_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     stage: str
     activity: Activity
@@ -155,10 +157,12 @@ class GetStatusRequest(_message.Message):
     fit: Fit
     next_batch: str
     waits: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., signal_seen: _Optional[int] = ..., signal_is_warning: bool = ..., claim: _Optional[str] = ..., first_step: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., save_seconds: _Optional[float] = ..., list_checkpoints: bool = ..., identity: _Optional[str] = ..., fit: _Optional[_Union[Fit, _Mapping]] = ..., next_batch: _Optional[str] = ..., waits: _Optional[_Iterable[float]] = ...) -> None: ...
+    can_save: bool
+    save_taken: bool
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., signal_seen: _Optional[int] = ..., signal_is_warning: bool = ..., claim: _Optional[str] = ..., first_step: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., save_seconds: _Optional[float] = ..., list_checkpoints: bool = ..., identity: _Optional[str] = ..., fit: _Optional[_Union[Fit, _Mapping]] = ..., next_batch: _Optional[str] = ..., waits: _Optional[_Iterable[float]] = ..., can_save: bool = ..., save_taken: bool = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("run_id", "attempt", "job_id", "stop_due", "stop_reason", "cancelled", "undecided", "seconds_left", "checkpoints", "stage_taken", "stage_in_doubt", "other_command", "match")
+    __slots__ = ("run_id", "attempt", "job_id", "stop_due", "stop_reason", "cancelled", "undecided", "seconds_left", "checkpoints", "stage_taken", "stage_in_doubt", "other_command", "match", "save_in", "task_terminated")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +176,8 @@ class Status(_message.Message):
     STAGE_IN_DOUBT_FIELD_NUMBER: _ClassVar[int]
     OTHER_COMMAND_FIELD_NUMBER: _ClassVar[int]
     MATCH_FIELD_NUMBER: _ClassVar[int]
+    SAVE_IN_FIELD_NUMBER: _ClassVar[int]
+    TASK_TERMINATED_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     attempt: int
     job_id: str
@@ -185,7 +191,9 @@ class Status(_message.Message):
     stage_in_doubt: bool
     other_command: bool
     match: Match
-    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., job_id: _Optional[str] = ..., stop_due: bool = ..., stop_reason: _Optional[str] = ..., cancelled: bool = ..., undecided: bool = ..., seconds_left: _Optional[float] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., stage_taken: bool = ..., stage_in_doubt: bool = ..., other_command: bool = ..., match: _Optional[_Union[Match, _Mapping]] = ...) -> None: ...
+    save_in: float
+    task_terminated: bool
+    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., job_id: _Optional[str] = ..., stop_due: bool = ..., stop_reason: _Optional[str] = ..., cancelled: bool = ..., undecided: bool = ..., seconds_left: _Optional[float] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., stage_taken: bool = ..., stage_in_doubt: bool = ..., other_command: bool = ..., match: _Optional[_Union[Match, _Mapping]] = ..., save_in: _Optional[float] = ..., task_terminated: bool = ...) -> None: ...
 
 class RecordCheckpointRequest(_message.Message):
     __slots__ = ("caller", "stage", "checkpoint")

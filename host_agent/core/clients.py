@@ -8,7 +8,7 @@ import math
 from bridge_client.claims import OWN
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core import events as e
-from host_agent.core import policy, records, stages, stops, timing
+from host_agent.core import hangs, periodic, policy, records, stages, stops, timing
 from host_agent.core.job import Cause
 from host_agent.core.records import Outcome
 from host_agent.core.state import Asked, Conclusion, FollowUp, Standing, Turn
@@ -63,15 +63,17 @@ def _note_the_end(turn: Turn, claim: str) -> None:
 def _after_a_death(turn: Turn, claim: str) -> None:
     """A script that has seen the failure, and then trains again, has dealt with it."""
     if (death := turn.state.launch.loops.death) is None:
-        return
+        return turn.change_loops(mended_at=turn.now)
     # torchrun starts the same loop again.
     if claim == death.claim or not turn.state.setup.script.drops_statuses:
         turn.say(f"warning: a training process {death.how}, and the script has gone on")
-        turn.change_loops(death=None)
+        turn.change_loops(death=None, mended_at=turn.now)
 
 
 def _close(turn: Turn, claim: str) -> None:
     _not_saving(turn, claim)
+    if claim in turn.state.launch.loops.open:
+        hangs.progress(turn)
     turn.change_loops(open=turn.state.launch.loops.open - {claim})
 
 
@@ -94,6 +96,7 @@ def _status(turn: Turn, request: pb.GetStatusRequest) -> pb.Status:
         stop_due=state.cause is not None,
         stop_reason=state.cause.value if state.cause else "",
         cancelled=state.cause is Cause.CANCELLED,
+        task_terminated=state.cause is Cause.TASK_TERMINATED,
         undecided=state.suspicion is not None,
         seconds_left=state.job.end and max(0.0, state.job.end - turn.now),
     )
@@ -104,6 +107,7 @@ def _status(turn: Turn, request: pb.GetStatusRequest) -> pb.Status:
         return status
     stage = status.match.stage if status.HasField("match") else request.stage
     _follow(turn, request, stage)
+    periodic.answer(turn, request, stage, status)
     if request.list_checkpoints:
         for record in reversed(list(turn.state.run.stage(stage).checkpoints.values())):
             status.checkpoints.add(**{name: getattr(record, name) for name in _CHECKPOINT_FIELDS})
@@ -116,6 +120,7 @@ def _follow(turn: Turn, request: pb.GetStatusRequest, stage: str) -> None:
     if request.HasField("first_step") and stage not in trained and len(trained) < stages.MAX_STAGES:
         turn.write(records.Training(turn.time, stage, request.first_step, end_is_noted=True))
     if request.activity == pb.ACTIVITY_STARTING:
+        hangs.progress(turn)
         unsaved_since = turn.now if claim else loops.unsaved_since
         turn.change_loops(
             open=loops.open | {claim}, standing=Standing.OPEN, died_at=-math.inf, unsaved_since=unsaved_since
@@ -164,6 +169,7 @@ def _record(turn: Turn, stage: str, checkpoint: pb.Checkpoint) -> None:
         seconds = turn.now - told_at
     turn.write(new := dataclasses.replace(new, save_seconds=seconds and timing.awake(turn.state, turn.now, seconds)))
     turn.change_loops(unsaved_since=turn.now)
+    periodic.restart_clock(turn, stage)
     if told_at is None:
         # Once a stop is due, the save that answers it follows.
         _not_saving(turn, turn.state.launch.loops.claims.get(stage))

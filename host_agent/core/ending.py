@@ -2,45 +2,72 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from host_agent import errors
 from host_agent.core import events as e
-from host_agent.core import policy, records, stops, timing
+from host_agent.core import hangs, policy, records, recovery, stops, timing
 from host_agent.core.job import ENDED_BY_SLURM, PAST_REQUEUE, Cause, slurm_cause
 from host_agent.core.records import Outcome
-from host_agent.core.state import Asked, Conclusion, FollowUp, GiveUp, Phase, Recovery, Requeue, Standing, State, Turn
+from host_agent.core.state import (
+    Asked,
+    Conclusion,
+    FollowUp,
+    GiveUp,
+    Launch,
+    Phase,
+    Recovery,
+    Relaunch,
+    Requeue,
+    Standing,
+    State,
+    Turn,
+)
 from host_agent.settings import spell
 
 # Slurm is tried until the job's end, within these bounds.
 _LEAST_RETRY_SECONDS, _UNLIMITED_RETRY_SECONDS = 10.0, 3600.0
 # And for this much longer while it fails: a controller that is away ends no job.
 OVERTIME_SECONDS = 86400.0
-# These blame the workload for what a dead node, or Slurm, may have done to it.
-_BLAMING = (Outcome.FAILED, Outcome.TERMINATED, Outcome.UNFINISHED)
+_PLACING_SECONDS = 20.0
+_SILENCE_SECONDS = 5.0
 
 
 def may_be_a_nodes_fault(state: State) -> bool:
-    """The other ranks fail at once when a node dies, and Slurm notices minutes later."""
-    plan = policy.decide(state)
-    blamed = isinstance(plan, GiveUp) and plan.outcome in _BLAMING
-    return blamed and bool(state.launch.status or state.launch.loops.death) and state.cause is not Cause.TERMINATED
+    """The other ranks fail at once when a node dies, or wait for it, and Slurm notices minutes later."""
+    plan, launch = policy.decide(state), state.launch
+    blamed = isinstance(plan, GiveUp) and plan.outcome in policy.BLAMING
+    return (
+        blamed and bool(launch.status or launch.loops.death or launch.failure) and state.cause is not Cause.TERMINATED
+    )
 
 
 def decide(turn: Turn, answer: e.Answer) -> None:
     stops.answered(turn, answer)
     stops.settle(turn)
-    # Under --no-kill, Slurm takes a dead node out of the job and lets the rest run.
-    shrunk = answer.job and answer.job.state == "RUNNING" and answer.job.nodes < turn.state.setup.job.nodes
-    if (shrunk or turn.state.launch.nodes_alive is False) and may_be_a_nodes_fault(turn.state):
+    launch = turn.state.launch
+    if (launch.shrunk_at < math.inf or launch.nodes_alive is False) and may_be_a_nodes_fault(turn.state):
         stops.stop(turn, Cause.NODE_LOST)
-    state, plan = turn.state, policy.decide(turn.state)
+    _note_the_failure(turn)
+    state, plan = turn.state, recovery.decide(turn.state, turn.now)
+    may_ask = answer.job and state.can_start_steps and timing.can_wait(state, turn.now + _PLACING_SECONDS)
+    if may_ask and launch.excluded is None and (node := recovery.suspect_node(state, plan)):
+        turn.change_launch(excluded="")
+        return turn.enter(Phase.PLACING, e.Place(node))
+    if isinstance(plan, Relaunch) and (pause := recovery.pause(state) or _SILENCE_SECONDS * (answer.job is None)):
+        # Only Slurm can say that the job was not cancelled.
+        turn.change_launch(has_paused=True)
+        turn.change(retry_at=turn.now + pause)
+        return turn.enter(Phase.PAUSING)
     _mourn(turn, plan)
     turn.write(_decision(turn, plan))
+    if isinstance(plan, Relaunch):
+        return _relaunch(turn)
     if isinstance(plan, Conclusion):
         # Then Slurm may have requeued the job, or may yet for its node, and that attempt must carry on.
         unsure = answer.job is None or state.launch.nodes_alive is None
-        return finish(turn, plan, final=not (unsure and plan.outcome in _BLAMING))
+        return finish(turn, plan, final=not (unsure and plan.outcome in policy.BLAMING))
     requeues, stalled = state.run.earlier_counts()
     turn.do(e.Do.SYNC)
     turn.say(
@@ -55,6 +82,40 @@ def decide(turn: Turn, answer: e.Answer) -> None:
     if isinstance(plan, Requeue):
         turn.do(e.Do.KEEP_LOGS)
     turn.enter(Phase.CHECKING, e.Look(turn.now))
+
+
+def placed(turn: Turn, answer: e.Answer) -> None:
+    assert isinstance(answer.task, e.Place)
+    if not answer.excluded:
+        why = answer.error or "too few other nodes are left"
+        turn.say(f"warning: node {answer.task.node} seems to be at fault, but is not excluded: {why}")
+    turn.change_launch(excluded=answer.excluded)
+    decide_again(turn)
+
+
+def decide_again(turn: Turn) -> None:
+    turn.change(retry_at=math.inf)
+    turn.enter(Phase.DECIDING, e.Look(turn.now))
+
+
+def _note_the_failure(turn: Turn) -> None:
+    state, launch = turn.state, turn.state.launch
+    if state.run.attempts[-1].failures or (failure := recovery.to_blame(state)) is None:
+        return
+    step = launch.pulse.step if failure.step is None else failure.step
+    failure = dataclasses.replace(failure, time=turn.time, step=step, stage="".join([*launch.loops.claims][-1:]))
+    turn.change_launch(failure=failure)
+    turn.write(failure)
+    could = failure.fault is not records.Fault.EXIT and not state.setup.settings.recover and step is not None
+    turn.say(f"first error: {failure}" + "; --recover would go on after it" * could)
+
+
+def _relaunch(turn: Turn) -> None:
+    state, last = turn.state, turn.state.run.last_checkpoint()
+    whence = f"from {last.path}" if last else "with no checkpoint"
+    turn.say(f"recovering: launch {state.run.attempts[-1].launch} of this attempt, {whence}")
+    turn.change(launches=(*state.launches, Launch(suspensions=state.launch.suspensions)), cause=None)
+    turn.enter(Phase.LAUNCHING, e.StartLaunch())
 
 
 def _mourn(turn: Turn, plan: Conclusion | Recovery) -> None:
@@ -73,15 +134,19 @@ def _decision(turn: Turn, plan: Conclusion | Recovery) -> records.Decision:
     # A save that was cut off takes longer than it got, and the next margin must know.
     spans = [launch.ended_at - since for since in loops.saving_since.values() if launch.status is None]
     saves = [1.5 * timing.awake(turn.state, launch.ended_at, seconds) for seconds in spans]
-    return records.Decision(
+    kind, goes_on = (
+        (records.Relaunch, Outcome.RELAUNCHED) if isinstance(plan, Relaunch) else (records.Decision, Outcome.REQUEUEING)
+    )
+    return kind(
         turn.time,
-        plan.outcome if isinstance(plan, Conclusion) else Outcome.REQUEUEING,
+        plan.outcome if isinstance(plan, Conclusion) else goes_on,
         plan.why,
         stalled=isinstance(plan, Recovery) and plan.stalled,
         save_seconds=max([0.0, *saves, loops.unrecorded_save or 0.0]) or None,
         wait_seconds=timing.recurring(loops.waits),
         exit_seconds=None if launch.grace_from is None else launch.ended_at - launch.grace_from,
         waits=list(loops.waits),
+        paces=hangs.learned(turn.state),
     )
 
 
@@ -100,13 +165,14 @@ def checked(turn: Turn, answer: e.Answer) -> None:
     elif held:
         _conclude(turn, Conclusion(Outcome.FOLLOWED, 0, f"job {held} continues the run"), e.Release(dependency))
     elif cause is Cause.REQUEUED:
-        delay = timing.restart_delay(state)
         turn.do(e.Do.KEEP_LOGS)
-        _conclude(turn, _requeued(state, "when the scheduler allows"), e.SetWait(delay) if delay else None)
+        # The nodes first, while Slurm's own wait keeps the job from starting.
+        task = e.Exclude(state.launch.excluded) if state.launch.excluded else _shorter_wait(state)
+        _conclude(turn, _requeued(state, "when the scheduler allows"), task)
     elif isinstance(state.plan, FollowUp):
         if state.setup.settings.via == "requeue":
             return _failed(turn, "Slurm does not requeue this job; use --via auto", refused=True)
-        turn.enter(Phase.SUBMITTING, e.Submit(dependency))
+        turn.enter(Phase.SUBMITTING, e.Submit(dependency, state.launch.excluded or ""))
     elif cause in PAST_REQUEUE:
         _failed(turn, f"the job is ending: {cause.value}", refused=True)
     elif state.phase is Phase.CONFIRMING:
@@ -125,6 +191,8 @@ def submitted(turn: Turn, answer: e.Answer) -> None:
     if answer.error:
         return _failed(turn, answer.error, answer.refused)
     turn.write(records.Successor(turn.time, answer.follow_up))
+    if turn.state.launch.excluded:
+        turn.say(f"excluded from now on: {turn.state.launch.excluded}")
     turn.do(e.Do.SYNC)
     turn.enter(Phase.CHECKING, e.Look(turn.now))
 
@@ -132,6 +200,12 @@ def submitted(turn: Turn, answer: e.Answer) -> None:
 def settled(turn: Turn, answer: e.Answer) -> None:
     state, plan = turn.state, turn.state.plan
     assert isinstance(plan, Conclusion)
+    if isinstance(answer.task, e.Exclude):
+        nodes = answer.task.nodes
+        turn.say(
+            f"warning: cannot exclude {nodes}: {answer.error}" if answer.error else f"excluded from now on: {nodes}"
+        )
+        return _conclude(turn, plan, _shorter_wait(state))
     if isinstance(answer.task, e.SetWait) and not answer.error:
         usual = spell(state.setup.site.requeue_wait)
         plan = _requeued(state, f"in {spell(answer.task.seconds)}, or {usual} after a clean-up that takes longer")
@@ -143,6 +217,8 @@ def settled(turn: Turn, answer: e.Answer) -> None:
 
 
 def try_again(turn: Turn, _: e.Timer) -> None:
+    if turn.state.phase is Phase.PAUSING:
+        return decide_again(turn)
     turn.change(retry_at=math.inf)
     turn.enter(Phase.CHECKING, e.Look(turn.now))
 
@@ -172,6 +248,10 @@ def finish(turn: Turn, end: Conclusion, final: bool = True) -> None:
     turn.do(e.Do.SYNC)
     turn.change(plan=end)
     turn.enter(Phase.DONE)
+
+
+def _shorter_wait(state: State) -> e.SetWait | None:
+    return e.SetWait(delay) if (delay := timing.restart_delay(state)) else None
 
 
 def _requeued(state: State, when: str) -> Conclusion:

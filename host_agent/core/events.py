@@ -10,9 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Union
 
+from bridge_client.claims import Work
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core.job import Job
-from host_agent.core.records import Record
+from host_agent.core.records import Failure, Record
 
 # The same on every Unix.
 SIGKILL, SIGTERM = 9, 15
@@ -57,6 +58,15 @@ class Died:
 
 
 @dataclass(frozen=True)
+class Beat:
+    """A loop has got on."""
+
+    claim: str
+    work: Work
+    step: int | None = None
+
+
+@dataclass(frozen=True)
 class Suspended:
     """The agent has not run for this long, as under `scontrol suspend`."""
 
@@ -70,7 +80,8 @@ class Timer(enum.Enum):
     NO_CLIENT = "a client should have called by now"
     GRACE = "the workload should have exited by now"
     LAST_MOMENT = "the job is about to end"
-    RETRY = "try Slurm again"
+    RETRY = "try Slurm again, or end the pause before a launch"
+    HANG = "no loop has got on for too long"
 
 
 @dataclass(frozen=True)
@@ -84,13 +95,22 @@ class Answer:
     # StartLaunch: the exit status for its error. EndLaunch: that of the task which failed first.
     status: int | None = None
     job: Job | None = None
-    # Look: srun is running. AwaitPyxis: pyxis was at work.
+    # Look: srun is running. AwaitPyxis: pyxis was at work. Examine: a rank is at work.
     busy: bool = False
     # EndLaunch: None where nothing shows it.
     nodes_alive: bool | None = True
     # EndLaunch: srun's complaint about a step whose status the script has dropped.
     step_error: str = ""
     follow_up: str = ""
+    # EndLaunch: the first error; a node that does not answer; and whether a process may be left.
+    failure: Failure | None = None
+    dead_node: str = ""
+    leftovers: bool = False
+    # Examine: the ranks' stacks, and the rank that the others wait for, with its node.
+    lines: tuple[str, ...] = ()
+    behind: tuple[int, str] | None = None
+    # Place: all the nodes to exclude; empty where the job cannot do without them.
+    excluded: str = ""
 
 
 @dataclass(frozen=True)
@@ -114,6 +134,29 @@ class Look(Task):
 class EndLaunch(Task):
     after_pyxis: bool
     probe_nodes: bool
+    # Look for the first error.
+    has_failed: bool = False
+
+
+@dataclass(frozen=True)
+class Examine(Task):
+    """Gather the stacks of a launch that has stood still since then."""
+
+    since: float
+
+
+@dataclass(frozen=True)
+class Place(Task):
+    """Find out whether the job could start without this node."""
+
+    node: str
+
+
+@dataclass(frozen=True)
+class Exclude(Task):
+    """From a job that has been requeued."""
+
+    nodes: str
 
 
 @dataclass(frozen=True)
@@ -126,6 +169,7 @@ class Submit(Task):
     """A follow-up job, held. Like `Release` and `Discard`, it is safe to repeat."""
 
     dependency: str
+    excluded: str = ""
 
 
 @dataclass(frozen=True)
@@ -175,6 +219,6 @@ class Say:
 
 Call = Union[pb.GetStatusRequest, pb.RecordCheckpointRequest, pb.RequestRequeueRequest]
 Reply = Union[pb.Status, pb.RecordCheckpointResponse, pb.RequestRequeueResponse]
-Event = Union[Begun, Signal, Exited, LoopGone, Died, Suspended, Timer, Answer, Call]
+Event = Union[Begun, Signal, Exited, LoopGone, Died, Beat, Suspended, Timer, Answer, Call]
 # A record is written to the ledger, and a reply goes to the call that was the event.
 Effect = Union[Task, Do, Say, Record, Reply]

@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent import errors
-from host_agent.core import clients, ending, policy, records, stops, timing
+from host_agent.core import clients, ending, hangs, policy, records, stops, timing
 from host_agent.core import events as e
 from host_agent.core.job import Cause, Job
 from host_agent.core.records import Outcome
@@ -32,6 +32,8 @@ def step(state: State, event: e.Event, now: float) -> tuple[State, list[e.Effect
             handler(turn, event)
     if turn.state.phase in LAUNCHED:
         _move_on(turn)
+    elif turn.state.phase is state.phase in _WAITING and (turn.state.suspicion or turn.state.cause is not state.cause):
+        ending.decide_again(turn)
     stops.poll_in_time(turn)
     return turn.state, turn.effects
 
@@ -99,6 +101,8 @@ def _launched(turn: Turn, answer: e.Answer) -> None:
         return ending.finish(turn, GiveUp(Outcome.NOT_STARTED, answer.status or errors.OWN_FAILURE, answer.error))
     client_by = turn.now + min(_CLIENT_SECONDS, (turn.state.job.deadline - turn.state.job.start) / 4)
     turn.change(poll_at=turn.now + turn.state.setup.poll_seconds, client_by=client_by)
+    turn.change_launch(began_at=turn.now)
+    turn.change_pulse(since=turn.now)
     turn.enter(Phase.RUNNING)
 
 
@@ -108,6 +112,8 @@ def _move_on(turn: Turn) -> None:
     if launch.status is not None:
         # A signal to the whole job kills the script, while the loop that it started is still saving.
         return turn.enter(Phase.ORPHANED) if launch.status > 128 and launch.loops.open else _end_launch(turn)
+    if launch.failure:
+        return _end_launch(turn, launch.failure.text)
     if state.cause and state.phase is Phase.RUNNING:
         turn.enter(Phase.STOPPING)
     # Another process's request must not cut short a fit() that has yet to save.
@@ -169,13 +175,22 @@ def _end_launch(turn: Turn, why: str = "") -> None:
     turn.change_launch(ended_at=turn.now)
     # Which task failed first is not known yet, so it is taken to have crashed.
     probe_nodes = state.setup.job.nodes > 1 and ending.may_be_a_nodes_fault(state.with_launch(first_status=1))
-    turn.enter(Phase.ENDING, e.EndLaunch(after_pyxis, probe_nodes))
+    ended_badly = launch.status or launch.failure or launch.loops.death or state.setup.script.drops_statuses
+    has_failed = bool(ended_badly) and launch.asked is not Asked.ACCEPTED and state.can_start_steps
+    turn.enter(Phase.ENDING, e.EndLaunch(after_pyxis, probe_nodes, has_failed))
 
 
 def _launch_ended(turn: Turn, answer: e.Answer) -> None:
     turn.change_launch(first_status=answer.status, step_error=answer.step_error, nodes_alive=answer.nodes_alive)
+    # What looked like a hang may have begun with another rank's error.
+    failure = answer.failure or turn.state.launch.failure
+    turn.change_launch(failure=failure, dead_node=answer.dead_node, leftovers=answer.leftovers or bool(answer.error))
     turn.change(poll_at=math.inf)
     turn.enter(Phase.DECIDING, e.Look(turn.now))
+
+
+def _answered(turn: Turn, answer: e.Answer) -> None:
+    (hangs.examined if isinstance(answer.task, e.Examine) else stops.answered)(turn, answer)
 
 
 def _signalled(turn: Turn, event: e.Signal) -> None:
@@ -185,15 +200,17 @@ def _signalled(turn: Turn, event: e.Signal) -> None:
 # What becomes of the command and its loops once we end them means nothing.
 _UNENDED = (*LAUNCHED, Phase.REPRIEVED)
 # Until the decision, calls are answered and news counts.
-_UNDECIDED = (*_UNENDED, Phase.ENDING, Phase.DECIDING)
+_WAITING = (Phase.PLACING, Phase.PAUSING)
+_UNDECIDED = (*_UNENDED, Phase.ENDING, Phase.DECIDING, *_WAITING)
 _DECIDED = (Phase.CHECKING, Phase.REQUEUEING, Phase.CONFIRMING, Phase.SUBMITTING, Phase.SETTLING)
 _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     e.Begun: (_begin, (Phase.PREPARING,)),
     e.Signal: (_signalled, (*_UNDECIDED, *_DECIDED)),
     e.Suspended: (stops.suspended, LAUNCHED),
-    e.Answer: (stops.answered, _UNDECIDED),
+    e.Answer: (_answered, _UNDECIDED),
     e.Exited: (lambda turn, event: turn.change_launch(status=event.status, ended_at=turn.now), _UNENDED),
     e.LoopGone: (clients.gone, _UNENDED),
+    e.Beat: (hangs.beat, _UNENDED),
     e.Died: (clients.died, _UNENDED),
     pb.GetStatusRequest: (clients.called, _UNDECIDED),
     pb.RecordCheckpointRequest: (clients.called, _UNDECIDED),
@@ -205,7 +222,8 @@ _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     e.Timer.NO_CLIENT: (_no_client, LAUNCHED),
     e.Timer.GRACE: (_grace_over, LAUNCHED),
     e.Timer.LAST_MOMENT: (_last_moment, LAUNCHED),
-    e.Timer.RETRY: (ending.try_again, (Phase.CHECKING,)),
+    e.Timer.RETRY: (ending.try_again, (Phase.CHECKING, Phase.PAUSING)),
+    e.Timer.HANG: (hangs.look, LAUNCHED),
 }
 # What ends each phase that waits for a task.
 _ANSWERS: dict[Phase, Callable[[Turn, e.Answer], None]] = {
@@ -214,6 +232,7 @@ _ANSWERS: dict[Phase, Callable[[Turn, e.Answer], None]] = {
     Phase.REPRIEVED: _pyxis_done,
     Phase.ENDING: _launch_ended,
     Phase.DECIDING: ending.decide,
+    Phase.PLACING: ending.placed,
     Phase.CHECKING: ending.checked,
     Phase.REQUEUEING: ending.requeue_sent,
     Phase.CONFIRMING: ending.checked,

@@ -9,6 +9,8 @@ from host_agent.core.records import Outcome
 from host_agent.core.state import Asked, Conclusion, FollowUp, GiveUp, Recovery, Requeue, Standing, State
 
 CANCELLED = GiveUp(Outcome.CANCELLED, errors.UNFINISHED, "the job was cancelled")
+# These blame the workload for what a dead node, or Slurm, may have done to it.
+BLAMING = (Outcome.FAILED, Outcome.TERMINATED, Outcome.UNFINISHED)
 # When one task fails, Slurm ends the others, and srun reports the highest status.
 _ENDED_WITH_ANOTHER = (128 + SIGTERM, 128 + SIGKILL)
 
@@ -63,7 +65,7 @@ def decide(state: State) -> Conclusion | Recovery:
         why = f"{(cause or Cause.WARNING).value}, and the workload stopped without a request"
     else:
         return _give_up(Outcome.UNFINISHED, "a stop was due, and there is no checkpoint to continue from")
-    return _within_limits(state, why, answered=asked or status in listed or (launch.notified and status is not None))
+    return within_limits(state, why, answered=asked or status in listed or (launch.notified and status is not None))
 
 
 def _finished(state: State) -> bool:
@@ -99,12 +101,12 @@ def _left_undone(state: State) -> GiveUp | None:
     return None
 
 
-def _within_limits(state: State, why: str, answered: bool) -> GiveUp | Recovery:
+def within_limits(state: State, why: str, answered: bool) -> GiveUp | Recovery:
     settings, run = state.setup.settings, state.run
     requeues, in_a_row = run.earlier_counts()
     # With no steps to go by, only an attempt that was cut down without any answer counts as stalled.
     has_steps = any(stage.step is not None for stage in run.stages.values())
-    stalled = not run.attempts[-1].progressed and state.cause not in PREEMPTIONS and (has_steps or not answered)
+    stalled = not run.whole_attempts()[-1].progressed and state.cause not in PREEMPTIONS and (has_steps or not answered)
     if state.launch.asked is not Asked.ACCEPTED:
         if requeues >= settings.max_requeues:
             return _give_up(Outcome.CAPPED, f"the run has used all of --max-requeues={settings.max_requeues}")

@@ -17,6 +17,7 @@ class Outcome(enum.Enum):
     FINISHED = "finished"
     REQUEUEING = "requeueing"
     REQUEUED = "requeued"
+    RELAUNCHED = "relaunched"
     FOLLOWED = "followed"
     CANCELLED = "cancelled"
     TERMINATED = "terminated"
@@ -34,6 +35,14 @@ class Progress(str, enum.Enum):
     STEPS = "steps"
     END = "end"
     NOTHING = "nothing"
+
+
+class Fault(enum.Enum):
+    EXCEPTION = "exception"
+    SIGNAL = "signal"
+    HANG = "hang"
+    # A deliberate one.
+    EXIT = "exit"
 
 
 @dataclass(frozen=True)
@@ -147,6 +156,33 @@ class Decision(Record):
     exit_seconds: float | None = None
     # The attempt's longest waits between safe points. Earlier agents kept only `wait_seconds`.
     waits: Sequence[float] | None = None
+    # The longest that each kind of work has taken, in seconds.
+    paces: Mapping[str, float] | None = None
+
+
+class Relaunch(Decision):
+    """Ends a launch, and begins the attempt's next."""
+
+
+@dataclass(frozen=True)
+class Failure(Record):
+    """The first error of a launch."""
+
+    fault: Fault
+    text: str
+    rank: int | None = None
+    node: str = ""
+    step: int | None = None
+    stage: str = ""
+    # Of a deliberate exit.
+    status: int | None = None
+    # Ranks on other nodes had the same error.
+    shared: bool = False
+
+    def __str__(self) -> str:
+        who = "the workload" if self.rank is None else f"rank {self.rank}"
+        where = f" on {self.node}" * bool(self.node) + f" at step {self.step}" * (self.step is not None)
+        return f"{who}{where}: {self.text}"
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ class Stage(NamedTuple):
 
 
 class Attempt(NamedTuple):
+    """One for each launch: to the stages, a launch is like an attempt. `Run.whole_attempts` puts them together."""
+
     number: int
     start: r.Start | None = None
     client: r.Client | None = None
@@ -52,6 +54,8 @@ class Attempt(NamedTuple):
     decision: r.Decision | None = None
     follow_up: str = ""
     end: r.End | None = None
+    launch: int = 1
+    failures: tuple[r.Failure, ...] = ()
 
     @property
     def job(self) -> str:
@@ -92,6 +96,10 @@ class Run:
             if isinstance(entry, Attempt):
                 run.attempts.append(entry)
                 fits = {}
+            elif isinstance(entry, r.Relaunch):
+                run.attempts[-1] = last = run._add(run.attempts[-1], entry)
+                run.attempts.append(Attempt(last.number, last.start, launch=last.launch + 1))
+                fits = {}
             elif isinstance(entry, Fit):
                 fits[entry.stage], run.attempts[-1] = entry, run.attempts[-1]._replace(fits=fits)
                 run._add_fit(entry)
@@ -129,7 +137,11 @@ class Run:
             return attempt._replace(stop=record, maybe_grace=attempt.maybe_grace or record.maybe_grace)
         if isinstance(record, r.Successor):
             return attempt._replace(follow_up=record.follow_up)
-        if isinstance(record, (r.Start, r.Client, r.Decision, r.End)):
+        if isinstance(record, r.Failure):
+            return attempt._replace(failures=(record,))
+        if isinstance(record, r.Decision):
+            return attempt._replace(decision=record)
+        if isinstance(record, (r.Start, r.Client, r.End)):
             return attempt._replace(**{type(record).__name__.lower(): record})  # type: ignore[arg-type]
         return attempt
 
@@ -167,6 +179,26 @@ class Run:
     def next_number(self) -> int:
         return self.attempts[-1].number + 1 if self.attempts else 1
 
+    def whole_attempts(self) -> list[Attempt]:
+        whole: list[Attempt] = []
+        for one in self.attempts:
+            if one.launch > 1:
+                before = whole.pop()
+                one = one._replace(
+                    client=before.client or one.client,
+                    training={**before.training, **one.training, **before.training},
+                    checkpoint=one.checkpoint or before.checkpoint,
+                    progressed=before.progressed or one.progressed,
+                    failures=before.failures + one.failures,
+                )
+            whole.append(one)
+        return whole
+
+    def since_restart(self) -> list[Attempt]:
+        """The launches since the user last took the run up."""
+        since = max((at for at, one in enumerate(self.attempts[:-1], 1) if one.end and one.end.final), default=0)
+        return self.attempts[since:]
+
     def stage(self, name: str) -> Stage:
         return self.stages.get(name) or Stage()
 
@@ -198,8 +230,7 @@ class Run:
 
     def restarts_unasked(self, job: Job, site: Site) -> bool:
         """Whether Slurm starts the job once more after the last attempt, as newer versions do after a grace time."""
-        since = max((at for at, one in enumerate(self.attempts[:-1], 1) if one.end and one.end.final), default=0)
-        own = [one for one in self.attempts[since:] if one.job == job.target]
+        own = [one for one in self.since_restart() if one.job == job.target]
         # A grace time may begin after the agent's last look, and then only the job's record tells.
         struck = [one for one in own if one.start and r.seconds(one.start.time) <= (job.preempted_at or 0)]
         unseen = struck and not (struck[-1].stop and struck[-1].stop.reason == Cause.REQUEUED.value)
@@ -229,7 +260,7 @@ class Run:
         """Requeues, and stalled attempts in a row, before this attempt. A restart by the user resets both."""
         requeues = stalled = 0
         progressed = False
-        for attempt in reversed(self.attempts[:-1]):
+        for attempt in reversed(self.whole_attempts()[:-1]):
             if attempt.end and attempt.end.final:
                 break
             requeues += 1

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
+from bridge_client.claims import Work
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core.events import Died, Effect, Say, Task
 from host_agent.core.job import Cause, Job, Script, Site
-from host_agent.core.records import Outcome, Record
+from host_agent.core.records import Failure, Outcome, Record
 from host_agent.core.run import Run
 from host_agent.settings import Settings
 
@@ -27,6 +28,8 @@ class Phase(enum.Enum):
     REPRIEVED = "pyxis may finish"
     ENDING = "ending what is left of the launch"
     DECIDING = "asking Slurm what became of the job"
+    PLACING = "asking whether the job can do without a node"
+    PAUSING = "waiting for a port, or for Slurm"
     CHECKING = "making sure that the job was not cancelled"
     REQUEUEING = "scontrol requeue"
     CONFIRMING = "reading the restart count"
@@ -46,7 +49,15 @@ MOVES = {
     P.EXITING: {P.REPRIEVED: "grace over", P.ORPHANED: "killed", P.ENDING: "exit, or out of time"},
     P.REPRIEVED: {P.EXITING: "waited"},
     P.ENDING: {P.DECIDING: "all gone"},
-    P.DECIDING: {P.CHECKING: "continue", P.DONE: "finished, or give up"},
+    P.DECIDING: {
+        P.CHECKING: "continue",
+        P.LAUNCHING: "recover",
+        P.PLACING: "bad node",
+        P.PAUSING: "too soon",
+        P.DONE: "finished, or give up",
+    },
+    P.PLACING: {P.DECIDING: "known"},
+    P.PAUSING: {P.DECIDING: "waited"},
     P.CHECKING: {P.REQUEUEING: "running", P.SUBMITTING: "no requeue", P.SETTLING: "settled", P.DONE: "over"},
     P.REQUEUEING: {P.CONFIRMING: "sent", P.CHECKING: "failed", P.DONE: "out of time"},
     P.CONFIRMING: {P.SETTLING: "risen", P.CHECKING: "not risen", P.DONE: "over"},
@@ -73,6 +84,10 @@ class Recovery:
 
     why: str
     stalled: bool
+
+
+class Relaunch(Recovery):
+    pass
 
 
 class Requeue(Recovery):
@@ -125,12 +140,33 @@ class Loops(NamedTuple):
     claims: Mapping[str, str] = {}
     matches: Mapping[tuple[str, str], pb.Match] = {}
     said: frozenset[str] = frozenset()
+    # By stage: from when its next periodic save is timed, and whether that is its first in this launch.
+    save_clocks: Mapping[str, tuple[float, bool]] = {}
+    # An error from before this time was dealt with by the script.
+    mended_at: float = 0.0
+
+
+class Pulse(NamedTuple):
+    """The launch's progress. All its loops share one, since a loop may wait for another that runs inside it."""
+
+    since: float = math.inf
+    # By claim. An older client does not tell.
+    work: Mapping[str, Work] = {}
+    step: int | None = None
+    # The longest that each kind of work has taken, and how long it was until the first step.
+    longest: Mapping[str, float] = {}
+    start_up: float = 0.0
+    # Of the present standstill: when to look at it next, and whether it has been called a hang.
+    look_at: float = 0.0
+    is_hang: bool = False
 
 
 class Launch(NamedTuple):
     """One start of the command."""
 
     loops: Loops = Loops()
+    pulse: Pulse = Pulse()
+    began_at: float = 0.0
     asked: Asked = Asked.NO
     notified: bool = False
     grace_from: float | None = None
@@ -143,6 +179,14 @@ class Launch(NamedTuple):
     first_status: int | None = None
     step_error: str = ""
     nodes_alive: bool | None = True
+    # When Slurm was seen to have taken a node out of the job.
+    shrunk_at: float = math.inf
+    failure: Failure | None = None
+    dead_node: str = ""
+    leftovers: bool = False
+    # The nodes that the job is to do without; None until that has been asked.
+    excluded: str | None = None
+    has_paused: bool = False
     # When each of the latest ended, and how long it was.
     suspensions: tuple[tuple[float, float], ...] = ()
 
@@ -219,6 +263,9 @@ class Turn:
 
     def change_loops(self, **changes: Any) -> None:
         self.change_launch(loops=self.state.launch.loops._replace(**changes))
+
+    def change_pulse(self, **changes: Any) -> None:
+        self.change_launch(pulse=self.state.launch.pulse._replace(**changes))
 
     def enter(self, phase: Phase, awaited: Task | None = None) -> None:
         assert phase is self.state.phase or phase in MOVES[self.state.phase], (self.state.phase, phase)

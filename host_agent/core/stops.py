@@ -6,7 +6,7 @@ import dataclasses
 import math
 
 from host_agent.core import events as e
-from host_agent.core import records, timing
+from host_agent.core import hangs, records, timing
 from host_agent.core.job import ENDED_BY_SLURM, Cause, outranks, slurm_cause
 from host_agent.core.state import Asked, Phase, Suspicion, Turn
 from host_agent.settings import spell
@@ -32,6 +32,7 @@ def suspended(turn: Turn, event: e.Suspended) -> None:
         grace_from=launch.grace_from and launch.grace_from + event.seconds,
     )
     turn.change(client_by=state.client_by + event.seconds)
+    hangs.suspended(turn, event.seconds)
     if state.cause and state.job.end:
         # Until Slurm says so itself: by the old end, a save under way would be cut off at once.
         turn.change(job=dataclasses.replace(state.job, end=state.job.end + event.seconds))
@@ -79,6 +80,9 @@ def answered(turn: Turn, answer: e.Answer) -> None:
         if cause in (None, Cause.PREEMPTED) and job.end != state.job.end:
             turn.change(job=job)
             turn.say(f"the job's end has moved: {timing.plan(turn.state, turn.now)}")
+        # Under --no-kill, Slurm takes a dead node out of the job and lets the rest run.
+        if job.state == "RUNNING" and job.nodes < state.setup.job.nodes:
+            turn.change_launch(shrunk_at=min(state.launch.shrunk_at, turn.now))
         if cause is not None:
             stop(turn, cause, has_steps=answer.busy)
     if isinstance(task, e.Look) and state.suspicion and task.asked_at >= state.suspicion.since:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from host_agent.core import hangs
 from host_agent.core.events import Timer
 from host_agent.core.job import PAST_REQUEUE, Cause
 from host_agent.core.state import LAUNCHED, Phase, State
@@ -148,7 +149,7 @@ def next_timer(state: State) -> tuple[float, Timer]:
     if state.suspicion:
         due.append((state.suspicion.since + ANSWER_SECONDS, Timer.ANSWER))
     if state.phase in LAUNCHED:
-        due.append((state.client_by, Timer.NO_CLIENT))
+        due += [(state.client_by, Timer.NO_CLIENT), (hangs.due(state), Timer.HANG)]
         if state.slurm_kills_at < math.inf:
             # Where Slurm does not bring the job back by itself, we need time for that too.
             needed = RESERVE_SECONDS if state.cause in (Cause.TIMED_OUT, *PAST_REQUEUE) else KILLING_SECONDS

@@ -34,9 +34,9 @@ def make_folders(settings: Settings, run_folder: Path) -> Path | None:
     return kit.build(run_folder.parents[1], _without_outer_agent(os.environ))
 
 
-def workload_environ(
-    state: State, command: Sequence[str], run_folder: Path, socket: Path, token: str
-) -> dict[str, str]:
+def workload_environ(state: State, command: Sequence[str], reports: Path, socket: Path, token: str) -> dict[str, str]:
+    """`reports` lies in the run's folder."""
+    run_folder = reports.parent
     settings, run, environ = state.setup.settings, state.run, _without_outer_agent(os.environ)
     # A job that the workload submits is a run of its own.
     for name in (FOLLOWS, "REQUEUE_BRIDGE_RUN_ID", environment.COMPARE):
@@ -45,7 +45,7 @@ def workload_environ(
     if settings.notify_signal is None:
         # One rank's death would leave the others in a collective. Programs that we notify exit one by one as they save.
         environ.setdefault("SLURM_KILL_BAD_EXIT", "1")
-    if run.attempts[-1].number > 1:
+    if run.attempts[1:]:
         environ.setdefault("SLURM_OPEN_MODE", "a")
     # After a SIGTERM, torchrun would kill a save in 30 s, whatever time the job has left.
     environ.setdefault(_TORCHRUN_WAIT, "3600")
@@ -56,6 +56,10 @@ def workload_environ(
         environment.RUN: run.id,
         environment.RUN_BEGAN: run.attempts[0].start.time if run.attempts[0].start else "",
         environment.ATTEMPT: str(run.attempts[-1].number),
+        environment.LAUNCH: str(run.attempts[-1].launch),
+        environment.REPORTS: str(reports),
+        environment.PATIENCE: "auto" if settings.hang_timeout is None else str(settings.hang_timeout),
+        environment.RECOVERS: str(int(settings.recover)),
         environment.SIGNAL: signal.Signals(settings.warning_signal).name,
         environment.RUN_FOLDER: str(run_folder),
         environment.HOST_ROOT: environment.root_identity(),

@@ -12,6 +12,7 @@ from typing import Any, Callable
 
 from bridge_client.text import printable
 from host_agent import ledger
+from host_agent.core.records import Failure
 from host_agent.core.run import Attempt, Run
 from host_agent.errors import AgentError
 from host_agent.ledger import identity, places
@@ -33,6 +34,7 @@ _ATTEMPT_COLUMNS = (
     "outcome",
     "log",
 )
+_FAILURE_COLUMNS = ("attempt", "failed", "rank", "node", "step", "error")
 
 
 def show(state_dir: Path, wanted: str | None, as_json: bool) -> str:
@@ -91,7 +93,10 @@ def _one(run: Run, as_json: bool) -> str:
         return json.dumps(whole, indent=2)
     lines = [f"run {run.id}: {whole['state']}" + (f" ({whole['why']})" if whole["why"] else "")]
     lines.append(f"checkpoint: {whole['checkpoint'] or 'none'}")
-    return "\n".join([*map(printable, lines), "", _table(_ATTEMPT_COLUMNS, whole["attempts"])])
+    tables = [_table(_ATTEMPT_COLUMNS, whole["attempts"])]
+    if failures := [{**one, "attempt": row["attempt"]} for row in whole["attempts"] for one in row["failures"]]:
+        tables += ["", _table(_FAILURE_COLUMNS, failures)]
+    return "\n".join([*map(printable, lines), "", *tables])
 
 
 def summary(run: Run) -> Row:
@@ -102,7 +107,7 @@ def summary(run: Run) -> Row:
         "name": last.start and last.start.name,
         "job": last.job or None,
         "started": first.start and first.start.time,
-        "attempts": len(run.attempts),
+        "attempts": sum(one.launch == 1 for one in run.attempts),
         "step": checkpoint and checkpoint.step,
         "checkpoint": checkpoint and checkpoint.path,
         "state": last.outcome.value if last.outcome else "running or killed",
@@ -111,8 +116,8 @@ def summary(run: Run) -> Row:
 
 
 def attempts(run: Run) -> list[Row]:
-    rows = []
-    for attempt, following in zip(run.attempts, [*run.attempts[1:], None]):
+    rows, whole = [], run.whole_attempts()
+    for attempt, following in zip(whole, [*whole[1:], None]):
         checkpoint, last_word = attempt.checkpoint, attempt.end or attempt.decision
         path, kept = next(iter(attempt.start.logs.items() if attempt.start else []), (None, None))
         rows.append(
@@ -130,9 +135,16 @@ def attempts(run: Run) -> list[Row]:
                 "outcome": last_word.outcome.value if last_word else "killed" if following else "running or killed",
                 "status": attempt.end and attempt.end.status,
                 "log": kept if kept and os.path.exists(kept) else path,
+                "launches": attempt.launch,
+                "failures": list(map(_failure, attempt.failures)),
             }
         )
     return rows
+
+
+def _failure(one: Failure) -> Row:
+    where = {"rank": one.rank, "node": one.node or None, "step": one.step}
+    return {"failed": one.time, "fault": one.fault.value, **where, "error": one.text}
 
 
 def _lost(attempt: Attempt, following: Attempt) -> float | None:
@@ -153,6 +165,6 @@ def _table(columns: tuple[str, ...], rows: list[Row]) -> str:
 def _cell(name: str, value: Any) -> str:
     if value is None:
         return "-"
-    if name in ("started", "ended"):
+    if name in ("started", "ended", "failed"):
         return datetime.fromtimestamp(ledger.seconds({"time": value})).strftime("%Y-%m-%d %H:%M:%S")
     return spell(value) if name.endswith("_seconds") else printable(value)

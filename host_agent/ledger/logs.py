@@ -55,8 +55,12 @@ class Logs:
 
         log.in_turn(copy)
 
+    def mark(self) -> None:
+        """`tail` begins here."""
+        self._began = log.in_turn(lambda: {link: os.path.getsize(link) for link in self._began}) or self._began
+
     def tail(self) -> str:
-        """The end of what this attempt has written, with standard error last."""
+        """The end of what this launch has written, with standard error last."""
         ends = log.in_turn(lambda: [_end_of(link, began, _TAIL_BYTES) for link, began in self._began.items()])
         return os.fsdecode(b"\n".join(ends or []))
 

@@ -18,8 +18,9 @@ from host_agent.ledger.places import run_folder
 FORMAT = 1
 _FILE = re.compile(r"attempt-(\d+)\.jsonl")
 _KINDS = (r.Start, r.Client, r.Training, r.Done, r.Claim, r.Rival, r.Fit, r.Checkpoint, r.Batch, r.Stop, r.Request)
-_TYPES: dict[str, type[r.Record]] = {kind.__name__.lower(): kind for kind in (*_KINDS, r.Decision, r.End)}
-_ENUMS = {"outcome": r.Outcome, "counts": r.Progress}
+_ENDINGS = (r.Failure, r.Relaunch, r.Decision, r.End)
+_TYPES: dict[str, type[r.Record]] = {kind.__name__.lower(): kind for kind in (*_KINDS, *_ENDINGS)}
+_ENUMS = {"outcome": r.Outcome, "counts": r.Progress, "fault": r.Fault}
 
 
 def attempt_file(folder: Path, number: int) -> Path:

@@ -7,7 +7,6 @@ import functools
 import math
 import os
 import queue
-import secrets
 import signal
 import threading
 import time
@@ -30,16 +29,19 @@ from host_agent.ledger.identity import Found
 from host_agent.ledger.logs import Logs
 from host_agent.ledger.writer import Writer, written
 from host_agent.runtime import last_words, private
-from host_agent.runtime.processes import Workload
+from host_agent.runtime.launch import Launcher
+from host_agent.runtime.reports import Paces
 from host_agent.runtime.server import Incoming, Server
-from host_agent.scheduler import FOLLOWS, Refused, Scheduler, SchedulerError, srun_lines
+from host_agent.scheduler import FOLLOWS, Refused, Scheduler, SchedulerError, retry
 from host_agent.scheduler.follow_up import FollowUpJobs
-from host_agent.scheduler.slurm import TIMEOUT_SECONDS, Slurm
+from host_agent.scheduler.nodes import Nodes
+from host_agent.scheduler.slurm import Slurm
 
 # This queue, unlike the others, may be written to from a signal handler.
 Inbox = queue.SimpleQueue[Union[e.Event, Incoming]]
 # A signal that lands on another thread does not end the wait for an event.
 _NAP_SECONDS = 0.5
+_PACE_SECONDS = 1.0
 _SUSPENDED_SECONDS = 3.0
 # For the commands of one task. The machine tries again, and hears in between what has become of the job.
 _TASK_SECONDS = 10.0
@@ -60,15 +62,16 @@ class Driver:
         self._slurm = slurm = scheduler if isinstance(scheduler, Slurm) else None
         self._follow_ups = slurm and FollowUpJobs(slurm, state.job, state.run.id, command, folder)
         self._pyxis = Pyxis(slurm, state.job, self._settings.warning_signal)
-        self._workload = Workload()
-        self._token, self._socket = secrets.token_hex(16), folder / private.SOCKET_NAME
-        self._server = Server(self._socket, self._token, state.job.ids, inbox.put)
-        self._awake_at = math.inf
+        self._socket, self._paces = folder / private.SOCKET_NAME, Paces(folder)
+        nodes = Nodes(slurm, state.job, self._socket)
+        self._launcher = Launcher(lambda: self._state, nodes, self._pyxis, self._logs, self._run_folder, folder)
+        self._server = Server(self._socket, state.job.ids, inbox.put)
+        self._awake_at, self._paces_read_at = math.inf, 0.0
 
     def run(self) -> int:
         """Returns the agent's exit status."""
         with contextlib.closing(self._ledger), contextlib.closing(self._server), contextlib.ExitStack() as on_error:
-            on_error.callback(self._workload.kill, self._job.ids)
+            on_error.callback(lambda: self._launcher.workload.kill(self._job.ids))
             self._feed(e.Begun(self._logs.names, __version__))
             self._ledger.remember_the_run()
             while self._state.phase is not Phase.DONE:
@@ -90,6 +93,7 @@ class Driver:
 
     def _mend(self) -> None:
         containers.make_folders(self._settings, self._run_folder)
+        self._launcher.make_folder()
 
     def _next(self) -> e.Event | Incoming | None:
         """A timer that is due comes first, so that no flood of calls can hold it up."""
@@ -101,8 +105,10 @@ class Driver:
     def _take(self, news: e.Event | Incoming | None) -> None:
         activity = getattr(news.request, "activity", None) if isinstance(news, Incoming) else None
         # Not for each poll, which would cost the square of their number.
+        if activity != pb.ACTIVITY_TRAINING or time.monotonic() >= self._paces_read_at + _PACE_SECONDS:
+            self._read_paces()
         if activity != pb.ACTIVITY_TRAINING:
-            nobody = self._state.phase is Phase.ORPHANED and not self._workload.living()
+            nobody = self._state.phase is Phase.ORPHANED and not self._launcher.workload.living()
             for claim in self._state.launch.loops.open:
                 if (gone := self._server.gone(claim)) or nobody:
                     self._feed(gone or e.LoopGone(claim))
@@ -111,12 +117,19 @@ class Driver:
                 self._feed(death)
         if isinstance(news, Incoming):
             self._feed(news.request, news)
+            if activity in (pb.ACTIVITY_STARTING, pb.ACTIVITY_DONE):
+                self._read_paces()
         elif news == e.Signal(signal.SIGCHLD):
-            self._workload.living()
+            self._launcher.workload.living()
         elif isinstance(news, e.Signal) and news.number in _USERS_SIGNALS - {self._settings.warning_signal}:
             log.say(f"ignoring {signal.Signals(news.number).name}; --warning-signal would make it ask for a stop")
         elif news is not None:
             self._feed(news)
+
+    def _read_paces(self) -> None:
+        self._paces_read_at = time.monotonic()
+        for beat in self._paces.news(self._state.launch.loops.open):
+            self._feed(beat)
 
     def _feed(self, event: e.Event, call: Incoming | None = None) -> None:
         self._state, effects = machine.step(self._state, event, time.time())
@@ -151,11 +164,11 @@ class Driver:
             self._logs.restore()
         elif action is e.Do.POINT_TO_LOGS:
             self._logs.leave_pointers()
-        elif action is e.Do.TERMINATE and not self._workload.has_steps():
-            self._workload.signal_group(signal.SIGTERM)
+        elif action is e.Do.TERMINATE and not self._launcher.workload.has_steps():
+            self._launcher.workload.signal_group(signal.SIGTERM)
         elif action is e.Do.NOTIFY and (number := self._settings.notify_signal):
-            steps = ", and to the job's steps" * self._workload.has_steps()
-            count = self._workload.signal_listeners(number)
+            steps = ", and to the job's steps" * self._launcher.workload.has_steps()
+            count = self._launcher.workload.signal_listeners(number)
             log.say(f"sent {signal.Signals(number).name} to {count} processes that handle it{steps}")
 
     def _perform(self, task: e.Task) -> e.Answer:
@@ -175,51 +188,47 @@ class Driver:
         if isinstance(task, e.Look):
             # This finds a state folder that was deleted.
             self._ledger.sync()
-            return {"job": self._scheduler.job(), "busy": self._workload.has_steps()}
+            return {"job": self._scheduler.job(), "busy": self._launcher.workload.has_steps()}
         if isinstance(task, e.Prepare):
             self._pyxis.before_start()
             # A follow-up is itself the proof that this job can be rebuilt.
             if task.try_follow_up and self._follow_ups and FOLLOWS not in os.environ:
                 self._follow_ups.try_out(deadline)
         elif isinstance(task, e.StartLaunch):
-            environ = containers.workload_environ(state, self._command, self._run_folder, self._socket, self._token)
-            log.flush()
-            self._workload.start(self._command, environ)
-            self._in_background(lambda: e.Exited(self._workload.wait()))
-        elif isinstance(task, e.SignalSteps) and self._workload.has_steps():
+            self._start_launch()
+        elif isinstance(task, e.Examine):
+            return self._launcher.examine(task)
+        elif isinstance(task, e.SignalSteps) and self._launcher.workload.has_steps():
             self._scheduler.signal_steps(task.number)
         elif isinstance(task, e.AwaitPyxis):
-            return {"busy": self._workload.has_steps() and self._pyxis.wait(self._can_wait, state.can_start_steps)}
+            has_steps = self._launcher.workload.has_steps()
+            return {"busy": has_steps and self._pyxis.wait(self._launcher.can_wait, state.can_start_steps)}
         elif isinstance(task, e.EndLaunch):
-            return self._end_launch(task)
+            return self._launcher.end(task, self._server.collect)
+        elif isinstance(task, e.Place) and self._follow_ups:
+            return {"excluded": self._follow_ups.without(task.node)}
+        elif isinstance(task, e.Exclude) and (slurm := self._slurm):
+            retry(deadline, lambda: slurm.exclude(task.nodes))
         elif isinstance(task, e.RequeueJob):
             self._scheduler.requeue(past_limit=task.past_limit)
         elif isinstance(task, e.SetWait):
             self._scheduler.start_in(task.seconds)
         elif isinstance(task, e.Submit) and self._follow_ups:
-            return {"follow_up": self._follow_ups.submit(task.dependency, deadline)}
+            return {"follow_up": self._follow_ups.submit(task.dependency, deadline, excluded=task.excluded)}
         elif isinstance(task, e.Release) and self._follow_ups:
             self._follow_ups.release(state.run.attempts[-1].follow_up, task.dependency, deadline)
         elif isinstance(task, e.Discard) and self._follow_ups:
             self._follow_ups.discard(state.run.attempts[-1].follow_up, state.retry_until)
         return None
 
-    def _end_launch(self, task: e.EndLaunch) -> dict[str, Any]:
-        self._workload.terminate()
-        try:
-            # Before the kill, since srun's death is one more signal to its step.
-            if task.after_pyxis:
-                self._pyxis.after_stop(self._can_wait, self._state.can_start_steps)
-        finally:
-            self._workload.kill(self._job.ids)
-        self._server.collect()
-        output = self._logs.tail() if self._state.launch.status is not None else ""
-        probes = task.probe_nodes and self._state.can_start_steps and self._can_wait(TIMEOUT_SECONDS)
-        return {
-            "status": srun_lines.first_failure(self._job.ids[0], output),
-            "step_error": srun_lines.dropped_error(self._state.setup.script, output),
-            "nodes_alive": self._slurm.nodes_alive(self._job) if probes and self._slurm else True,
-        }
+    def _start_launch(self) -> None:
+        token, reports = self._server.new_token(), self._launcher.reports
+        environ = containers.workload_environ(self._state, self._command, reports, self._socket, token)
+        workload = self._launcher.start(self._command, environ)
 
-    def _can_wait(self, seconds: float = 0.0) -> bool:
-        return timing.can_wait(self._state, time.time() + seconds)
+        def wait() -> None:
+            status = workload.wait()
+            if workload is self._launcher.workload:
+                self._inbox.put(e.Exited(status))
+
+        threading.Thread(target=wait, daemon=True).start()

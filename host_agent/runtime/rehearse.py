@@ -47,7 +47,7 @@ def rehearse(settings: Settings, command: Sequence[str], stop_after: float, fini
     run = store.load(state_dir, run_id)
     passed = _report(run, count) and status in (0, errors.REQUEUED)
     if compare and count > 1:
-        first, folder = run.attempts[-count].number, places.checkpoint_folder(state_dir, run_id) / "compare"
+        first, folder = run.whole_attempts()[-count].number, places.checkpoint_folder(state_dir, run_id) / "compare"
         passed &= comparison.report(folder, first, first + 1, compare)
         shutil.rmtree(folder, ignore_errors=True)
     elif passed:
@@ -88,7 +88,8 @@ def _stopper(settings: Settings, state_dir: Path, run_id: str, stop_after: float
 
 def _report(run: Run, count: int) -> bool:
     first, *later = history.attempts(run)[-count:]
-    if run.attempts[-count].outcome is Outcome.NOT_STARTED:
+    began = run.whole_attempts()[-count]
+    if began.outcome is Outcome.NOT_STARTED:
         return False
     if not later:
         if run.attempts[-1].client is None:
@@ -98,7 +99,7 @@ def _report(run: Run, count: int) -> bool:
         return False
     if first["checkpoint"] is None:
         log.say("the command was restarted, but recorded no checkpoint; whether it resumed, only its own output shows")
-        return first["stopped_by"] is not None and run.attempts[-count].client is None
+        return first["stopped_by"] is not None and began.client is None
     took = "" if first["save_seconds"] is None else f" in {spell(first['save_seconds'])}"
     log.say(f"saved at step {first['last_step']}{took}: {first['checkpoint']}")
     resumed = later[0]["first_step"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import secrets
 import threading
 import time
 from collections.abc import Sequence
@@ -29,8 +30,9 @@ class Incoming(NamedTuple):
 
 
 class Server:
-    def __init__(self, socket: Path, token: str, job_ids: Sequence[str], post: Callable[[Incoming], None]) -> None:
-        self._socket, self._token, self._job_ids, self._post = socket, token, job_ids, post
+    def __init__(self, socket: Path, job_ids: Sequence[str], post: Callable[[Incoming], None]) -> None:
+        self._socket, self._job_ids, self._post = socket, job_ids, post
+        self.new_token()
         self._lock = threading.Lock()
         self._second = self._records = 0
         self._server = grpc.server(
@@ -41,6 +43,11 @@ class Server:
         rpc.add_BridgeServicer_to_server(self, self._server)
         self._server.add_insecure_port(f"unix:{quote(str(socket))}")
         self._server.start()
+
+    def new_token(self) -> str:
+        """Shuts out whatever is left of the launch before."""
+        self._token = secrets.token_hex(16)
+        return self._token
 
     def close(self) -> None:
         self._server.stop(None)

@@ -82,11 +82,23 @@ class FollowUpJobs:
         """Raises now what would go wrong hours later."""
         self.discard(self.submit("afterok", deadline, "--mail-type=NONE"), deadline)
 
-    def submit(self, dependency: str, deadline: float, *options: str) -> str:
+    def without(self, node: str) -> str:
+        """The job's excluded nodes with this one added; empty where the job could then not be placed."""
+        own = self._own()
+        excluded = {node, *filter(None, own["ExcNodes"].split(","))}
+        left = self._slurm.nodes_in_service(own["Partition"]) - excluded
+        if len(self._job.ids) > 1 or len(left) < self._job.nodes or node in self._slurm.names_in(own["ReqNodes"]):
+            return ""
+        own["ExcNodes"] = ",".join(sorted(excluded))
+        # Only Slurm knows which of the others have the GPUs, memory and features that the job asks for.
+        self._script.write_bytes(os.fsencode(self._slurm.batch_script()))
+        self._slurm.submit_in_vain([*self._options(own), str(self._script)], self._environ, self._job.work_dir)
+        return own["ExcNodes"]
+
+    def submit(self, dependency: str, deadline: float, *options: str, excluded: str = "") -> str:
         """Returns the id of a held job."""
-        own = retry(deadline, lambda: self._record(self._job.target))
-        # The record counts only the nodes that the job still holds.
-        own.update(NumNodes=str(self._job.nodes), NumTasks=str(self._job.tasks))
+        own = retry(deadline, self._own)
+        own["ExcNodes"] = excluded or own["ExcNodes"]
         retry(deadline, self._write_script)
         limit, options = own["TimeLimit"], (f"--dependency={dependency}:{self._job.target}", *options)
         if self._job.has_time_min:
@@ -153,12 +165,16 @@ class FollowUpJobs:
             )
         self._script.write_bytes(os.fsencode(script))
 
+    def _own(self) -> dict[str, str]:
+        # The record counts only the nodes that the job still holds.
+        return {**self._record(self._job.target), "NumNodes": str(self._job.nodes), "NumTasks": str(self._job.tasks)}
+
     def _record(self, target: str) -> dict[str, str]:
         newer = ("Exclusive",) if self._slurm.version >= (26, 5) else ()
         rows = self._slurm.records((*_COMPARED, *newer, *_LOGS), f"--jobs={target}")
         if not rows:
             raise Refused(f"Slurm has no job {target}")
-        return {**rows[0], "ExcNodes": self._slurm.excluded_nodes(target)}
+        return {**rows[0], "ExcNodes": ",".join(self._slurm.names_in(self._slurm.excluded_nodes(target)))}
 
     def _options(self, own: Mapping[str, str]) -> list[str]:
         values = {name: _plain(name, own[name]) for name in _OPTIONS}

@@ -61,7 +61,7 @@ class Slurm:
         self._environ = {
             name: value
             for name, value in environ.items()
-            if not re.match("SQUEUE_|SCONTROL_|SCANCEL_|SLURM_CLUSTERS", name)
+            if not re.match("SQUEUE_|SINFO_|SCONTROL_|SCANCEL_|SLURM_CLUSTERS", name)
         }
         self._environ["SLURM_TIME_FORMAT"] = "%s"
 
@@ -161,14 +161,22 @@ class Slurm:
         with _signals_blocked() if everywhere else contextlib.nullcontext():
             return subprocess.Popen(argv, env=environ, cwd="/", stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
 
-    def nodes_alive(self, job: Job) -> bool | None:
-        """Whether a task can still be started on each of the job's nodes; None where that does not show."""
-        argv, environ = _own_step(["/bin/true"], job)
-        try:
-            self._run(*argv, environ=environ)
-        except SchedulerError as error:
-            return False if re.search("Task launch for .* failed on node|Node failure on", str(error)) else None
-        return True
+    def run_on_nodes(self, argv: Sequence[str], job: Job) -> str:
+        """A short command, once on each of the job's nodes. Returns its output."""
+        argv, environ = _own_step(argv, job) if job.nodes > 1 else (argv, self._environ)
+        return self._run(*argv, environ=environ)
+
+    def exclude(self, nodes: str) -> None:
+        """Only for a job that is pending. It replaces the job's list."""
+        self._run("scontrol", "update", f"JobId={self._target}", f"ExcNodeList={nodes}")
+
+    def names_in(self, nodes: str) -> list[str]:
+        """Of a list such as `gpu[1-4]`."""
+        return [] if nodes in ("", "(null)") else sorted(self._run("scontrol", "show", "hostnames", nodes).split())
+
+    def nodes_in_service(self, partition: str) -> set[str]:
+        lines = self._run("sinfo", "-h", "-a", "-N", f"--partition={partition}", "-o", "%N %T").splitlines()
+        return {line.split()[0] for line in lines if not re.search(r" (down|drain|fail|inval|future)|\*$", line)}
 
     def records(self, fields: Sequence[str], *filters: str) -> list[dict[str, str]]:
         # squeue escapes nothing, so the separator is one that no job's name can hold.
@@ -183,6 +191,10 @@ class Slurm:
 
     def submit_held(self, arguments: Sequence[str], environ: Mapping[str, str], cwd: str) -> None:
         self._run("sbatch", "--hold", *arguments, environ=environ, cwd=cwd)
+
+    def submit_in_vain(self, arguments: Sequence[str], environ: Mapping[str, str], cwd: str) -> None:
+        """Raises where no nodes could ever run such a job."""
+        self._run("sbatch", "--test-only", *arguments, environ=environ, cwd=cwd)
 
     def set_dependency(self, target: str, dependency: str) -> None:
         self._run("scontrol", "update", f"JobId={target}", f"Dependency={dependency}")

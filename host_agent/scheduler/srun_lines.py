@@ -28,6 +28,11 @@ def first_failure(job_id: str, output: str) -> int | None:
     return next((128 + number for number in signal.Signals if signal.strsignal(number) == how), None)
 
 
+def dead_node(output: str) -> str:
+    found = re.search(r"(?:Task launch for \S+ failed on node|Node failure on) ([\w.-]+)", output)
+    return found[1] if found else ""
+
+
 def dropped_error(script: Script, output: str) -> str:
     """srun's last complaint, where the script is one that would not notice.
 

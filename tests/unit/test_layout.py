@@ -63,7 +63,7 @@ def test_the_core_imports_nothing_that_could_do_anything():
     modules = [module for module in MODULES if module.startswith("host_agent.core")]
     for module in [*modules, "host_agent.settings", "host_agent.errors"]:
         assert {name.partition(".")[0] for name in imports(module) if name not in MODULES} <= PURE, module
-    assert set(imports("bridge_client.claims")) <= {"__future__", "collections.abc", "hashlib"}
+    assert set(imports("bridge_client.claims")) <= {"__future__", "collections.abc", "enum", "hashlib"}
 
 
 def test_a_step_leaves_its_state_as_it_was_and_gives_the_same_again(monkeypatch):

@@ -64,6 +64,8 @@ class Exact:
                 self._follow(group, self._trace)
             elif self._session.stop_requested(group):
                 fit.stop(group, self.place.capture("fetch", True), in_turn=True)
+            elif self._session.loop.save_requested(group):
+                fit.saves.save_and_go_on(group, lambda: self.place.capture("fetch", True))
         self._step_at_fetch, fit.saves.unsaved = step, True
         stopping = trainer.should_stop
         if fit.verdict or fit.saves.owes_next_batch or self._trace:

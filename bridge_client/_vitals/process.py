@@ -1,0 +1,224 @@
+"""Keeps this process's report up to date, and under `--recover` sees to it that the process does not outlive its work.
+
+Whether a loop hangs is the agent's to say. The thread here only writes down where a loop that stands still is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import math
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import Callable
+
+from bridge_client import environment
+from bridge_client._transport import last_word
+from bridge_client._vitals import source
+from bridge_client._vitals.leaving import Leaving, leave
+from bridge_client._vitals.motion import Motion, collectives
+from bridge_client._vitals.pace import NO_STEP, Pace
+from bridge_client._vitals.report import Report
+from bridge_client.claims import Work
+from bridge_client.errors import INTERRUPTED_STATUS
+
+# Under `auto`: from when a loop that stands still is looked at, and how long an exit may stand still.
+_STILL_SECONDS, _EXIT_SECONDS = 240.0, 1800.0
+_TEARDOWN_SECONDS = 6.0
+_STRANDED_LOOKS = 6
+_ERROR_CHARACTERS = 300
+
+
+class Vitals:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._report = Report(folder)
+        self._recovers = os.environ.get(environment.RECOVERS) == "1"
+        given = os.environ.get(environment.PATIENCE, "auto")
+        self._still, self._exit = (
+            (_STILL_SECONDS, _EXIT_SECONDS) if given == "auto" else (float(given) / 3, float(given))
+        )
+        # Each open loop, and whether it waits for a rank that is gone.
+        self._loops: dict[Pace, Callable[[], bool]] = {}
+        self._leaving: Leaving | None = None
+        self._exiting = self._has_finished = False
+        self._thread: threading.Thread | None = None
+        self._idle = threading.Event()
+        self._beats = self._stood = self._stranded = 0
+        self._motion = Motion(0)
+        # It runs before Python waits for the other threads, unlike `atexit`.
+        with contextlib.suppress(RuntimeError):
+            threading._register_atexit(self._python_exits)  # type: ignore[attr-defined]
+
+    def loop_began(self, pace: Pace, rank: int | None, is_stranded: Callable[[], bool]) -> None:
+        facts = self._report.facts
+        self._loops = {**self._loops, pace: is_stranded}
+        self._stay()
+        facts.rank = facts.rank if rank is None else rank
+        facts.in_loop, facts.error, facts.status, facts.is_fatal = True, "", None, False
+        self._report.write()
+        self._report.answer_signal(self._exit < math.inf)
+        if self._recovers and not faulthandler.is_enabled():
+            # Or a segmentation fault would say nothing of where it was.
+            faulthandler.enable(2)
+        self._watch()
+
+    def loop_ended(self, pace: Pace, error: BaseException | None) -> None:
+        if error is None and pace not in self._loops:
+            return
+        self._loops = {other: asks for other, asks in self._loops.items() if other is not pace}
+        self._report.facts.in_loop, self._has_finished = bool(self._loops), error is None
+        if error is not None:
+            self._note(error, pace.step)
+        if self._recovers and isinstance(error, Exception) and last_word.current():
+            sure = self._report.facts.is_fatal = source.cannot_catch(sys._getframe(1))
+            self._leave(1, _TEARDOWN_SECONDS if sure else self._exit, "hung after its exception", sure)
+            self._watch()
+        self._report.write()
+        if not self._loops:
+            self._report.answer_signal(False)
+            if not self._recovers:
+                self._rest()
+
+    def close(self) -> None:
+        """The launch is over, or this is a fork's copy."""
+        self._loops, self._leaving, self._recovers, self._exiting = {}, None, False, True
+        self._thread = None
+        self._report.close()
+
+    def _note(self, error: BaseException, step: int) -> None:
+        facts = self._report.facts
+        facts.error, facts.status, facts.failed_at = "", None, time.time()
+        facts.step = None if step == NO_STEP else step
+        if isinstance(error, Exception):
+            facts.error = " ".join("".join(traceback.format_exception_only(type(error), error)).split())
+            facts.error = facts.error[:_ERROR_CHARACTERS]
+        elif (status := _status(error.code) if isinstance(error, SystemExit) else 130) != INTERRUPTED_STATUS:
+            facts.status = status
+
+    def _python_exits(self) -> None:
+        if self._exiting:
+            return
+        facts, error, step = self._report.facts, getattr(sys, "last_value", None), self._step()
+        heard = last_word.of_exceptions().status
+        self._exiting, status = True, 1 if error is not None else _status(heard)
+        if status == 1 and facts.error:
+            # The loop's exception has ended the script, or Hydra has made an exit of it.
+            facts.is_fatal = True
+        elif error is not None or (status and facts.status is None):
+            self._note(error or SystemExit(status), step)
+            facts.is_fatal = True
+        elif not status:
+            facts.error = ""
+        # A `Bridge` need not be closed.
+        for pace in self._loops:
+            pace.beat(Work.DONE)
+        facts.in_loop = False
+        self._report.write()
+        self._stay()
+        if self._recovers and (status or source.shows_its_status()):
+            self._leave(status, _TEARDOWN_SECONDS if facts.error else self._exit, "hung at its exit")
+        elif self._exit < math.inf:
+            faulthandler.dump_traceback_later(self._exit, file=2)
+
+    def _step(self) -> int:
+        return max((pace.step for pace in self._loops), default=NO_STEP)
+
+    def _leave(self, status: int, patience: float, why: str, is_sure: bool = True) -> None:
+        self._stay()
+        self._leaving = Leaving(status, patience, why, is_sure=is_sure) if patience < math.inf else None
+
+    def _stay(self) -> None:
+        leaving, self._leaving = self._leaving, None
+        if leaving is not None:
+            leaving.cancel()
+
+    # The thread
+
+    def _watch(self) -> None:
+        if self._thread is None and (self._recovers or self._exit < math.inf):
+            self._idle.clear()
+            self._thread = threading.Thread(target=self._run, name="requeue-bridge-vitals", daemon=True)
+            self._thread.start()
+
+    def _rest(self) -> None:
+        thread, self._thread = self._thread, None
+        self._idle.set()
+        if thread is not None:
+            # It may be writing to a disk that is stuck.
+            thread.join(1)
+
+    def _run(self) -> None:
+        while not self._idle.wait(1) and self._thread is threading.current_thread():
+            loops, leaving = self._loops, self._leaving
+            beats = sum(pace.beats for pace in loops)
+            self._stood, self._beats = self._stood + 1 if beats == self._beats else 0, beats
+            if loops and not self._stood:
+                self._motion = Motion(int(min(self._still, 60)))
+            elif leaving is not None and (self._exiting or self._may_still_leave()):
+                leaving.look()
+            elif leaving is not None:
+                self._stay()
+            elif loops and self._stood >= self._still:
+                self._sample()
+            elif self._recovers and self._has_finished and not (loops or self._exiting) and self._only_waits():
+                self._leave(0, self._exit, "hung in the script's last line", is_sure=False)
+            self._stranded = self._stranded + 1 if self._recovers and any(asks() for asks in loops.values()) else 0
+            if self._stranded >= _STRANDED_LOOKS:
+                self._report.facts.in_loop = False
+                self._report.write()
+                leave(128 + signal.SIGTERM, "had a SIGTERM, and cannot save without a rank that is gone")
+
+    def _may_still_leave(self) -> bool:
+        if self._has_finished:
+            return self._only_waits()
+        # Python 3.9 cannot tell whether another thread has dealt with its exception.
+        by_thread: dict[object, object] = getattr(sys, "_current_exceptions", dict)()
+        handled = by_thread.get(threading.main_thread().ident)
+        return self._report.facts.is_fatal or bool(handled[1] if isinstance(handled, tuple) else handled)
+
+    def _only_waits(self) -> bool:
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        return frame is not None and source.only_waits(frame)
+
+    def _sample(self) -> None:
+        facts = self._report.facts
+        self._motion.look(waiting_counts=True)
+        # Ever more seldom: every rank writes to the shared disk.
+        if time.time() - facts.sampled_at >= self._stood / 10:
+            facts.sampled_at, facts.beats, facts.moving = time.time(), self._beats, self._motion.is_moving
+            facts.collectives = collectives()
+            self._report.write_stacks()
+
+
+def _status(code: object) -> int:
+    """As Python exits with it."""
+    return code & 255 if isinstance(code, int) else int(code is not None)
+
+
+_current: Vitals | None = None
+
+
+def current() -> Vitals | None:
+    """None under an agent that reads no reports."""
+    global _current
+    if _current is not None and _current.folder != os.environ.get(environment.REPORTS):
+        _forget()
+    if _current is None and environment.agent_present() and (folder := os.environ.get(environment.REPORTS)):
+        _current = Vitals(folder)
+    return _current
+
+
+def _forget() -> None:
+    global _current
+    if _current is not None:
+        _current.close()
+    _current = None
+
+
+# A loader's workers would write their stacks into their parent's report.
+os.register_at_fork(after_in_child=_forget)

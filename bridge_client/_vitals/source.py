@@ -1,0 +1,95 @@
+"""Reads from the script's source what it has left to do. Where that is not sure, the answer is always no."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import os
+import re
+import sys
+import time
+import traceback
+from pathlib import Path
+from types import FrameType
+
+# Any other context manager might swallow an exception.
+_PASSES_ON = re.compile(r"\w*[bB]ridge\b|open\(|(torch|wandb|mlflow|tempfile)\.|isolate_rng\(")
+_LAST_WAITS = re.compile(r"([\w.]+\.)?(destroy_process_group|barrier|sleep)")
+_UNHEARD_EXIT = re.compile(r"raise SystemExit|from sys import .*\bexit\b")
+_LOADED_AT = time.time()
+
+
+def cannot_catch(frame: FrameType) -> bool:
+    """Whether an exception that is on its way up through this frame must end the script."""
+    for one, line in traceback.walk_stack(frame):
+        if one.f_globals.get("__name__") == "runpy":
+            continue
+        if not (path := _path(one, line)):
+            return False
+        for outer, inner in zip(path, path[1:]):
+            if isinstance(outer, ast.With) and not all(_PASSES_ON.match(ast.unparse(item)) for item in outer.items):
+                return False
+            if isinstance(outer, ast.Try):
+                handlers = outer.handlers if inner in outer.body else []
+                if _jumps(outer.finalbody) or not all(map(_passes_on, handlers)):
+                    return False
+    return True
+
+
+def only_waits(frame: FrameType) -> bool:
+    """Whether the script's very last statement is running, and is one that has no result."""
+    for one, line in reversed(list(traceback.walk_stack(frame))):
+        path = _path(one, line)
+        if not (path and all(map(_ends_with, path, path[1:])) and isinstance(last := path[-1], ast.Expr)):
+            return False
+        call = last.value
+        if isinstance(call, ast.Call) and ast.unparse(call.func) == "sys.exit" and call.args:
+            call = call.args[0]
+        if not isinstance(call, ast.Call) or any(isinstance(node, ast.Call) for node in list(ast.walk(call))[1:]):
+            return False
+        if _LAST_WAITS.fullmatch(ast.unparse(call.func)):
+            return True
+    return False
+
+
+def shows_its_status() -> bool:
+    """Whether the script leaves in a way whose status we hear of."""
+    tree = _tree(getattr(sys.modules.get("__main__"), "__file__", ""))
+    return tree is not None and not _UNHEARD_EXIT.search(ast.unparse(tree))
+
+
+@functools.lru_cache(maxsize=64)
+def _tree(name: str) -> ast.Module | None:
+    try:
+        # A file that was edited since is not the code that runs.
+        return ast.parse(Path(name).read_bytes()) if os.path.getmtime(name) < _LOADED_AT else None
+    except (OSError, SyntaxError, ValueError):
+        return None
+
+
+def _path(frame: FrameType, line: int) -> list[ast.AST]:
+    """The statements around that line, from the function or module that the frame runs."""
+    node: ast.AST | None = _tree(frame.f_code.co_filename)
+    path: list[ast.AST] = []
+    while node is not None:
+        path = [node] if isinstance(node, ast.FunctionDef) else [*path, node]
+        parts = (one for one in ast.iter_child_nodes(node) if isinstance(one, (ast.stmt, ast.ExceptHandler)))
+        node = next((one for one in parts if one.lineno <= (line or 0) <= (one.end_lineno or 0)), None)
+    return path
+
+
+def _passes_on(handler: ast.ExceptHandler) -> bool:
+    if handler.type is not None and ast.unparse(handler.type) in ("KeyboardInterrupt", "SystemExit"):
+        return True
+    last = handler.body[-1]
+    return (isinstance(last, ast.Raise) or ast.unparse(last) == "sys.exit(1)") and not _jumps(handler.body)
+
+
+def _jumps(body: list[ast.stmt]) -> bool:
+    return any(isinstance(node, (ast.Return, ast.Break, ast.Continue)) for one in body for node in ast.walk(one))
+
+
+def _ends_with(outer: ast.AST, inner: ast.AST) -> bool:
+    if isinstance(outer, ast.If):
+        return inner in (*outer.body[-1:], *outer.orelse[-1:])
+    return isinstance(outer, (ast.Module, ast.FunctionDef)) and inner is outer.body[-1]

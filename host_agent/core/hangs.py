@@ -1,0 +1,143 @@
+"""How long a launch may stand still before it counts as hung. A false alarm is worse than a late one."""
+
+from __future__ import annotations
+
+import math
+
+from bridge_client.claims import Work
+from host_agent.core import events as e
+from host_agent.core.records import Failure, Fault
+from host_agent.core.state import Phase, State, Turn
+from host_agent.settings import spell
+
+_HOUR = 3600.0
+_FLOORS = {
+    Work.STARTING: 6 * _HOUR,
+    Work.STEP: 600.0,
+    Work.EVALUATION: _HOUR / 2,
+    Work.SAVE: _HOUR,
+    Work.BETWEEN_EPOCHS: 2 * _HOUR,
+    Work.LOOP: _HOUR / 2,
+}
+# The time in which no loop is open, and the time until a launch's first step.
+_OUTSIDE, START_UP = "outside", "start-up"
+_OUTSIDE_FLOOR = _HOUR
+# A given limit is meant for steps, and a loop's start has the checkpoint to load and its workers to start.
+_LEAST_START_SECONDS = 60.0
+_WITHOUT_A_NODE_SECONDS = 20.0
+# Times the longest that was seen; the limit, for a rank that is still busy; and the limit that had been too short.
+_SLACK, _BUSY, _AGAIN = 5, 12, 4
+
+
+def beat(turn: Turn, event: e.Beat) -> None:
+    launch = turn.state.launch
+    if event.claim in launch.loops.open:
+        progress(turn)
+        work = {claim: one for claim, one in launch.pulse.work.items() if claim in launch.loops.open}
+        turn.change_pulse(work={**work, event.claim: event.work})
+    if event.step is not None:
+        turn.change_pulse(step=event.step, start_up=launch.pulse.start_up or turn.now - launch.began_at)
+
+
+def progress(turn: Turn) -> None:
+    """Also just before a loop opens or closes."""
+    pulse, longest = turn.state.launch.pulse, dict(turn.state.launch.pulse.longest)
+    for name in [work.name.lower() for work in _works(turn.state) if work is not None] or [_OUTSIDE]:
+        if not (pulse.is_hang and name in ("step", "loop")):
+            longest[name] = max(longest.get(name, 0.0), round(turn.now - pulse.since, 1))
+    if pulse.is_hang:
+        turn.say(f"the workload has got on again, after {spell(turn.now - pulse.since)}")
+    turn.change_pulse(since=turn.now, longest=longest, look_at=0.0, is_hang=False)
+
+
+def learned(state: State) -> dict[str, float]:
+    """What the run has shown so far. Each decision passes it on."""
+    earlier = (one.decision.paces for one in reversed(state.run.attempts) if one.decision and one.decision.paces)
+    paces, pulse = dict(next(earlier, {})), state.launch.pulse
+    paces.update({name: max(seconds, paces.get(name, 0.0)) for name, seconds in pulse.longest.items()})
+    # The latest, since the first may have had data to prepare.
+    return {**paces, START_UP: round(pulse.start_up, 1)} if pulse.start_up else paces
+
+
+def limit(state: State) -> float:
+    given, launch = state.setup.settings.hang_timeout, state.launch
+    if given == math.inf:
+        return math.inf
+    paces = learned(state)
+    if launch.loops.open:
+        return max(_limit_of(state, work, paces) for work in _works(state))
+    # Nothing tells what a script does before or between its loops, unless it is on its way back to one.
+    on_its_way = not state.run.attempts[-1].client and START_UP in paces and state.run.left_waiting()
+    floor = _OUTSIDE_FLOOR if given is None else max(given, _LEAST_START_SECONDS)
+    return max(floor, _SLACK * paces.get(_OUTSIDE, math.inf)) if on_its_way else math.inf
+
+
+def due(state: State) -> float:
+    if state.phase not in (Phase.RUNNING, Phase.STOPPING):
+        return math.inf
+    pulse = state.launch.pulse
+    return min(max(pulse.since + limit(state), pulse.look_at), _waits_for_a_dead_node(state))
+
+
+def look(turn: Turn, _: e.Timer) -> None:
+    # A suspension may have been noticed since the timer fell due.
+    if turn.now < due(turn.state) - 0.001:
+        return
+    if turn.now >= _waits_for_a_dead_node(turn.state) - 0.001:
+        return turn.change_launch(failure=Failure(turn.time, Fault.HANG, "it waits for a node that is gone"))
+    turn.change_pulse(look_at=math.inf)
+    turn.do(e.Examine(turn.state.launch.pulse.since))
+
+
+def examined(turn: Turn, answer: e.Answer) -> None:
+    """Under `--recover` this gives the launch its failure, and the machine then ends it."""
+    state, pulse, settings = turn.state, turn.state.launch.pulse, turn.state.setup.settings
+    assert isinstance(answer.task, e.Examine)
+    if answer.task.since != pulse.since or state.phase not in (Phase.RUNNING, Phase.STOPPING):
+        return
+    stood, allowed = turn.now - pulse.since, limit(state)
+    if answer.busy and settings.hang_timeout is None and stood < _BUSY * allowed:
+        return turn.change_pulse(look_at=turn.now + allowed / 2)
+    rank, node = answer.behind or (None, "")
+    behind = "" if rank is None else f"; rank {rank} on {node} fell behind"
+    after = "" if pulse.step is None else f" after step {pulse.step}"
+    turn.say(f"warning: a hang: no progress for {spell(stood)}{after} (the limit is {spell(allowed)}){behind}")
+    for line in answer.lines or [f"no rank has given its stack{f' ({answer.error})' * bool(answer.error)}"]:
+        turn.say(line)
+    turn.change_pulse(is_hang=True)
+    if settings.recover:
+        turn.change_launch(failure=Failure(turn.time, Fault.HANG, f"it hung for {spell(stood)}", rank, node))
+    else:
+        turn.say("nothing is ended; --recover would launch again, and --hang-timeout sets the limit")
+
+
+def suspended(turn: Turn, seconds: float) -> None:
+    launch, pulse = turn.state.launch, turn.state.launch.pulse
+    # Stacks that were being gathered are of no use now.
+    turn.change_pulse(since=pulse.since + seconds, look_at=math.inf if pulse.is_hang else 0.0)
+    turn.change_launch(began_at=launch.began_at + seconds, shrunk_at=launch.shrunk_at + seconds)
+
+
+def _works(state: State) -> list[Work | None]:
+    return [state.launch.pulse.work.get(claim) for claim in state.launch.loops.open]
+
+
+def _limit_of(state: State, work: Work | None, paces: dict[str, float]) -> float:
+    if work is None or work is Work.DONE:
+        return math.inf
+    given, seen = state.setup.settings.hang_timeout, _SLACK * paces.get(work.name.lower(), 0.0)
+    if given is not None:
+        return max(given, _LEAST_START_SECONDS, seen) if work is Work.STARTING else given
+    # Honest work that was cut short comes back at the same step.
+    earlier = (failure for one in state.run.since_restart() for failure in one.failures)
+    again = sum(one.fault is Fault.HANG and one.step == state.launch.pulse.step for one in earlier)
+    return float(max(_FLOORS[work], seen) * _AGAIN**again)
+
+
+def _waits_for_a_dead_node(state: State) -> float:
+    """Under --no-kill the job lives on. A loop that has got on since does not need that node."""
+    launch, works = state.launch, _works(state)
+    if not (launch.pulse.since <= launch.shrunk_at < math.inf and works) or {None, Work.DONE} & {*works}:
+        return math.inf
+    seen = max(learned(state).get(work.name.lower(), 0.0) for work in works if work is not None)
+    return max(launch.shrunk_at, launch.pulse.since + max(_WITHOUT_A_NODE_SECONDS, _SLACK * seen))

@@ -1,0 +1,144 @@
+"""What `--recover` makes of a launch that has failed. Where the policy would give up, the first error decides."""
+
+from __future__ import annotations
+
+import re
+
+from host_agent import errors
+from host_agent.core import hangs, policy, records, timing
+from host_agent.core.job import Cause
+from host_agent.core.records import Failure, Fault, Outcome
+from host_agent.core.state import Conclusion, GiveUp, Recovery, Relaunch, State
+
+_TRIES = 3
+_MOST_WITHOUT_PROGRESS = 10
+# Failures "keep starting" on a node that has had three of the last five, within a day.
+_RECENT, _RECENT_SECONDS = 5, 86400.0
+_PORT = re.compile("EADDRINUSE|address already in use", re.IGNORECASE)
+_PORT_PAUSES = (3.0, 6.0, 12.0, 24.0, 48.0)
+_START_PAUSE_SECONDS = 5.0
+_HARDWARE = re.compile(
+    r"^(?!.*out of memory).*(CUDA|CUBLAS|CUDNN|NCCL|NVLink|\b(ECC|Xid|GPU|HIP)\b|hardware|\bnode|I/O error"
+    r"|Input/output error|Stale file|No space left)",
+    re.IGNORECASE,
+)
+# Where one task exits with a status of its own, srun or a pipe gives one of these.
+_SECOND_HAND = (None, 0, 1, 137, 143)
+
+
+def to_blame(state: State) -> Failure | None:
+    """The launch's first error, unless something else explains its end."""
+    failure, plan = state.launch.failure, policy.decide(state)
+    if failure is None or not isinstance(plan, Conclusion) or state.cause is Cause.TERMINATED:
+        return None
+    if (death := state.launch.loops.death) and death.left_running:
+        return None
+    # The policy knows only of the first node's processes.
+    hidden = state.setup.settings.recover and state.setup.script.drops_statuses and failure.fault is Fault.EXCEPTION
+    return failure if plan.outcome in policy.BLAMING or (plan.outcome is Outcome.FINISHED and hidden) else None
+
+
+def decide(state: State, now: float) -> Conclusion | Recovery:
+    launch, plan = state.launch, policy.decide(state)
+    if not state.setup.settings.recover or (failure := to_blame(state)) is None:
+        return plan
+    if failure.fault is Fault.EXIT:
+        status = failure.status if launch.status in _SECOND_HAND else launch.status
+        return GiveUp(Outcome.FAILED, status, f"{failure}; that is deliberate, and not tried again") if status else plan
+    if state.cause is Cause.CANCELLED:
+        return policy.CANCELLED
+    if why := _hopeless(state, failure):
+        status = launch.status or (errors.UNFINISHED if failure.fault is Fault.HANG else errors.HIDDEN_FAILURE)
+        return GiveUp(Outcome.FAILED, status, f"{why}: {failure}")
+    if why := _needs_an_attempt(state, failure, now):
+        return policy.within_limits(state, f"{failure}; {why}", answered=False)
+    return Relaunch(str(failure), stalled=False)
+
+
+def suspect_node(state: State, plan: Conclusion | Recovery) -> str:
+    """The one that the job had better do without."""
+    failure = state.launch.failure
+    if not (state.setup.settings.recover and isinstance(plan, Recovery)):
+        return ""
+    if state.cause is Cause.NODE_LOST:
+        return state.launch.dead_node
+    if failure is None or failure.shared or _PORT.search(failure.text) or not to_blame(state):
+        return ""
+    recent = [
+        one
+        for one in _earlier(state)[1 - _RECENT :]
+        if records.seconds(failure.time) - records.seconds(one.time) < _RECENT_SECONDS
+    ]
+    there = [one for one in recent if one.node == failure.node and not (one.shared or _PORT.search(one.text))]
+    # The third try is the last, so one that may be the node's fault gets it elsewhere.
+    last_try = any(_is_the_same(one, failure) for one in there) and _may_be_the_hardware(failure)
+    return failure.node if len(there) + 1 >= _TRIES or last_try else ""
+
+
+def pause(state: State) -> float:
+    """Before the next launch. What keeps one from starting, such as a port in use, is seldom gone at once."""
+    failure = state.launch.failure
+    if failure is None or state.launch.has_paused:
+        return 0.0
+    if _PORT.search(failure.text):
+        return _PORT_PAUSES[_ports_in_a_row(state)]
+    return _START_PAUSE_SECONDS if failure.step is None and state.launch.pulse.step is None else 0.0
+
+
+def _hopeless(state: State, failure: Failure) -> str:
+    if failure.fault is not Fault.HANG and not _has_trained(state, failure):
+        return "it failed before the run had ever trained"
+    if not _PORT.search(failure.text) and sum(_is_the_same(one, failure) for one in _earlier(state)) + 1 >= _TRIES:
+        return f"the same error has come {_TRIES} times at the same step"
+    barren = 0
+    for one in reversed(state.run.since_restart()):
+        if one.progressed:
+            break
+        barren += bool(one.failures) or one is state.run.attempts[-1]
+    return f"{barren} launches in a row have failed with no new checkpoint" * (barren >= _MOST_WITHOUT_PROGRESS)
+
+
+def _needs_an_attempt(state: State, failure: Failure, now: float) -> str:
+    launch, start_up = state.launch, hangs.learned(state).get(hangs.START_UP, 0.0)
+    if launch.excluded:
+        return f"failures keep starting on {failure.node}"
+    if launch.leftovers or launch.nodes_alive is None:
+        return "the nodes could not all be cleared"
+    if _PORT.search(failure.text) and _ports_in_a_row(state) >= len(_PORT_PAUSES):
+        return "that port stays in use"
+    if state.cause and state.cause is not Cause.TASK_TERMINATED:
+        return state.cause.value
+    # A launch is worth it if it trains for as long as it takes to start.
+    return "too little time is left for a launch" * (now + pause(state) + 2 * start_up >= timing.stop_time(state))
+
+
+def _has_trained(state: State, failure: Failure) -> bool:
+    run, pulse = state.run, state.launch.pulse
+    if run.last_checkpoint() or pulse.step is not None or failure.step is not None:
+        return True
+    # An older client shows no steps, and a shell script has no loop to announce.
+    shown = run.attempts[:-1] if pulse.work else run.attempts
+    earlier = hangs.START_UP in hangs.learned(state)
+    return earlier or any(one.training or (one.client and not one.client.loop) for one in shown)
+
+
+def _earlier(state: State) -> list[Failure]:
+    return [failure for one in state.run.since_restart()[:-1] for failure in one.failures]
+
+
+def _ports_in_a_row(state: State) -> int:
+    earlier = reversed(state.run.attempts[-state.run.attempts[-1].launch : -1])
+    others = (at for at, one in enumerate(earlier) if not any(_PORT.search(each.text) for each in one.failures))
+    return next(others, state.run.attempts[-1].launch - 1)
+
+
+def _is_the_same(one: Failure, other: Failure) -> bool:
+    """Sizes, addresses and process ids differ from one time to the next."""
+    plain = [re.sub(r"0x[0-9a-f]+|[\d.]+\w*", "", each.text) for each in (one, other)]
+    return (one.fault, one.stage, one.step, plain[0]) == (other.fault, other.stage, other.step, plain[1])
+
+
+def _may_be_the_hardware(failure: Failure) -> bool:
+    if failure.fault is Fault.EXCEPTION:
+        return bool(_HARDWARE.search(failure.text))
+    return "out of memory" not in failure.text

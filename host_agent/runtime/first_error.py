@@ -1,0 +1,151 @@
+"""Finds a launch's first error. The other ranks fail in its wake, and the script's status is whatever came last.
+
+A rank that raises or exits says so in its report. One that is killed cannot, but its launcher says so in the log.
+"""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bridge_client._vitals.report import Facts
+from host_agent.core.records import Failure, Fault
+
+_FATAL = {128 + getattr(signal, f"SIG{name}") for name in ("KILL", "SEGV", "ABRT", "BUS", "FPE", "ILL", "TRAP", "SYS")}
+_OUT_OF_MEMORY = -1
+# What a rank raises when another has gone.
+_IN_THE_WAKE = re.compile(
+    r"^(?!.*(EADDRINUSE|ddress already in use)).*(RankFailed|rank \d+ failed with|Connection (reset|closed)"
+    r"|Broken pipe|Dist(Network|Store)Error|ncclRemoteError|remote process exited|communicator was aborted"
+    r"|[Ff]ailed to recv|/gloo/)"
+)
+# What a launcher raises for its child, and what a signal from outside becomes.
+_NO_ERROR = re.compile(r"ChildFailedError|Process(Raised|Exited)Exception|SignalException|KeyboardInterrupt")
+# With `srun --label`, and PyTorch's prefix.
+_PREFIX = re.compile(r"(?: *\d+: )?(?:\[rank(\d+)\]: ?)?")
+_SLURMS = re.compile(r"(\[\S+\] )?(srun|slurmstepd\S*|error|bridge-agent|requeue-bridge):|\s*$|\[rank\d+\]:\[W")
+_LINES_AFTER = 3
+_CLOCKS_DIFFER_SECONDS = 1.0
+
+
+class Ended(NamedTuple):
+    """A process, as its launcher tells it. The status is as a shell gives it."""
+
+    status: int
+    rank: int | None = None
+    node: str = ""
+
+
+def find(reports: Sequence[Facts], output: str, status: int | None, since: float) -> Failure | None:
+    """`status` is None where the launch was still running. The script has dealt with errors from before `since`."""
+    told = [one for one in reports if one.error or one.status is not None]
+    told = sorted(
+        (one for one in told if one.failed_at >= since - _CLOCKS_DIFFER_SECONDS), key=lambda one: one.failed_at
+    )
+    own = [one for one in told if not (_IN_THE_WAKE.search(one.error) or _NO_ERROR.search(one.error))]
+    if not status and own and not (own[0].is_fatal or own[0].status):
+        # The script may have caught it.
+        own = []
+    silent = [one for one in reports if one.in_loop and not one.error and one.status is None]
+    ended = None if status is None else _ended(output, reports)
+    if ended is None and status and status in _FATAL:
+        ended = Ended(status, *((silent[0].rank, silent[0].node) if len(silent) == 1 else ()))
+    was_killed = ended is not None and ended.status in (*_FATAL, _OUT_OF_MEMORY)
+    if own and (own[0].is_fatal or own[0].status is not None or not was_killed or silent or len(told) > 1):
+        return _reported(own[0], own)
+    if status is None or _was_cancelled(output):
+        return None
+    # A script that goes on after a step has failed may end with a status of its own.
+    if ended and was_killed and (silent or status in (0, 1) or status > 128):
+        return Failure("", Fault.SIGNAL, _how(ended.status), ended.rank, ended.node)
+    if (
+        ended
+        and ended.status < 128
+        and not was_killed
+        and (ended.status > 1 or ended.rank in [one.rank for one in silent])
+    ):
+        return _exit(ended.status, ended.rank, ended.node)
+    wake = [one for one in told if _IN_THE_WAKE.search(one.error)]
+    if silent and (wake or status == 0):
+        return Failure("", Fault.SIGNAL, "it died without a word", silent[0].rank, silent[0].node)
+    raised = _traceback(output) if (ended.status if ended else status) == 1 else None
+    if raised and not (wake and _IN_THE_WAKE.search(raised[0])):
+        text, rank = raised
+        there = ended if ended and rank in (None, ended.rank) else Ended(1, rank)
+        return Failure("", Fault.EXCEPTION, text, there.rank, there.node)
+    return _reported(wake[0], wake) if wake and status else None
+
+
+def _reported(first: Facts, all_told: Sequence[Facts]) -> Failure:
+    if first.status is not None:
+        return _exit(first.status, first.rank, first.node, first.step)
+    shared = any((one.error, one.step) == (first.error, first.step) and one.node != first.node for one in all_told)
+    return Failure("", Fault.EXCEPTION, first.error, first.rank, first.node, first.step, shared=shared)
+
+
+def _exit(status: int, rank: int | None, node: str, step: int | None = None) -> Failure:
+    return Failure("", Fault.EXIT, f"it exited with status {status}", rank, node, step, status=status)
+
+
+def _how(status: int) -> str:
+    if status == _OUT_OF_MEMORY:
+        return "it was killed, out of memory"
+    return f"it was killed by {signal.Signals(status - 128).name}"
+
+
+def _ended(output: str, reports: Sequence[Facts]) -> Ended | None:
+    """torchrun, Lightning and `spawn` know their own children better than srun does."""
+    by_pid = {one.pid: one for one in reports}
+    causes = re.findall(r"Root Cause.*\n(?:.*\n){1,3}.*rank *: (\d+).*\n.*exitcode *: (-?\d+)", output)
+    children = re.findall(r"Child process with PID (\d+) terminated with code (-\d+)", output)
+    spawned = re.findall(r"process (\d+) terminated with signal (SIG\w+)", output)
+    found = [(int(rank), int(code)) for rank, code in causes]
+    found += [(by_pid[int(pid)].rank, int(code)) for pid, code in children if int(pid) in by_pid]
+    found += [(int(rank), -signal.Signals[name]) for rank, name in spawned if name in signal.Signals.__members__]
+    tasks = _tasks(output)
+    if any(one.status == _OUT_OF_MEMORY for one in tasks) or not found:
+        return next((one for one in tasks if one.status in (*_FATAL, _OUT_OF_MEMORY)), tasks[0] if tasks else None)
+    rank, code = next((one for one in found if 128 - one[1] in _FATAL), found[-1])
+    return Ended(code if code >= 0 else 128 - code, rank, next((one.node for one in reports if one.rank == rank), ""))
+
+
+def _tasks(output: str) -> list[Ended]:
+    """Those that had ended when srun ended the last step; the rest are its own doing."""
+    parts = re.split(r"Terminating StepId=", output)
+    signals = {signal.strsignal(number): 128 + number for number in signal.Signals}
+    found = []
+    for node, task, how in re.findall(r"srun: error: ([\w.-]+): tasks? (\d+)\S*: (.*)", parts[-2:][0]):
+        code = re.fullmatch(r"Exited with exit code (\d+)", how)
+        status = int(code[1]) if code else {**signals, "Out Of Memory": _OUT_OF_MEMORY}.get(how.split(" (")[0])
+        found += [Ended(status, int(task), node)] if status else []
+    # Before those lie the last words of the step before.
+    return found[-1:] if parts[2:] else found
+
+
+def _was_cancelled(output: str) -> bool:
+    """`scancel JOB.STEP` kills the tasks. When srun ends a step after an error, it says so first."""
+    return bool(re.search(r"\*\*\* STEP \S+ ON \S+ CANCELLED", output)) and "Terminating StepId=" not in output
+
+
+def _traceback(output: str) -> tuple[str, int | None] | None:
+    """For a Python that failed before it had a client, or has none: the last error, unless the log goes on after it."""
+    found: list[tuple[str, int | None]] = []
+    under_way: set[str | None] = set()
+    after = 0.0
+    for line in output.splitlines()[-2000:]:
+        prefix = _PREFIX.match(line)
+        assert prefix
+        text = line[prefix.end() :]
+        if text.endswith("Traceback (most recent call last):"):
+            under_way.add(prefix[1])
+        elif prefix[1] in under_way and re.match(r"[\w.]+(: |:?$)", text) and not _SLURMS.match(text):
+            under_way.remove(prefix[1])
+            found += [] if _NO_ERROR.search(text) else [(text[:300], int(prefix[1]) if prefix[1] else None)]
+            # torchrun goes on with a table.
+            after = -float("inf") if "ChildFailedError" in text else 0
+        else:
+            after += not (prefix[1] or _SLURMS.match(text))
+    own = [one for one in found if not _IN_THE_WAKE.search(one[0])]
+    return (own or found)[-1] if found and after <= _LINES_AFTER else None

@@ -1,0 +1,124 @@
+"""One launch's tasks: starting the command, looking into it when it stands still, and leaving nothing of it."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Callable
+
+from bridge_client import wire
+from bridge_client._transport import last_word
+from host_agent import log
+from host_agent.core import events as e
+from host_agent.core import timing
+from host_agent.core.records import Failure, Fault
+from host_agent.core.state import State
+from host_agent.delivery.pyxis import Pyxis
+from host_agent.ledger.logs import Logs
+from host_agent.runtime import first_error, reports, stacks
+from host_agent.runtime.processes import Workload
+from host_agent.scheduler import SchedulerError, srun_lines
+from host_agent.scheduler.nodes import Nodes
+from host_agent.scheduler.slurm import TIMEOUT_SECONDS
+
+
+class Launcher:
+    """`state` gives the machine's latest."""
+
+    def __init__(
+        self, state: Callable[[], State], nodes: Nodes, pyxis: Pyxis, logs: Logs, run_folder: Path, private: Path
+    ) -> None:
+        self.workload = Workload()
+        self._state, self._nodes, self._pyxis, self._logs = state, nodes, pyxis, logs
+        self._run_folder, self._private = run_folder, private
+
+    @property
+    def reports(self) -> Path:
+        attempt = self._state().run.attempts[-1]
+        return self._run_folder / f"reports-{attempt.number}-{attempt.launch}"
+
+    def start(self, command: Sequence[str], environ: Mapping[str, str]) -> Workload:
+        # What the launch before has left beside the socket would be taken for this one's.
+        shutil.rmtree(self._private / last_word.FOLDER, ignore_errors=True)
+        for path in (*self._private.glob(f"{wire.lifeline('')}*"), self._private / wire.LEFT_REQUEST):
+            path.unlink(missing_ok=True)
+        self.make_folder()
+        self._logs.mark()
+        (workload := Workload()).start(command, environ)
+        self.workload = workload
+        return workload
+
+    def make_folder(self) -> None:
+        with contextlib.suppress(OSError):
+            self.reports.mkdir(parents=True, exist_ok=True)
+
+    def examine(self, task: e.Examine) -> dict[str, Any]:
+        folder, now = self.reports, time.time()
+        found = [one for one in reports.read(folder) if one.facts.in_loop]
+        silent = [one for one in found if not stacks.is_fresh(one, now, now - task.since)]
+        busy = any(one.facts.moving and stacks.is_fresh(one, now, now - task.since) for one in found)
+        if silent and not (busy and self._state().setup.settings.hang_timeout is None):
+            # A signal may cut a system call short, so it is sent only where a rank cannot answer without it.
+            with contextlib.suppress(SchedulerError):
+                self._nodes.ask_for_stacks(folder)
+            found = [one for one in reports.read(folder) if one.facts.in_loop]
+        last = stacks.behind(found, silent)
+        return {
+            "busy": busy,
+            "lines": tuple(stacks.lines(found)),
+            "behind": last and (last.facts.rank, last.facts.node),
+        }
+
+    def end(self, task: e.EndLaunch, collect: Callable[[], None]) -> dict[str, Any]:
+        """`collect` passes on what the clients have left, once they are gone."""
+        state = self._state()
+        # Before our own signals add their errors.
+        failure = self._first_error() if task.has_failed else None
+        self.workload.terminate()
+        try:
+            # Before the kill, since srun's death is one more signal to its step.
+            if task.after_pyxis:
+                self._pyxis.after_stop(self.can_wait, self._state().can_start_steps)
+        finally:
+            self.workload.kill(state.job.ids)
+        collect()
+        output = self._logs.tail() if self._state().launch.status is not None or task.has_failed else ""
+        cause = failure or state.launch.failure
+        clears = state.setup.settings.recover and cause is not None and cause.fault is not Fault.EXIT
+        nodes = self._reach_nodes(clears) if clears or task.probe_nodes else {}
+        reports.remove(self.reports)
+        return {
+            "status": srun_lines.first_failure(state.job.ids[0], output),
+            "step_error": srun_lines.dropped_error(state.setup.script, output),
+            "failure": failure,
+            "dead_node": srun_lines.dead_node(output),
+            **nodes,
+        }
+
+    def can_wait(self, seconds: float = 0.0) -> bool:
+        return timing.can_wait(self._state(), time.time() + seconds)
+
+    def _first_error(self) -> Failure | None:
+        launch = self._state().launch
+        found = reports.read(self.reports) if self.can_wait(TIMEOUT_SECONDS) else reports.read(self.reports, 0.5)
+        return first_error.find([one.facts for one in found], self._logs.tail(), launch.status, launch.loops.mended_at)
+
+    def _reach_nodes(self, clears: bool) -> dict[str, Any]:
+        if not (self._state().can_start_steps and self.can_wait(TIMEOUT_SECONDS)):
+            return {"leftovers": True}
+        try:
+            if not clears:
+                self._nodes.probe()
+                return {}
+            for left in (stuck := self._nodes.clear()):
+                log.say(f"warning: {left} outlives SIGKILL")
+        except SchedulerError as error:
+            dead = re.search("Task launch for .* failed on node|Node failure on", str(error))
+            return (
+                {"nodes_alive": False, "dead_node": srun_lines.dead_node(str(error))} if dead else {"nodes_alive": None}
+            )
+        return {"leftovers": bool(stuck or self.workload.living())}

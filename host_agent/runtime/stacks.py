@@ -1,0 +1,74 @@
+"""Makes the log's lines from the stacks of a launch that stands still, and finds the rank that fell behind."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from host_agent.runtime.reports import Report
+
+_MOST_GROUPS, _MOST_FRAMES = 16, 40
+# The innermost frame of a rank that waits for another.
+_WAITS = re.compile(r"/torch/(distributed/|autograd/|nn/parallel/|cuda/)|/bridge_client/")
+
+
+def is_fresh(report: Report, now: float, stood: float) -> bool:
+    """One that is not has a frozen process, or native code that holds the GIL."""
+    return now - report.facts.sampled_at <= 2.5 + stood / 8
+
+
+def lines(reports: Sequence[Report]) -> Iterator[str]:
+    groups = _groups(reports)
+    for frames, group in groups[:_MOST_GROUPS]:
+        nodes = sorted({report.facts.node for report in group})
+        where = ", ".join(nodes[:8]) + f" and {len(nodes) - 8} more" * (len(nodes) > 8)
+        who = f"rank{'s' * (len(group) > 1)} {_ranges(report.facts.rank for report in group)} on {where}"
+        yield (
+            f"stack of {who}, innermost call first:"
+            if frames
+            else f"no stack of {who}: stopped, or stuck in the kernel"
+        )
+        yield from frames[:_MOST_FRAMES]
+    if rest := [report.facts.rank for _, group in groups[_MOST_GROUPS:] for report in group]:
+        yield f"ranks {_ranges(rest)} have yet other stacks"
+
+
+def behind(reports: Sequence[Report], silent: Sequence[Report]) -> Report | None:
+    """Each clue counts only where it sets some ranks apart from the others."""
+    least = min(((one.facts.beats, one.facts.collectives) for one in reports), default=None)
+    quiet = {(one.facts.node, one.facts.pid) for one in silent}
+    clues = (
+        [one for one in reports if (one.facts.node, one.facts.pid) in quiet],
+        [one for one in reports if (one.facts.beats, one.facts.collectives) == least],
+        [one for one in reports if not _WAITS.search("".join(_frames(one)[:1]))],
+    )
+    left = list(reports)
+    for clue in clues:
+        chosen = set(map(id, clue))
+        left = [one for one in left if id(one) in chosen] or left
+    return left[0] if len(left) < len(reports) or len(left) == 1 else None
+
+
+def _groups(reports: Sequence[Report]) -> list[tuple[tuple[str, ...], list[Report]]]:
+    """The smallest first."""
+    groups = defaultdict(list)
+    for report in reports:
+        groups[_frames(report)].append(report)
+    return sorted(groups.items(), key=lambda group: len(group[1]))
+
+
+def _frames(report: Report) -> tuple[str, ...]:
+    """Of the main thread, which `faulthandler` writes last."""
+    thread = re.split(r"(?m)^(?:Current thread|Thread) 0x.*$", report.stacks)[-1]
+    return tuple(line for line in thread.splitlines() if line.startswith("  File "))
+
+
+def _ranges(ranks: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for rank in sorted(set(ranks)):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1][1:] = [rank]
+        else:
+            runs.append([rank])
+    return ",".join("-".join(map(str, run)) for run in runs)

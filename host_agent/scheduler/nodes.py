@@ -1,0 +1,66 @@
+"""Reaches the workload's processes on all of the job's nodes, wherever in a container or a session they have gone."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from pathlib import Path
+
+from bridge_client import environment
+from host_agent.core.job import Job
+from host_agent.scheduler.slurm import TIMEOUT_SECONDS, Slurm
+
+# In bash: the agent's Python may not run on every node. A process is ours if it has the path of our socket, unless it
+# belongs to a job that was submitted from inside.
+_FIND = r"""
+PATH=/usr/sbin:/usr/bin:/sbin:/bin mark=$1 ids=$2
+find_ours() {
+    ours=
+    for file in $(grep -lsazxF -- "$mark" /proc/[0-9]*/environ); do
+        grep -sazE '^SLURM_JOB_ID=' "$file" | grep -qazvxE "SLURM_JOB_ID=($ids)" || ours+=" ${file//[^0-9]/}"
+    done
+}
+"""
+_CLEAR = r"""
+for ((looks = 0; looks < 50; looks++)); do
+    find_ours
+    [[ $ours ]] || exit 0
+    kill -KILL $ours 2>/dev/null
+    sleep 0.1
+done
+echo "process$ours on ${SLURMD_NODENAME:-$HOSTNAME}"
+"""
+# A network file system would keep what the handlers write on this node for half a minute.
+_STACKS = r"""
+find_ours
+kill -URG $ours 2>/dev/null
+sleep 0.5
+sync -- "$3/${SLURMD_NODENAME:-$HOSTNAME}"-* 2>/dev/null
+exit 0
+"""
+
+
+class Nodes:
+    """Each method raises `SchedulerError` where a node cannot be reached."""
+
+    def __init__(self, slurm: Slurm | None, job: Job, socket: Path) -> None:
+        self._slurm, self._job, self._socket = slurm, job, socket
+
+    def probe(self) -> None:
+        if self._slurm:
+            self._slurm.run_on_nodes(["/bin/true"], self._job)
+
+    def clear(self) -> list[str]:
+        """Kill them, so that ports and GPUs are free. Returns those that will not die."""
+        return self._run(_CLEAR).splitlines()
+
+    def ask_for_stacks(self, reports: Path) -> None:
+        self._run(_STACKS, str(reports))
+
+    def _run(self, body: str, *more: str) -> str:
+        mark = f"{environment.SOCKET}={self._socket}"
+        # With -p, bash takes no functions, options or start-up file from the user's environment.
+        argv = ["/bin/bash", "-pc", _FIND + body, "bridge-agent", mark, "|".join(self._job.ids), *more]
+        if self._slurm:
+            return self._slurm.run_on_nodes(argv, self._job)
+        return os.fsdecode(subprocess.run(argv, capture_output=True, timeout=TIMEOUT_SECONDS).stdout)
