@@ -7,7 +7,7 @@ WORKERS ?= 8
 # What `make quick` runs of the Lightning tier.
 QUICK := tests/lightning/test_callback.py tests/lightning/test_patches.py tests/lightning/test_format_1.py
 
-.PHONY: demo quick test simulation lint stubs diagram benchmarks campaign tools
+.PHONY: demo quick test simulation lint stubs diagram benchmarks campaign goodput tools
 
 demo:
 	scripts/install-test-tools --venv-only
@@ -48,6 +48,9 @@ benchmarks: tools
 
 campaign: tools
 	python -m benchmarks.campaign $(CAMPAIGN)
+
+goodput: tools
+	python -m benchmarks.goodput $(GOODPUT)
 
 tools:
 	scripts/install-test-tools

@@ -30,6 +30,8 @@ with DistributedBridge() as bridge:
         if bridge.stop_requested():
             bridge.request_requeue(bridge.save_checkpoint(save, step), step)
             raise Interrupted
+        if bridge.save_requested():
+            bridge.save_checkpoint(save, step)
         # The step decides the batch, so the checkpoint needs no loader's state.
         inputs = torch.randn(8, 16, generator=torch.Generator().manual_seed(step * 1000 + dist.get_rank()))
         optimizer.zero_grad()

@@ -25,6 +25,8 @@ with DistributedBridge() as bridge:
         if bridge.stop_requested():
             bridge.request_requeue(bridge.save_checkpoint(lambda path: fabric.save(path, state), step), step)
             raise Interrupted
+        if bridge.save_requested():
+            bridge.save_checkpoint(lambda path: fabric.save(path, state), step)
         # The step decides the batch, so the checkpoint needs no loader's state.
         inputs = torch.randn(8, 16, generator=torch.Generator().manual_seed(step * 1000 + fabric.global_rank))
         optimizer.zero_grad()

@@ -9,11 +9,14 @@ echo "starting at step $step"
 while [ "$step" -lt "$1" ]; do
     sleep 0.1
     step=$((step + 1))
+    checkpoint=$REQUEUE_BRIDGE_RUN_FOLDER/step-$step
     if bridge-requeue due; then
-        checkpoint=$REQUEUE_BRIDGE_RUN_FOLDER/step-$step
         echo "$step" > "$checkpoint"
         bridge-requeue --checkpoint "$checkpoint" --step "$step"
         exit 75
+    elif bridge-requeue save-due; then
+        echo "$step" > "$checkpoint"
+        bridge-requeue record --checkpoint "$checkpoint" --step "$step"
     fi
 done
 echo "finished at step $step"

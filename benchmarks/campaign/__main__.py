@@ -3,6 +3,7 @@
 import argparse
 import collections
 import itertools
+import math
 import random
 import sys
 import tempfile
@@ -16,8 +17,8 @@ FAULTS_IN_A_RUN = 4
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.campaign", description=__doc__)
 parser.add_argument("--seed", type=int, default=1)
-parser.add_argument("--loop", type=int, default=132, help="interruptions of the plain loop")
-parser.add_argument("--ddp", type=int, default=88, help="interruptions of Lightning on two nodes")
+parser.add_argument("--loop", type=int, default=144, help="interruptions of the plain loop")
+parser.add_argument("--ddp", type=int, default=60, help="interruptions of Lightning on two nodes")
 parser.add_argument("--lanes", type=int, nargs=2, default=[5, 3], metavar=("LOOP", "DDP"), help="clusters at a time")
 options = parser.parse_args()
 logs = Path(tempfile.mkdtemp(prefix="requeue-campaign-"))
@@ -26,9 +27,13 @@ logs = Path(tempfile.mkdtemp(prefix="requeue-campaign-"))
 def plans(workload, count):
     """Every fault equally often, in a seeded order. The first run has none, and gives the expected result."""
     draw = random.Random(f"{options.seed} {workload}")
-    chosen = list(itertools.islice(itertools.cycle(draw.sample(faults.ALL, len(faults.ALL))), count))
+    kinds = [fault for fault in faults.ALL if workload == "loop" or fault is not faults.bad_node]
+    chosen = list(itertools.islice(itertools.cycle(draw.sample(kinds, len(kinds))), count))
     draw.shuffle(chosen)
-    groups = [[], *(chosen[at : at + FAULTS_IN_A_RUN] for at in range(0, count, FAULTS_IN_A_RUN))]
+    # Dealt like cards, so that no run gets a second bad node.
+    chosen.sort(key=lambda fault: fault is not faults.bad_node)
+    runs = math.ceil(count / FAULTS_IN_A_RUN)
+    groups = [[], *(chosen[at::runs] for at in range(runs))]
     return [(Trial(draw.randrange(10**6), workload), group) for group in groups if count]
 
 

@@ -63,8 +63,42 @@ def scancel(trial):
     return True
 
 
+def _send_to_a_rank(trial, number):
+    """A failure before the run has ever trained is meant to end it."""
+    return bool(trial.job.ledger("checkpoint")) and _send(trial, trial.ranks(), number)
+
+
+def _flag(trial, name):
+    (flag := trial.folder / name).touch()
+    until(lambda: not flag.exists(), 300, lambda: trial.job.log)
+    return True
+
+
 def sigkill_of_a_rank(trial):
-    return _send(trial, trial.ranks(), signal.SIGKILL)
+    return _send_to_a_rank(trial, signal.SIGKILL)
+
+
+def sigsegv_of_a_rank(trial):
+    return _send_to_a_rank(trial, signal.SIGSEGV)
+
+
+def frozen_rank(trial):
+    return _send_to_a_rank(trial, signal.SIGSTOP)
+
+
+def exception(trial):
+    return _flag(trial, "exception")
+
+
+def hang(trial):
+    return _flag(trial, "hang")
+
+
+def bad_node(trial):
+    """Each step there fails, from now on. It needs a spare node, so it comes first, and only to the plain loop."""
+    (trial.folder / f"bad-{trial.job.record()['BatchHost']}").touch()
+    until(trial.job.outcomes, 300, lambda: trial.job.log)
+    return True
 
 
 def sigkill_of_the_agent(trial):
@@ -111,6 +145,9 @@ def full_disk(trial):
     return warned
 
 
-# After these, the design says that the run goes on by itself.
-CONTINUED = (warning, repeated_warnings, warning_to_one_rank, preemption, frozen_agent, controller_away, node_failure)
-ALL = (*CONTINUED, full_disk, scancel, sigkill_of_a_rank, sigkill_of_the_agent)
+# After these, the run must go on by itself.
+CONTINUED = (
+    *(warning, repeated_warnings, warning_to_one_rank, preemption, frozen_agent, controller_away, node_failure),
+    *(full_disk, exception, sigkill_of_a_rank, sigsegv_of_a_rank, hang, frozen_rank, bad_node),
+)
+ALL = (*CONTINUED, scancel, sigkill_of_the_agent)

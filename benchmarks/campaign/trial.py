@@ -26,6 +26,7 @@ class Trial:
         self.cluster = Cluster(self.draw.choice(FLAVORS))
         self.partition = self.draw.choice(["low", "low", "grace"])
         self.via = self.draw.choice(["auto", "auto", "follow-up"])
+        self.no_kill = self.draw.random() < 0.3
         # Each fault's name, and whether the run went on by itself.
         self.interruptions = []
         self.broken = []
@@ -37,6 +38,7 @@ class Trial:
         with self.cluster:
             self.folder, self.disk = self.cluster.folder(), self.cluster.small_disk("8M")
             shutil.copy(WORKLOADS / f"victim_{self.workload}.py", self.folder / "victim.py")
+            shutil.copy(WORKLOADS / "flags.py", self.folder)
             self._submit()
             try:
                 for fault in chosen:
@@ -63,7 +65,9 @@ class Trial:
         self.job = self.cluster.start(
             f"set -e\nsrun {self.cluster.container('apptainer', 'plain')} python3 victim.py {self.disk}",
             *(f"--nodes={nodes}", "--ntasks-per-node=1", f"--partition={self.partition}", f"--job-name={self.name}"),
-            agent=f"--run-id {self.name} --via {self.via} --max-stalled-attempts 99 --exit-grace 10s",
+            *["--no-kill"] * self.no_kill,
+            agent=f"--recover --run-id {self.name} --via {self.via} --max-stalled-attempts 99 --exit-grace 10s",
+            env={"REQUEUE_BRIDGE_SAVE_EVERY": "1s", "REQUEUE_BRIDGE_HANG_TIMEOUT": "20s"},
             cwd=self.folder,
         )
 
@@ -81,18 +85,20 @@ class Trial:
             if nodes or (state != "CANCELLED" and reason != "JobHeldUser")
         )
 
-    def _await_attempt(self, after):
-        """Whether an attempt beyond the first `after` has begun; False once the queue is empty."""
-        until(lambda: len(self.job.ledger("start")) > after or not self._queue(), 300, "the next attempt")
-        starts = self.job.ledger("start")
-        self.job = self.cluster.job(starts[-1]["job"], self.folder)
-        return len(starts) > after
+    def _launches(self):
+        return sum(one["type"] in ("start", "relaunch") for one in self.job.ledger())
+
+    def _await_launch(self, after):
+        """Whether a launch beyond the first `after` has begun; False once the queue is empty."""
+        until(lambda: self._launches() > after or not self._queue(), 400, "the next launch")
+        self.job = self.cluster.job(self.job.ledger("start")[-1]["job"], self.folder)
+        return self._launches() > after
 
     def _interrupt(self, fault):
-        assert self._await_attempt(0), "the job never began"
+        assert self._await_launch(0), "the job never began"
         until(self.agents, 300, "the agent")
         time.sleep(self.draw.uniform(0, WINDOW_SECONDS[self.workload]))
-        attempts, starts = len(self.job.ledger("start")), self._starts()
+        attempts, launches, starts = len(self.job.ledger("start")), self._launches(), self._starts()
         until(lambda: fault(self), 120, f"a target for {fault.__name__}")
         if fault is faults.scancel:
             until(lambda: not self._queue(), 120, "the cancelled job to end")
@@ -101,7 +107,9 @@ class Trial:
             self._check(not (late or self._queue()), "a cancelled job was revived")
             went_on = False
         else:
-            went_on = self._await_attempt(attempts)
+            # A bad node has its tries in the attempt that has just ended.
+            tries = len(self.job.ledger("relaunch")) * (fault is faults.bad_node)
+            went_on = self._await_launch(launches + tries)
             # After grace, a newer Slurm itself starts the script once more, which must not become an attempt.
             spare = self.partition == "grace" and self.cluster.version != "22.05"
             once = self._starts() <= starts + 1 + spare and len(self.job.ledger("start")) <= attempts + 1
@@ -109,9 +117,9 @@ class Trial:
         self.interruptions.append((fault.__name__, went_on))
         self._check_checkpoints()
         if not went_on:
-            attempts = len(self.job.ledger("start"))
+            launches = self._launches()
             self._submit()
-            assert self._await_attempt(attempts), "the run could not be taken up again"
+            assert self._await_launch(launches), "the run could not be taken up again"
 
     def _finish(self):
         (self.folder / "hurry").touch()

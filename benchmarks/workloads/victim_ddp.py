@@ -1,9 +1,8 @@
 """Lightning on two nodes, with shuffling, dropout, validation and periodic saves. Slow until a file `hurry` exists."""
 
-import os
 import sys
-import time
 
+import flags
 import lightning as L
 import torch
 from torch.utils.data import DataLoader
@@ -15,7 +14,7 @@ class Model(L.LightningModule):
         self.net = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.Dropout(0.2), torch.nn.Linear(64, 1))
 
     def training_step(self, batch, batch_idx):
-        time.sleep(0 if os.path.exists("hurry") else 0.2)
+        flags.step(0.2)
         return (self.net(batch) - batch.sum(1, keepdim=True)).pow(2).mean()
 
     validation_step = training_step
@@ -26,7 +25,7 @@ class Model(L.LightningModule):
 
 L.seed_everything(0)
 rows, model = torch.randn(240, 16), Model()
-periodic = L.pytorch.callbacks.ModelCheckpoint(sys.argv[1], every_n_train_steps=5)
+periodic = L.pytorch.callbacks.ModelCheckpoint(sys.argv[1], every_n_train_steps=25)
 options = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 trainer = L.Trainer(max_steps=400, num_nodes=2, devices=1, default_root_dir=sys.argv[1], callbacks=periodic, **options)
 trainer.fit(model, DataLoader(rows, 8, shuffle=True), DataLoader(rows[:48], 8))

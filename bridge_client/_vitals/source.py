@@ -17,12 +17,14 @@ _PASSES_ON = re.compile(r"\w*[bB]ridge\b|open\(|(torch|wandb|mlflow|tempfile)\.|
 _LAST_WAITS = re.compile(r"([\w.]+\.)?(destroy_process_group|barrier|sleep)")
 _UNHEARD_EXIT = re.compile(r"raise SystemExit|from sys import .*\bexit\b")
 _LOADED_AT = time.time()
+# Python forgets it when the script has ended.
+_SCRIPT = getattr(sys.modules.get("__main__"), "__file__", "")
 
 
 def cannot_catch(frame: FrameType) -> bool:
     """Whether an exception that is on its way up through this frame must end the script."""
     for one, line in traceback.walk_stack(frame):
-        if one.f_globals.get("__name__") == "runpy":
+        if str(one.f_globals.get("__name__")).partition(".")[0] in ("runpy", "bridge_client"):
             continue
         if not (path := _path(one, line)):
             return False
@@ -54,7 +56,7 @@ def only_waits(frame: FrameType) -> bool:
 
 def shows_its_status() -> bool:
     """Whether the script leaves in a way whose status we hear of."""
-    tree = _tree(getattr(sys.modules.get("__main__"), "__file__", ""))
+    tree = _tree(_SCRIPT)
     return tree is not None and not _UNHEARD_EXIT.search(ast.unparse(tree))
 
 

@@ -33,6 +33,8 @@ class Signal:
 @dataclass(frozen=True)
 class Exited:
     status: int
+    # Of this attempt. The news may come when the next has begun.
+    launch: int = 1
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import math
 
 from bridge_client.claims import Work
 from host_agent.core import events as e
-from host_agent.core.records import Failure, Fault
+from host_agent.core.records import Failure, Fault, seconds
 from host_agent.core.state import Phase, State, Turn
 from host_agent.settings import spell
 
@@ -54,7 +54,7 @@ def learned(state: State) -> dict[str, float]:
     """What the run has shown so far. Each decision passes it on."""
     earlier = (one.decision.paces for one in reversed(state.run.attempts) if one.decision and one.decision.paces)
     paces, pulse = dict(next(earlier, {})), state.launch.pulse
-    paces.update({name: max(seconds, paces.get(name, 0.0)) for name, seconds in pulse.longest.items()})
+    paces.update({name: max(took, paces.get(name, 0.0)) for name, took in pulse.longest.items()})
     # The latest, since the first may have had data to prepare.
     return {**paces, START_UP: round(pulse.start_up, 1)} if pulse.start_up else paces
 
@@ -67,9 +67,13 @@ def limit(state: State) -> float:
     if launch.loops.open:
         return max(_limit_of(state, work, paces) for work in _works(state))
     # Nothing tells what a script does before or between its loops, unless it is on its way back to one.
-    on_its_way = not state.run.attempts[-1].client and START_UP in paces and state.run.left_waiting()
-    floor = _OUTSIDE_FLOOR if given is None else max(given, _LEAST_START_SECONDS)
-    return max(floor, _SLACK * paces.get(_OUTSIDE, math.inf)) if on_its_way else math.inf
+    if state.run.attempts[-1].client or not state.run.left_waiting():
+        return math.inf
+    # From the ledger too, since an agent that died with its node has passed nothing on.
+    firsts = [(one.start, one.client) for one in state.run.attempts if one.launch == 1]
+    known = [seconds(client.time) - seconds(start.time) for start, client in firsts if start and client]
+    seen = _SLACK * max([paces.get(_OUTSIDE, 0.0), *known])
+    return max(_OUTSIDE_FLOOR, seen) * _again(state) if given is None else max(given, _LEAST_START_SECONDS, seen)
 
 
 def due(state: State) -> float:
@@ -111,11 +115,11 @@ def examined(turn: Turn, answer: e.Answer) -> None:
         turn.say("nothing is ended; --recover would launch again, and --hang-timeout sets the limit")
 
 
-def suspended(turn: Turn, seconds: float) -> None:
+def suspended(turn: Turn, away: float) -> None:
     launch, pulse = turn.state.launch, turn.state.launch.pulse
     # Stacks that were being gathered are of no use now.
-    turn.change_pulse(since=pulse.since + seconds, look_at=math.inf if pulse.is_hang else 0.0)
-    turn.change_launch(began_at=launch.began_at + seconds, shrunk_at=launch.shrunk_at + seconds)
+    turn.change_pulse(since=pulse.since + away, look_at=math.inf if pulse.is_hang else 0.0)
+    turn.change_launch(began_at=launch.began_at + away, shrunk_at=launch.shrunk_at + away)
 
 
 def _works(state: State) -> list[Work | None]:
@@ -128,10 +132,13 @@ def _limit_of(state: State, work: Work | None, paces: dict[str, float]) -> float
     given, seen = state.setup.settings.hang_timeout, _SLACK * paces.get(work.name.lower(), 0.0)
     if given is not None:
         return max(given, _LEAST_START_SECONDS, seen) if work is Work.STARTING else given
-    # Honest work that was cut short comes back at the same step.
+    return max(_FLOORS[work], seen) * _again(state)
+
+
+def _again(state: State) -> float:
+    """Honest work that was cut short comes back at the same step."""
     earlier = (failure for one in state.run.since_restart() for failure in one.failures)
-    again = sum(one.fault is Fault.HANG and one.step == state.launch.pulse.step for one in earlier)
-    return float(max(_FLOORS[work], seen) * _AGAIN**again)
+    return float(_AGAIN ** sum(one.fault is Fault.HANG and one.step == state.launch.pulse.step for one in earlier))
 
 
 def _waits_for_a_dead_node(state: State) -> float:

@@ -123,6 +123,11 @@ def _move_on(turn: Turn) -> None:
         turn.enter(Phase.EXITING)
 
 
+def _exited(turn: Turn, event: e.Exited) -> None:
+    if event.launch == len(turn.state.launches):
+        turn.change_launch(status=event.status, ended_at=turn.now)
+
+
 def _no_client(turn: Turn, _: e.Timer) -> None:
     settings = turn.state.setup.settings
     turn.change(client_by=math.inf)
@@ -208,7 +213,7 @@ _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     e.Signal: (_signalled, (*_UNDECIDED, *_DECIDED)),
     e.Suspended: (stops.suspended, LAUNCHED),
     e.Answer: (_answered, _UNDECIDED),
-    e.Exited: (lambda turn, event: turn.change_launch(status=event.status, ended_at=turn.now), _UNENDED),
+    e.Exited: (_exited, _UNENDED),
     e.LoopGone: (clients.gone, _UNENDED),
     e.Beat: (hangs.beat, _UNENDED),
     e.Died: (clients.died, _UNENDED),

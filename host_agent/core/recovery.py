@@ -94,7 +94,9 @@ def _hopeless(state: State, failure: Failure) -> str:
     for one in reversed(state.run.since_restart()):
         if one.progressed:
             break
-        barren += bool(one.failures) or one is state.run.attempts[-1]
+        # The wait for a port has its own end.
+        own = [failure] if one is state.run.attempts[-1] else one.failures
+        barren += any(not _PORT.search(each.text) for each in own)
     return f"{barren} launches in a row have failed with no new checkpoint" * (barren >= _MOST_WITHOUT_PROGRESS)
 
 
@@ -107,7 +109,7 @@ def _needs_an_attempt(state: State, failure: Failure, now: float) -> str:
     if _PORT.search(failure.text) and _ports_in_a_row(state) >= len(_PORT_PAUSES):
         return "that port stays in use"
     if state.cause and state.cause is not Cause.TASK_TERMINATED:
-        return state.cause.value
+        return str(state.cause.value)
     # A launch is worth it if it trains for as long as it takes to start.
     return "too little time is left for a launch" * (now + pause(state) + 2 * start_up >= timing.stop_time(state))
 

@@ -107,7 +107,9 @@ def stop(turn: Turn, cause: Cause, has_steps: bool = False) -> None:
     unheard = cause is Cause.REQUEUED and not (first and launch.loops.open and has_steps)
     turn.write(records.Stop(turn.time, cause.value, maybe_grace=cause is Cause.PREEMPTED or unheard))
     counted = left < math.inf and cause not in ENDED_BY_SLURM
-    turn.say(f"stop due: {cause.value}" + (f"; {spell(max(0, left))} left" if counted else ""))
+    # After a hang, that signal was our own.
+    if not (cause is Cause.TASK_TERMINATED and launch.failure):
+        turn.say(f"stop due: {cause.value}" + (f"; {spell(max(0, left))} left" if counted else ""))
     if cause is Cause.WARNING and turn.now - launch.loops.died_at <= 2 * timing.ANSWER_SECONDS:
         # A loop's death may be noticed before the warning that caused it.
         turn.change_loops(cut_short=True)

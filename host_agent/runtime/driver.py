@@ -113,7 +113,8 @@ class Driver:
                 if (gone := self._server.gone(claim)) or nobody:
                     self._feed(gone or e.LoopGone(claim))
         if activity == pb.ACTIVITY_STARTING or isinstance(news, e.Exited):
-            for death in last_words.deaths(self._socket.parent, script_has_ended=news == e.Exited(0)):
+            has_ended = news == e.Exited(0, len(self._state.launches))
+            for death in last_words.deaths(self._socket.parent, script_has_ended=has_ended):
                 self._feed(death)
         if isinstance(news, Incoming):
             self._feed(news.request, news)
@@ -225,10 +226,5 @@ class Driver:
         token, reports = self._server.new_token(), self._launcher.reports
         environ = containers.workload_environ(self._state, self._command, reports, self._socket, token)
         workload = self._launcher.start(self._command, environ)
-
-        def wait() -> None:
-            status = workload.wait()
-            if workload is self._launcher.workload:
-                self._inbox.put(e.Exited(status))
-
-        threading.Thread(target=wait, daemon=True).start()
+        launch = len(self._state.launches)
+        self._in_background(lambda: e.Exited(workload.wait(), launch))

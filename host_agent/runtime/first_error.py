@@ -15,6 +15,8 @@ from host_agent.core.records import Failure, Fault
 
 _FATAL = {128 + getattr(signal, f"SIG{name}") for name in ("KILL", "SEGV", "ABRT", "BUS", "FPE", "ILL", "TRAP", "SYS")}
 _OUT_OF_MEMORY = -1
+# srun does not say so itself where the site polls for memory, or where the process was no task.
+_MEMORY = re.compile(r"error: .*(exceeded (virtual )?memory limit|Detected \d+ oom.kill)")
 # What a rank raises when another has gone.
 _IN_THE_WAKE = re.compile(
     r"^(?!.*(EADDRINUSE|ddress already in use)).*(RankFailed|rank \d+ failed with|Connection (reset|closed)"
@@ -59,7 +61,8 @@ def find(reports: Sequence[Facts], output: str, status: int | None, since: float
         return None
     # A script that goes on after a step has failed may end with a status of its own.
     if ended and was_killed and (silent or status in (0, 1) or status > 128):
-        return Failure("", Fault.SIGNAL, _how(ended.status), ended.rank, ended.node)
+        how = _OUT_OF_MEMORY if ended.status == 128 + signal.SIGKILL and _MEMORY.search(output) else ended.status
+        return Failure("", Fault.SIGNAL, _how(how), ended.rank, ended.node)
     if (
         ended
         and ended.status < 128

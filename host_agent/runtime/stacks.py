@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from host_agent.runtime.reports import Report
 
-_MOST_GROUPS, _MOST_FRAMES = 16, 40
+_MOST_GROUPS, _INNERMOST = 16, 8
+_LIBRARY = re.compile(r"/(site-packages|dist-packages|bridge_client)/")
 # The innermost frame of a rank that waits for another.
 _WAITS = re.compile(r"/torch/(distributed/|autograd/|nn/parallel/|cuda/)|/bridge_client/")
 
@@ -29,7 +31,10 @@ def lines(reports: Sequence[Report]) -> Iterator[str]:
             if frames
             else f"no stack of {who}: stopped, or stuck in the kernel"
         )
-        yield from frames[:_MOST_FRAMES]
+        yield from frames[:_INNERMOST]
+        for is_library, run in itertools.groupby(frames[_INNERMOST:], lambda frame: bool(_LIBRARY.search(frame))):
+            calls = list(run)
+            yield from [f"  ({len(calls)} calls in libraries)"] if is_library and calls[1:] else calls
     if rest := [report.facts.rank for _, group in groups[_MOST_GROUPS:] for report in group]:
         yield f"ranks {_ranges(rest)} have yet other stacks"
 

@@ -175,7 +175,7 @@ class Slurm:
         return [] if nodes in ("", "(null)") else sorted(self._run("scontrol", "show", "hostnames", nodes).split())
 
     def nodes_in_service(self, partition: str) -> set[str]:
-        lines = self._run("sinfo", "-h", "-a", "-N", f"--partition={partition}", "-o", "%N %T").splitlines()
+        lines = self._run("sinfo", "-h", "-N", f"--partition={partition}", "-o", "%N %T").splitlines()
         return {line.split()[0] for line in lines if not re.search(r" (down|drain|fail|inval|future)|\*$", line)}
 
     def records(self, fields: Sequence[str], *filters: str) -> list[dict[str, str]]:

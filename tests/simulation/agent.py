@@ -4,9 +4,9 @@ import math
 
 from host_agent.core import events as e
 from host_agent.core import machine, timing
+from host_agent.core.job import MISHAPS, Site
 from host_agent.core.job import Script as ScriptText
-from host_agent.core.job import Site
-from host_agent.core.records import Record
+from host_agent.core.records import Fault, Record
 from host_agent.core.run import Attempt
 from host_agent.core.state import Phase, Setup, State
 from host_agent.ledger import store
@@ -14,7 +14,7 @@ from host_agent.scheduler import Refused
 from tests.simulation.clock import Process
 from tests.simulation.script import Script
 
-_COMMANDS = (e.Look, e.RequeueJob, e.SetWait, e.SignalSteps, e.Submit, e.Release, e.Discard)
+_COMMANDS = (e.Look, e.RequeueJob, e.SetWait, e.SignalSteps, e.Submit, e.Release, e.Discard, e.Place, e.Exclude)
 
 
 class Agent:
@@ -23,7 +23,7 @@ class Agent:
         self.script, self.state, self.alive, self.lines = Script(self), None, False, []
         # What it could not help: a command failed, or a node other than its own has died.
         self.hindered, self.node_died, self.last_look = False, False, None
-        self.slept = 0.0
+        self.slept, self.looked_at, self.launches, self.has_leftovers = 0.0, 0.0, 0, False
         self.lost_power, self.was_requeued, self._timer = False, False, math.inf
 
     def start(self):
@@ -49,6 +49,10 @@ class Agent:
     def has_looked_last(self):
         """Whether the look that its decision rests on may be over."""
         return not self.alive or self.state.phase is Phase.DECIDING or bool(self.state.plan)
+
+    @property
+    def was_struck(self):
+        return bool(self.state) and self.state.cause in MISHAPS
 
     def thaw(self, seconds):
         self._timer, self.slept = math.inf, self.slept + seconds
@@ -93,6 +97,9 @@ class Agent:
 
     def _wake(self, set_for):
         if self.alive and set_for == self._timer:
+            # The driver reads the pace twice a second, which would make a seed a hundred times as slow.
+            self.script.show_pace()
+        if self.alive and set_for == self._timer:
             self._timer, (due, timer) = math.inf, timing.next_timer(self.state)
             if due <= self.clock.now + 1e-6:
                 self.feed(timer)
@@ -132,7 +139,7 @@ class Agent:
         except Refused as error:
             fields = {"error": str(error), "refused": True}
         # The driver itself makes sure of these.
-        if draw.random() < plan.lost_replies and not isinstance(task, (e.Submit, e.Release, e.Discard)):
+        if draw.random() < plan.lost_replies and not isinstance(task, (e.Submit, e.Release, e.Discard, e.Exclude)):
             self.hindered = True
             yield draw.choice([0.1, 2, 15])
             return {"error": "no answer"}
@@ -143,6 +150,7 @@ class Agent:
         slurm, job = self.slurm, self.job
         if isinstance(task, e.Look):
             self.last_look = record = slurm.squeue(job)
+            self.looked_at = self.clock.now
             return {"job": record, "busy": self.world.plan.srun and self.script.alive}
         if isinstance(task, e.RequeueJob):
             slurm.requeue(job, incomplete=not task.past_limit)
@@ -152,7 +160,11 @@ class Agent:
             if self.clock.now < slurm.full_until:
                 self.hindered = True
                 return {"error": "QOSMaxSubmitJobPerUserLimit"}
-            return {"follow_up": slurm.submit(job, task.dependency).target}
+            return {"follow_up": slurm.submit(job, task.dependency, task.excluded or job.excluded).target}
+        elif isinstance(task, e.Place):
+            return {"excluded": task.node * self.world.plan.spare_node}
+        elif isinstance(task, e.Exclude):
+            job.excluded = task.nodes
         elif isinstance(task, (e.Release, e.Discard)):
             held = slurm.jobs[int(self.state.run.attempts[-1].follow_up) - 1]
             held.dependency = getattr(task, "dependency", None)
@@ -165,7 +177,11 @@ class Agent:
             if plan.misspelled:
                 return {"error": "not found", "status": 127}
             self.world.launched(self)
+            self.script, self.launches = Script(self), self.launches + 1
             self.script.start()
+        elif isinstance(task, e.Examine):
+            yield self.draw.uniform(0.1, 3)
+            return {"behind": (1, "good")}
         elif isinstance(task, e.AwaitPyxis):
             yield from self._wait_for_pyxis()
             return {"busy": plan.pyxis > 0}
@@ -174,8 +190,13 @@ class Agent:
             self.script.die(137)
             if task.after_pyxis:
                 yield from self._wait_for_pyxis()
-            said = {"status": self.script.first_status, "step_error": self.script.step_error}
-            return {**said, "nodes_alive": not (task.probe_nodes and self.node_died)}
+            failure = self.script.failure if task.has_failed else None
+            said = {"status": self.script.first_status, "step_error": self.script.step_error, "failure": failure}
+            cause = failure or self.state.launch.failure
+            clears = plan.settings.recover and cause and cause.fault is not Fault.EXIT
+            self.has_leftovers = bool(clears) and self.draw.random() < 0.05
+            is_dead = self.node_died and (task.probe_nodes or clears)
+            return {**said, "nodes_alive": not is_dead, "leftovers": self.has_leftovers}
         return {}
 
     def _wait_for_pyxis(self):

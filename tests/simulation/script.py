@@ -1,7 +1,11 @@
 """The model of a user's script, with a client in it."""
 
+import math
+
+from bridge_client.claims import Work
 from bridge_client.v1 import bridge_pb2 as pb
-from host_agent.core.events import SIGTERM, Died, Exited, LoopGone
+from host_agent.core.events import SIGTERM, Beat, Died, Exited, LoopGone
+from host_agent.core.records import Failure, Fault
 from tests.simulation.clock import Process
 
 
@@ -12,8 +16,12 @@ class Script:
         self.alive, self.claim, self.first_status = False, None, None
         self._seen, self._told, self._exited, self._training, self._waits = 0, False, False, False, []
         self.step_error, self._asleep = "", 0.0
+        # Its first error; and while it steps, when that began and at which step.
+        self.failure, self._stepping = None, None
+        self.is_frozen = self.has_stepped = False
 
     def start(self):
+        self._launch = self.agent.launches
         self.alive, self._process = True, Process(self.clock, self._main())
 
     def signal(self, number, whole_job=False):
@@ -22,6 +30,8 @@ class Script:
             return
         if self.claim is None:
             return self.die(128 + number)
+        if self.is_frozen:
+            return
         if self.plan.own_handler:
             self.die(0, last_word=Died("", self.claim, True, number, number != SIGTERM))
             return
@@ -39,6 +49,30 @@ class Script:
                 self.agent.feed(last_word)
             self._exit(status)
 
+    def fail(self, fault, text, node="good", status=1):
+        """With an error that the agent can find afterwards."""
+        if self.alive:
+            step = self.show_pace()
+            self.failure = Failure("", fault, text, 1, node, step, status=status if fault is Fault.EXIT else None)
+            last_word = self.claim and Died(text, self.claim, in_loop=True)
+            self.die(0 if self.plan.hides_status else status, last_word=last_word)
+
+    def freeze(self):
+        """Whether it was in the middle of a step, which now never ends."""
+        if self.alive and self._stepping:
+            self.show_pace()
+            self.is_frozen, self._stepping = True, None
+            self._process.kill()
+        return self.is_frozen
+
+    def show_pace(self):
+        if self.alive and self._stepping:
+            began, step = self._stepping
+            step += int((self.clock.now - self._asleep - began) / self.plan.step + 0.001)
+            self._beat(Work.STEP, step)
+            return step
+        return None
+
     def was_suspended(self, seconds):
         self._asleep += seconds
 
@@ -55,6 +89,9 @@ class Script:
     def _main(self):
         plan, world = self.plan, self.world
         yield plan.start_up
+        if self.clock.now < world.port_taken_until:
+            self.failure = Failure("", Fault.EXCEPTION, "Address already in use", 0, "good")
+            return self.die(1)
         if plan.fails_to_start == len(world.agents):
             world.happened.add("crash")
             # Where its errors go elsewhere, only a stage that waits shows it.
@@ -71,11 +108,17 @@ class Script:
         world.resumed(step)
         self._status(pb.ACTIVITY_TRAINING, first_step=step)
         self._training, self._waits, self._told = True, [plan.step * (1 - n / 1000) for n in range(3)], status.stop_due
-        for goal, reached in sorted([(plan.steps, None), *world.milestones(self, step)], key=lambda pair: pair[0]):
+        self._beat(Work.STEP, step)
+        ahead = sorted([(plan.steps, None), *world.milestones(self, step)], key=lambda pair: pair[0])
+        while ahead:
+            due = step + self._steps_until_a_save()
+            goal, reached = (due, self._save_when_asked) if due < ahead[0][0] else ahead.pop(0)
             if not self._told or plan.deaf:
                 self.poll()
-                began = self.clock.now - self._asleep
+                self._stepping = (began := self.clock.now - self._asleep, step)
                 yield (goal - step) * plan.step
+                self.show_pace()
+                self._stepping = None
                 step = min(goal, step + int((self.clock.now - self._asleep - began) / plan.step + 0.001))
             if self._told and not plan.deaf and step < plan.steps:
                 self._training = False
@@ -92,17 +135,38 @@ class Script:
 
     def save_on_its_own(self, step):
         self._asleep = 0.0
+        self._beat(Work.SAVE, step)
         yield from self._busy(self.plan.save)
         self._saved(pb.RecordCheckpointRequest, step)
+        self._beat(Work.STEP, step)
+
+    def _steps_until_a_save(self):
+        status = self.plan.can_save and self._status(pb.ACTIVITY_TRAINING, can_save=True)
+        return max(1, math.ceil(status.save_in / self.plan.step)) if status and status.HasField("save_in") else math.inf
+
+    def _save_when_asked(self, step):
+        self._status(pb.ACTIVITY_TRAINING, save_taken=True)
+        yield from self.save_on_its_own(step)
 
     def hang(self, step):
         self.world.happened.add("hang")
         yield from self._busy(self.plan.hang)
         self._waits = [self.plan.hang, *self._waits[:2]]
+        self._beat(Work.STEP, step)
 
     def crash(self, step):
         self.world.happened.add("crash")
-        yield self.die(0 if self.plan.hides_status else 3, last_word=Died("raised", self.claim, in_loop=True))
+        self.world.tries[self.agent] += 1
+        yield self.fail(*((Fault.EXIT, "exit", "good", 3) if self.plan.exits else (Fault.EXCEPTION, "a bug")))
+
+    def meet_the_bad_node(self, step):
+        self.world.happened.add("bad node")
+        yield self.fail(Fault.EXCEPTION, "CUDA error", "bad")
+
+    def _beat(self, work, step):
+        if not self.plan.is_old:
+            self.has_stepped = True
+            self.agent.feed(Beat(self.claim, work, step))
 
     def _busy(self, seconds):
         end = self.clock.now + seconds
@@ -114,8 +178,10 @@ class Script:
             yield 0.5
         if not (status and status.cancelled):
             self._asleep = 0.0
+            self._beat(Work.SAVE, step)
             yield self.plan.save * self.draw.choice([1, 1, 1, 1, 3])
             self._saved(pb.RequestRequeueRequest, step, claim=self.claim)
+        self._beat(Work.DONE, step)
         yield 3600 if self.plan.lingers else self.draw.uniform(0, 3)
         self.die(0 if self.plan.hides_status else 75)
 
@@ -145,4 +211,6 @@ class Script:
     def _exit(self, status):
         if not self._exited:
             self._exited = True
-            self.clock.after(self.draw.uniform(0, 0.1), self.agent.feed, Exited(status))
+            # The news of our own kill may be slower than the next launch.
+            late = self.draw.uniform(0, 1 if self.is_frozen and status == 137 else 0.1)
+            self.clock.after(late, self.agent.feed, Exited(status, self._launch))

@@ -8,9 +8,10 @@ from host_agent.scheduler import Refused
 class Record:
     """One job. `ends_as` is the state that it takes when its processes are gone."""
 
-    def __init__(self, target, parent=None, dependency=None):
-        self.target, self.parent, self.dependency = target, parent, dependency
+    def __init__(self, target, parent=None, dependency=None, excluded=""):
+        self.target, self.parent, self.dependency, self.excluded = target, parent, dependency, excluded
         self.state, self.reason, self.ends_as, self.held = "PENDING", "None", None, parent is not None
+        self.has_bad_node = False
         self.restarts, self.start, self.end, self.preempted_at = 0, 0.0, None, None
         self.agent, self.grace, self.grace_unseen, self.nodes, self.queued_at = None, False, False, 0, 0.0
 
@@ -32,8 +33,8 @@ class Slurm:
 
     # Commands
 
-    def submit(self, parent=None, dependency=None):
-        self.jobs.append(job := Record(str(len(self.jobs) + 1), parent, dependency))
+    def submit(self, parent=None, dependency=None, excluded=""):
+        self.jobs.append(job := Record(str(len(self.jobs) + 1), parent, dependency, excluded))
         self._schedule()
         return job
 
@@ -154,6 +155,7 @@ class Slurm:
                 job.state = "CANCELLED"
             elif not job.held:
                 job.state, job.reason, job.start, job.end = "RUNNING", "None", self.clock.now, None
+                job.has_bad_node = self.plan.bad_node and job.excluded != "bad"
                 job.nodes, job.agent = self.plan.nodes, self.world.new_agent(job)
                 if self.plan.limit:
                     self.move_end(job, job.start + self.plan.limit)

@@ -11,7 +11,7 @@ from tests.rig.agent import run
 from tests.simulation.test_stories import refused_requeue
 from tests.simulation.world import Broken, World
 
-SEEDS = 4000
+SEEDS = 8000
 
 
 def test_no_seed_breaks_a_promise_and_every_move_is_made():
@@ -44,9 +44,9 @@ FAULTS = {
     "a follow-up and a restart": ("core/run", " or own.follow_up or ", " or ", "revived|doubled"),
     "a second follow-up": ("core/ending", "elif held:", "elif held and cause is None:", "endless|lost|doubled"),
     "a node's failure read as a cancel": ("core/job", 'now.reason == "NodeDown"', "False", "lost"),
-    "a dead node blamed on the workload": ("core/ending", "turn.state.launch.nodes_alive is False", "False", "lost"),
+    "a dead node blamed on the workload": ("core/ending", "launch.nodes_alive is False", "False", "lost"),
     "a follow-up that needs a success": ("core/ending", '"afterany" if cause or overdue or ', '"afterany" if ', "lost"),
-    "a crashed loop left open": ("core/clients", "if event.claim in loops.open:", "if False:", "wasteful"),
+    "a crashed loop left open": ("core/clients", "if event.claim in loops.open:", "if False:", "wasteful|endless"),
     "a hang learned as a step": ("core/timing", "max(top[-1], ", "max(top[0], ", "wasteful"),
     "no time kept for the requeue": ("core/timing", "deadline - RESERVE_SECONDS, Timer", "deadline, Timer", "overrun"),
     "exit 0 taken at its word": (
@@ -67,6 +67,20 @@ FAULTS = {
     "a suspension learned as a save": ("core/timing", "seconds - sum(within)", "seconds", "wasteful|lost"),
     "no patience past the limit": ("core/ending", "OVERTIME_SECONDS = 86400.0", "OVERTIME_SECONDS = 0.0", "lost"),
     "a requeue by the user ignored": ("core/run", "own.outcome in _CLOSING", "True", "lost"),
+    "a deliberate exit tried again": ("core/recovery", "if failure.fault is Fault.EXIT:", "if False:", "revived"),
+    "the last launch's exit": ("core/machine", "if event.launch == len(turn.state.launches):", "if True:", "lost"),
+    "a bug tried for ever": ("core/recovery", "_TRIES = 3", "_TRIES = 5", "wasteful|lost"),
+    "a launch beside its leftovers": ("core/recovery", "if launch.leftovers or ", "if ", "doubled"),
+    "a launch without Slurm's word": ("core/ending", "_SILENCE_SECONDS = 5.0", "_SILENCE_SECONDS = 0.0", "revived"),
+    "a launch with no time for it": (
+        "core/recovery",
+        " + 2 * start_up >= timing.stop_time(state))",
+        " < 0)",
+        "wasteful",
+    ),
+    "a bad node that is kept": ("core/ending", "e.Exclude(state.launch.excluded) if ", "None if ", "lost|endless"),
+    "a suspension taken for a hang": ("core/hangs", "since=pulse.since + away, ", "", "false alarm"),
+    "a slow step taken for a hang": ("core/hangs", "Work.STEP: 600.0", "Work.STEP: 20.0", "false alarm"),
     "a record that is not written": (
         "core/state",
         "        self.do(record)\n",

@@ -18,7 +18,8 @@ def quiet(**plan):
     world = Quiet(0)
     script = {"start_up": 1, "step": 1, "steps": 200, "srun": True, "hang": 0, "lost_replies": 0, "limit": None}
     plain = dict.fromkeys(("deaf", "crashes", "periodic", "prunes", "misspelled", "own_handler", "fails_to_start"), 0)
-    vars(world.plan).update(script, **plain, **plan)
+    vars(world.plan).update(script, **plain, bad_node=False, is_old=False, can_save=False, exits=False)
+    vars(world.plan).update(plan)
     return world
 
 

@@ -1,12 +1,14 @@
 """One seed's run: what is drawn for it, what befalls it, and the promises that are checked."""
 
+import collections
+import math
 import random
 from types import SimpleNamespace
 
 from host_agent.core import events as e
 from host_agent.core import timing
 from host_agent.core.job import Cause
-from host_agent.core.records import Outcome
+from host_agent.core.records import Failure, Fault, Outcome
 from host_agent.core.run import Run
 from host_agent.core.state import LAUNCHED
 from host_agent.settings import Settings
@@ -29,6 +31,9 @@ def draw_plan(draw):
 
     limit, step, requeueable = draw.choice([None, 120, 120, 300]), draw.choice([0.1, 1, 5]), chance(0.7)
     via = draw.choice(["auto", "auto", "follow-up", "requeue"])
+    recover, is_old = chance(0.5), chance(0.1)
+    night = {"save_every": draw.choice([None, 40, math.inf]), "hang_timeout": draw.choice([None, None, 50, math.inf])}
+    limits = {"max_requeues": draw.choice([2, 100, 100]), "exit_grace": draw.choice([2, 30])}
     return SimpleNamespace(
         # The site and the job
         limit=limit,
@@ -39,7 +44,9 @@ def draw_plan(draw):
         no_kill=chance(0.2),
         pyxis=draw.choice([0, 0, 0, 4, 25]),
         lost_replies=draw.choice([0, 0, 0.1, 0.3]),
-        settings=Settings(via=via, max_requeues=draw.choice([2, 100, 100]), exit_grace=draw.choice([2, 30])),
+        bad_node=recover and chance(0.1),
+        spare_node=chance(0.7),
+        settings=Settings(via=via, recover=recover, **night, **limits),
         # The script
         start_up=draw.uniform(1, 15),
         step=step,
@@ -55,6 +62,9 @@ def draw_plan(draw):
         prunes=chance(0.2),
         periodic=chance(0.4),
         crashes=chance(0.07),
+        exits=chance(0.3),
+        is_old=is_old,
+        can_save=not is_old and chance(0.5),
         own_handler=chance(0.1),
         fails_to_start=draw.choice([1, 2]) if chance(0.05) else 0,
         is_mended=chance(0.5),
@@ -71,6 +81,8 @@ class World:
         self.run = Run("run")
         self.agents, self.happened, self.moves = [], set(), set()
         self.saved, self.trained, self._faults, self._mended_after = 0, False, 0, 0
+        # How often the script's bug has struck under each agent.
+        self.tries, self.port_taken_until = collections.Counter(), 0.0
 
     def play(self):
         self.slurm.submit()
@@ -85,7 +97,7 @@ class World:
         crashed = last.outcome is Outcome.FAILED and job.state == "FAILED" and job.target == last.job
         if crashed and self.plan.is_mended and self.plan.requeueable and "cancel" not in self.happened:
             self.plan.crashes, self.plan.fails_to_start, self._mended_after = False, 0, len(self.run.attempts)
-            self.happened -= {"crash", "SIGTERM"}
+            self.happened -= {"crash", "SIGTERM"} | ({"killed"} if not self.plan.settings.recover else set())
             self.clock.skip(3600)
             self.slurm.requeue(job, incomplete=False)
             require(self.clock.run(_MOST_ACTIONS), "endless: the run never comes to rest")
@@ -100,6 +112,7 @@ class World:
         plan = self.plan
         found = [(step + 2, script.save_on_its_own)] * plan.periodic + [(plan.steps // 2, script.crash)] * plan.crashes
         found += [(plan.steps // 3, script.hang)] * (plan.hang > 0 and "hang" not in self.happened)
+        found += [(step + self.draw.randint(1, 9), script.meet_the_bad_node)] * script.agent.job.has_bad_node
         return [(at, action) for at, action in found if step < at < plan.steps]
 
     # Faults
@@ -118,6 +131,7 @@ class World:
                     self._move_end,
                     self._suspend,
                     self._fill_queue,
+                    *[self._kill_rank, self._freeze_rank] * (1 + self.plan.settings.recover),
                 ]
             )
             self.clock.after(self.draw.uniform(0, within), self._befall, fault, agent)
@@ -144,9 +158,28 @@ class World:
         agent.node_died, noticed = True, self.draw.choice([0, 0.5, 20])
         if first:
             agent.lose_power()
+        elif self.plan.no_kill and not self.plan.is_old and self.draw.random() < 0.5 and agent.script.freeze():
+            self.happened.add("frozen")
         elif self.plan.no_kill or self.draw.random() < 0.5:
-            self.clock.after(self.draw.uniform(0, 1), agent.script.die, 1)
+            self.clock.after(self.draw.uniform(0, 1), self._miss_the_node, agent.script)
         self.clock.after(noticed, self.slurm.when_up, self.slurm.node_is_down, agent.job, agent, first)
+
+    def _miss_the_node(self, script):
+        if script.alive:
+            script.failure = Failure("", Fault.EXCEPTION, "Connection reset by peer", 0, "good")
+            script.die(1)
+
+    def _kill_rank(self, agent):
+        if agent.script.alive and agent.script.claim == "main":
+            self.happened.add("killed")
+            self.port_taken_until = self.clock.now + self.draw.choice([0, 0, 25, 200]) * self.plan.settings.recover
+            agent.script.fail(Fault.SIGNAL, "it was killed by SIGKILL", status=137)
+
+    def _freeze_rank(self, agent):
+        plan = self.plan
+        is_watched = plan.settings.recover and plan.settings.hang_timeout != math.inf and not plan.is_old
+        if (is_watched or plan.limit) and agent.script.freeze():
+            self.happened.add("frozen")
 
     def _outage(self, agent):
         self.slurm.down_until = self.clock.now + self.draw.choice([3, 25, 150])
@@ -183,13 +216,34 @@ class World:
             # Most faults that matter fall into the instants between two of the agent's acts.
             if self.draw.random() < 0.06:
                 self._draw_fault(agent, 0.5)
+        if (failure := state.launch.failure) and failure.fault is Fault.HANG and not before.launch.failure:
+            slow = "hang" in self.happened and self.plan.settings.hang_timeout
+            require(agent.script.is_frozen or slow or agent.node_died, "false alarm: honest work was taken for a hang")
+            require(self.plan.settings.recover or agent.node_died, "false alarm: a hang was ended without --recover")
         if state.cause is Cause.CLOCK and not before.cause:
             plan, left = self.plan, state.job.end - self.clock.now
             limit = max(plan.limit, state.job.end - state.job.start - agent.slept)
             enough = max(limit / 4, 14 * plan.save + 5 * plan.step + 15)
             require(left <= enough + 0.01, f"wasteful: a stop fell due {left:.0f}s before the end")
 
+    def _launched_again(self, agent):
+        before = agent.script.failure
+        require(self.plan.settings.recover, "revived: a launch was repeated without --recover")
+        is_known = (
+            agent.last_look
+            and agent.last_look.state == "RUNNING"
+            and agent.looked_at >= agent.state.launches[-2].ended_at
+        )
+        require(is_known, "revived: a launch was repeated without Slurm's word that the job runs")
+        require(not (before and before.fault is Fault.EXIT), "revived: a deliberate exit was tried again")
+        require(not agent.has_leftovers, "doubled: a launch began beside what was left of the last")
+        require(self.tries[agent] < 3, "wasteful: the same error got a fourth try")
+        end = agent.state.job.deadline
+        require(self.clock.now + self.plan.start_up < end or not agent.script.has_stepped, "wasteful: a late launch")
+
     def launched(self, agent):
+        if agent.launches:
+            self._launched_again(agent)
         require("cancel" not in self.happened or agent.job.state != "RUNNING", "revived: a cancelled run was launched")
         over = [attempt.end for attempt in self.run.attempts[self._mended_after :] if attempt.end and attempt.end.final]
         # A requeue that befalls a job after its agent's last look cannot be told from the user's.
@@ -239,7 +293,7 @@ class World:
         too_late = agent.last_look and agent.last_look.state == "RUNNING" and agent.job.state != "COMPLETED"
         requeues, stalled = self.run.earlier_counts()
         reasons = {
-            Outcome.FAILED: "crash" in happened or "SIGTERM" in happened,
+            Outcome.FAILED: "crash" in happened or "SIGTERM" in happened or self._beyond_recovery(),
             Outcome.TERMINATED: "SIGTERM" in happened,
             Outcome.CAPPED: requeues >= plan.settings.max_requeues,
             Outcome.STALLED: stalled + 1 >= plan.settings.max_stalled_attempts,
@@ -253,6 +307,13 @@ class World:
         if last.outcome is Outcome.NOT_CONTINUED and agent.job.state == "FAILED" and "SIGTERM" not in happened:
             return False
         return reasons.get(last.outcome) or (agent.hindered and last.outcome not in _NEVER_FOR_SLURMS_SILENCE)
+
+    def _beyond_recovery(self):
+        if not self.plan.settings.recover:
+            return "killed" in self.happened
+        # No node is excluded without Slurm's answers, nor from a job that Slurm is already ending.
+        missed = any(agent.hindered or (agent.was_struck and agent.state.launch.failure) for agent in self.agents)
+        return "bad node" in self.happened and (missed or not self.plan.spare_node)
 
     def _too_short(self, agent):
         least = timing.least_margin(timing.measured(agent.state))

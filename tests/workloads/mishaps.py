@@ -58,6 +58,12 @@ def abort():
     os.abort()
 
 
+def swell():
+    hoard = [b"x" * 400_000_000]
+    hang()
+    return hoard
+
+
 def exit():
     sys.exit(3)
 

@@ -1,6 +1,7 @@
 """A chain of hashes with periodic saves, which starts in an instant and meets with `mishaps`."""
 
 import hashlib
+import os
 from pathlib import Path
 
 import mishaps
@@ -13,7 +14,7 @@ def write(path):
 
 
 try:
-    with Bridge() as bridge:
+    with Bridge(dirpath=os.environ.get("CHECKPOINTS")) as bridge:
         checkpoint = bridge.resume_checkpoint()
         state, step = (Path(checkpoint.path).read_text(), checkpoint.step) if checkpoint else ("start", 0)
         mishaps.say(f"training from {step}")

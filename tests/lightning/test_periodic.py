@@ -1,0 +1,87 @@
+"""Periodic saves change nothing, and are as exact as a save at a stop."""
+
+import random
+import time
+
+import numpy
+import pytest
+import torch
+
+from bridge_client._watch import Watch
+from tests.lightning.fits import PLAIN, Killed, kill, trainer, undisturbed
+from tests.workloads.models import CONFIGURATIONS, At, Fit, Model, loader, pl
+
+
+@pytest.fixture
+def always_due(monkeypatch):
+    """In place of the agent's clock, which could not hit every step."""
+    monkeypatch.setattr(Watch, "reached_save", lambda watch: True)
+
+
+def steps_saved(agent, stage):
+    return [one["step"] for one in agent.records("checkpoint") if one["stage"] == stage and not one["final"]]
+
+
+@pytest.mark.parametrize("name", CONFIGURATIONS)
+def test_a_save_at_every_step_changes_nothing_and_each_resumes(agent, always_due, tmp_path, capsys, name):
+    options = {"num_sanity_val_steps": 0}
+    expected, samples, batches = undisturbed(name, tmp_path, **options)
+    whole = Fit(name, tmp_path / "whole", 0, stage="whole", **options).run()
+    assert (whole.model.seen, whole.outcome()) == (samples, expected)
+    assert len(steps_saved(agent, "whole")) >= whole.trainer.global_step - 2
+    resumed = 0
+    for n in range(2, batches + 1, 2):
+        with pytest.raises(Killed):
+            Fit(name, tmp_path / str(n), 0, At(n, kill), stage=str(n), **options).run()
+        agent.next_attempt(99)
+        if steps_saved(agent, str(n)):
+            resumed += 1
+            fit = Fit(name, tmp_path / str(n), 1000 + n, stage=str(n), **options).run()
+            assert fit.model.seen == samples[len(samples) - len(fit.model.seen) :], f"killed at batch {n}"
+            assert len(fit.model.seen) < len(samples) and fit.outcome() == expected, f"killed at batch {n}"
+    assert resumed >= 2 and "periodic save failed" not in capsys.readouterr().err
+
+
+class Draws(pl.Callback):
+    def on_save_checkpoint(self, *_):
+        torch.rand(1), random.random(), numpy.random.rand()
+
+
+def test_a_hook_that_draws_random_numbers_at_a_save_changes_nothing(agent, always_due, tmp_path):
+    expected = undisturbed(PLAIN, tmp_path)[0]["weights"]
+    assert Fit(PLAIN, tmp_path, 0, Draws()).run().outcome()["weights"] == expected
+    assert len(steps_saved(agent, "")) > 5
+
+
+def test_the_users_checkpoints_are_the_same_ones(agent, always_due, tmp_path):
+    options = {"checkpointing": {"monitor": "val", "save_top_k": 2, "save_last": True}}
+    assert Fit(PLAIN, tmp_path / "ours", 0, **options).run().outcome() == undisturbed(PLAIN, tmp_path, **options)[0]
+    ours, theirs = (sorted(path.name for path in (tmp_path / one).rglob("*.ckpt")) for one in ("ours", "undisturbed"))
+    assert ours == theirs != []
+
+
+class Unpicklable(pl.Callback):
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        checkpoint["mine"] = lambda: None
+
+
+def test_a_save_that_fails_is_a_warning(agent, always_due, tmp_path, capsys):
+    expected = undisturbed(PLAIN, tmp_path)[0]
+    assert Fit(PLAIN, tmp_path, 0, Unpicklable()).run().outcome() == expected
+    assert "warning: a periodic save failed, and training goes on" in (said := capsys.readouterr().err)
+    assert "pickle" in said and not agent.records("checkpoint") and not list(tmp_path.rglob("*.ckpt*"))
+
+
+class Until(pl.Callback):
+    def __init__(self, condition):
+        self.condition = condition
+
+    def on_train_batch_end(self, trainer, *_):
+        time.sleep(0.02)
+        trainer.should_stop = self.condition()
+
+
+def test_the_agents_clock_brings_them_about_and_two_are_kept(start_agent, tmp_path):
+    agent = start_agent("--save-every=0.2s").join()
+    trainer(Until(lambda: len(steps_saved(agent, "")) >= 4), max_epochs=2000).fit(Model(), loader())
+    assert len(steps_saved(agent, "")) >= 4 and len(list(tmp_path.rglob("*.ckpt"))) == 2

@@ -1,0 +1,154 @@
+"""The core's clocks for periodic saves and hangs, over hours that take no time."""
+
+import math
+
+import pytest
+
+from bridge_client.claims import Work
+from bridge_client.v1 import bridge_pb2 as pb
+from host_agent.core import events as e
+from host_agent.core import hangs, machine
+from host_agent.core.job import Job, Site
+from host_agent.core.run import Run
+from host_agent.core.state import Phase, Setup, State
+from host_agent.settings import Settings
+
+JOB = Job("1", ("1",), 0, "/", start=0, end=None, state="RUNNING")
+MINUTE, HOUR = 60, 3600
+
+
+class Night:
+    def __init__(self, run=None, **settings):
+        self.now, self.state = 1e9, State(Setup(Settings(**settings), JOB, Site(), 60), run or Run("run"), JOB)
+        self.feed(e.Begun({}, ""))
+        self.answer()
+        self.answer()
+
+    def feed(self, event, after=0):
+        self.now += after
+        self.state, effects = machine.step(self.state, event, self.now)
+        return effects
+
+    def answer(self, **fields):
+        return self.feed(e.Answer(self.state.awaited, **fields))
+
+    def status(self, activity=pb.ACTIVITY_TRAINING, after=0, **fields):
+        return self.feed(pb.GetStatusRequest(claim="a", activity=activity, **fields), after)[-1]
+
+    def opens(self, after=0):
+        self.status(pb.ACTIVITY_STARTING, after)
+        return self.beats(Work.STARTING, step=None)
+
+    def beats(self, work, after=0, step=1):
+        self.feed(e.Beat("a", work, step), after)
+        return self
+
+    def saves(self, seconds, after=0):
+        checkpoint = {"path": f"/{self.now + after}", "step": 1, "save_seconds": seconds}
+        self.feed(pb.RecordCheckpointRequest(checkpoint=checkpoint), after)
+        return self
+
+    def save_in(self, after=0, **fields):
+        status = self.status(after=after, can_save=True, **fields)
+        return status.save_in if status.HasField("save_in") else None
+
+    @property
+    def patience(self):
+        return hangs.due(self.state) - self.now
+
+    def is_examined(self, **answer):
+        [task] = self.feed(e.Timer.HANG, self.patience)
+        self.feed(e.Answer(task, **answer))
+        return self.state.phase
+
+
+def test_the_first_save_is_early_and_the_next_half_an_hour_later():
+    night = Night().opens(after=5 * HOUR)
+    assert (night.save_in(), night.save_in(after=61)) == (MINUTE, 0)
+    assert night.saves(2).save_in() == 30 * MINUTE
+
+
+def test_slow_saves_take_a_fiftieth_of_the_time():
+    assert Night().opens().saves(2 * MINUTE).save_in() == 100 * MINUTE
+
+
+def test_a_save_of_the_users_own_resets_the_clock():
+    assert Night(save_every=600).opens().saves(1).saves(1, after=590).save_in(after=20) == 580
+
+
+def test_a_save_that_failed_is_not_asked_for_again_at_once():
+    assert Night().opens().save_in(after=61, save_taken=True) == 30 * MINUTE
+
+
+def test_no_save_is_asked_for_when_it_is_off_or_a_stop_is_due():
+    assert Night(save_every=math.inf).opens().save_in(after=9 * HOUR) is None
+    (night := Night().opens()).feed(e.Signal(Settings.warning_signal))
+    assert night.save_in(after=HOUR) is None
+
+
+@pytest.mark.parametrize(
+    ("work", "floor"),
+    [(Work.STARTING, 6 * HOUR), (Work.STEP, 10 * MINUTE), (Work.EVALUATION, HOUR / 2), (Work.SAVE, HOUR)],
+)
+def test_each_kind_of_work_has_a_floor_and_learns_by_itself(work, floor):
+    night = Night().opens().beats(work)
+    assert night.patience == floor
+    assert night.beats(work, after=floor - 1).patience == 5 * (floor - 1)
+    assert night.beats(Work.BETWEEN_EPOCHS).patience == 2 * HOUR
+
+
+@pytest.mark.parametrize("given", [None, 30])
+def test_nothing_is_timed_before_the_first_loop_or_after_one(given):
+    night = Night(hang_timeout=given)
+    assert night.patience == math.inf
+    night.opens(after=9 * HOUR).beats(Work.STEP).status(pb.ACTIVITY_DONE)
+    assert night.patience == math.inf
+
+
+def test_a_client_that_shows_no_pace_is_not_timed():
+    (night := Night(hang_timeout=30)).status(pb.ACTIVITY_STARTING)
+    assert night.patience == math.inf
+
+
+def test_a_suspension_is_neither_a_hang_nor_a_step():
+    night = Night(recover=True).opens().beats(Work.STEP)
+    night.feed(e.Suspended(8 * HOUR), after=8 * HOUR + 1)
+    assert night.patience == 10 * MINUTE - 1 and night.beats(Work.STEP).patience == 10 * MINUTE
+
+
+def test_a_hang_that_ends_by_itself_is_not_learned():
+    night = Night().opens().beats(Work.STEP)
+    assert night.is_examined() is Phase.RUNNING and night.patience == math.inf
+    assert night.beats(Work.STEP, after=HOUR).patience == 10 * MINUTE
+
+
+def test_a_rank_that_is_still_at_work_gets_twelve_times_as_long():
+    night = Night(recover=True).opens().beats(Work.STEP)
+    began = night.now
+    while night.is_examined(busy=True) is Phase.RUNNING:
+        pass
+    assert night.now - began == 2 * HOUR
+
+
+def test_a_step_that_was_cut_short_gets_four_times_as_long_in_the_next_launch():
+    night = Night(recover=True).opens().beats(Work.STEP, step=7)
+    assert night.is_examined() is Phase.ENDING
+    night.answer()
+    night.answer(job=JOB)
+    night.answer()
+    assert night.opens().beats(Work.STEP, step=6).patience == 10 * MINUTE
+    assert night.beats(Work.STEP, step=7).patience == 40 * MINUTE
+
+
+def test_on_the_way_back_to_a_stage_a_start_may_take_five_times_as_long_as_before():
+    first = Night().opens(after=HOUR)
+    first.status(first_step=0)
+    # Its agent has died, so the ledger has no decision.
+    night = Night(first.state.run, recover=True)
+    assert night.patience == 5 * HOUR and night.is_examined() is Phase.ENDING
+    night.answer()
+    night.answer(job=JOB)
+    night.feed(e.Timer.RETRY)
+    night.answer(job=JOB)
+    night.answer()
+    assert night.patience == 20 * HOUR
