@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks import host, on_slurm, training
 
 ALL = (
-    *(on_slurm.requeue, on_slurm.agent_costs),
+    *(on_slurm.requeue, on_slurm.relaunch, on_slurm.agent_costs),
     *(training.step_overhead, training.calls, training.deep_resume, training.search),
     *(host.stop_latency, host.command, host.long_ledger, host.many_runs),
 )

@@ -1,12 +1,15 @@
 """Figures from the real cluster."""
 
+import json
 import os
 import re
+import shutil
 import statistics
 import time
 from pathlib import Path
 
 from benchmarks.figure import Figure
+from host_agent import ledger
 from tests.rig import tools
 from tests.rig.cluster import Cluster
 
@@ -31,6 +34,22 @@ def _interrupt(job):
     samples, times = [int(step[0]) for step in steps], [float(step[1]) for step in steps]
     gap = max(later - earlier for earlier, later in zip(times, times[1:]))
     return gap, len(samples) - len(set(samples)), 600 - len(set(samples))
+
+
+def relaunch(_):
+    """The second of two nodes raises, and is later killed."""
+    with Cluster() as cluster:
+        shutil.copy(tools.CHECKOUT / "benchmarks/workloads/night.py", folder := cluster.folder())
+        plan = {"faults": {20: "crash", 40: "kill"}, "steps": 60, "step_seconds": 0.1}
+        (folder / "plan.json").write_text(json.dumps(plan))
+        body = f"srun {cluster.container('apptainer', 'plain')} python3 night.py"
+        job = cluster.start(body, "-N2", "--ntasks-per-node=1", agent="--recover", cwd=folder)
+        assert job.ending() == ("COMPLETED", 0, 0), job.log
+        times = [float(line.split()[1]) for line in (folder / "steps").read_text().splitlines()]
+        cold = times[0] - ledger.seconds(job.ledger("start")[0])
+    gap = max(later - earlier for earlier, later in zip(times, times[1:]))
+    name = "Last step to next step over a crash"
+    yield Figure(name, f"{gap:.1f} s", f"cold start: {cold:.1f} s", "cold start + 15 s", gap <= cold + 15)
 
 
 def agent_costs(_):

@@ -65,7 +65,7 @@ class Night:
     def _follow_a_job(self):
         """Whether it came to the end of training."""
         options = "-N2", "--ntasks-per-node=1", "-plow", f"--time={LIMIT_MINUTES}", "--open-mode=append"
-        job = self.cluster.submit(self.script, *options, cwd=self.folder)
+        job = self.cluster.submit(self.script, *options, env={"PYTHON": tools.VENV / "bin/python"}, cwd=self.folder)
         self.jobs.append(job)
         looked_at = moved_at = time.time()
         while state := self.cluster.run("squeue", "-h", "-j", job.id, "-o", "%t").stdout.strip():

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -25,7 +26,7 @@ def test_a_loop_is_asked_once_for_each_save_and_one_that_fails_is_a_warning(star
         with pytest.raises(BridgeError, match="No space"):
             bridge.save_checkpoint(fail, 2)
         until(bridge.save_requested)
-        path = bridge.save_checkpoint(lambda path: open(path, "w").write("3"), 3)
+        path = bridge.save_checkpoint(lambda path: Path(path).write_text("3"), 3)
     assert [one["path"] for one in agent.records("checkpoint")] == [path]
 
 

@@ -19,7 +19,7 @@ def always_due(monkeypatch):
 
 
 def steps_saved(agent, stage):
-    return [one["step"] for one in agent.records("checkpoint") if one["stage"] == stage and not one["final"]]
+    return [one["step"] for one in agent.records("checkpoint") if one["stage"] == stage and "final" not in one]
 
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)
