@@ -46,5 +46,7 @@ for system, nights in results.items():
     print("|", " | ".join((system, *cells)), "|")
 lost = {system: sum(one.lost for one in nights) for system, nights in results.items()}
 ours = lost.pop(OURS)
-print(f"\nOur lost time is {ours / min(lost.values()):.2f} times the best peer's; the target is 0.5.")
+print("\nOur lost time as a share of each peer's; the target is 0.5.")
+for system, theirs in lost.items():
+    print(f"{system}: {ours / theirs:.2f}")
 sys.exit(any(one.rescues or one.weights != weights for one, weights in zip(results[OURS], expected)))
