@@ -99,7 +99,7 @@ class Answer:
     job: Job | None = None
     # Look: srun is running. AwaitPyxis: pyxis was at work. Examine: a rank is at work.
     busy: bool = False
-    # EndLaunch: None where nothing shows it.
+    # EndLaunch and Probe: None where nothing shows it.
     nodes_alive: bool | None = True
     # EndLaunch: srun's complaint about a step whose status the script has dropped.
     step_error: str = ""
@@ -145,6 +145,10 @@ class Examine(Task):
     """Gather the stacks of a launch that has stood still since then."""
 
     since: float
+
+
+class Probe(Examine):
+    """Only find out whether all nodes are alive."""
 
 
 @dataclass(frozen=True)

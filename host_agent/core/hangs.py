@@ -7,7 +7,7 @@ import math
 from bridge_client.claims import Work
 from host_agent.core import events as e
 from host_agent.core.records import Failure, Fault, seconds
-from host_agent.core.state import Phase, State, Turn
+from host_agent.core.state import Phase, Standing, State, Turn
 from host_agent.settings import spell
 
 _HOUR = 3600.0
@@ -79,8 +79,8 @@ def limit(state: State) -> float:
 def due(state: State) -> float:
     if state.phase not in (Phase.RUNNING, Phase.STOPPING):
         return math.inf
-    pulse = state.launch.pulse
-    return min(max(pulse.since + limit(state), pulse.look_at), _waits_for_a_dead_node(state))
+    pulse, allowed = state.launch.pulse, _WITHOUT_A_NODE_SECONDS if _outlives_its_loop(state) else limit(state)
+    return min(max(pulse.since + allowed, pulse.look_at), _waits_for_a_dead_node(state))
 
 
 def look(turn: Turn, _: e.Timer) -> None:
@@ -88,9 +88,9 @@ def look(turn: Turn, _: e.Timer) -> None:
     if turn.now < due(turn.state) - 0.001:
         return
     if turn.now >= _waits_for_a_dead_node(turn.state) - 0.001:
-        return turn.change_launch(failure=Failure(turn.time, Fault.HANG, "it waits for a node that is gone"))
+        return _node_is_gone(turn)
     turn.change_pulse(look_at=math.inf)
-    turn.do(e.Examine(turn.state.launch.pulse.since))
+    turn.do((e.Probe if _outlives_its_loop(turn.state) else e.Examine)(turn.state.launch.pulse.since))
 
 
 def examined(turn: Turn, answer: e.Answer) -> None:
@@ -99,6 +99,8 @@ def examined(turn: Turn, answer: e.Answer) -> None:
     assert isinstance(answer.task, e.Examine)
     if answer.task.since != pulse.since or state.phase not in (Phase.RUNNING, Phase.STOPPING):
         return
+    if isinstance(answer.task, e.Probe):
+        return _node_is_gone(turn) if answer.nodes_alive is False else None
     stood, allowed = turn.now - pulse.since, limit(state)
     if answer.busy and settings.hang_timeout is None and stood < _BUSY * allowed:
         return turn.change_pulse(look_at=turn.now + allowed / 2)
@@ -139,6 +141,17 @@ def _again(state: State) -> float:
     """Honest work that was cut short comes back at the same step."""
     earlier = (failure for one in state.run.since_restart() for failure in one.failures)
     return float(_AGAIN ** sum(one.fault is Fault.HANG and one.step == state.launch.pulse.step for one in earlier))
+
+
+def _node_is_gone(turn: Turn) -> None:
+    turn.change_launch(failure=Failure(turn.time, Fault.HANG, "it waits for a node that is gone"))
+
+
+def _outlives_its_loop(state: State) -> bool:
+    """When a node dies the other ranks crash, but srun waits for it until Slurm notices, minutes later."""
+    loops = state.launch.loops
+    is_broken = loops.standing is Standing.BROKEN and not loops.open
+    return is_broken and state.setup.settings.recover and state.setup.job.nodes > 1
 
 
 def _waits_for_a_dead_node(state: State) -> float:

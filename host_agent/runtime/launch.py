@@ -57,6 +57,8 @@ class Launcher:
             self.reports.mkdir(parents=True, exist_ok=True)
 
     def examine(self, task: e.Examine) -> dict[str, Any]:
+        if isinstance(task, e.Probe):
+            return self._reach_nodes(clears=False)
         folder, now = self.reports, time.time()
         found = [one for one in reports.read(folder) if one.facts.in_loop]
         silent = [one for one in found if not stacks.is_fresh(one, now, now - task.since)]

@@ -152,6 +152,13 @@ def test_every_version_takes_the_exclusion_and_a_follow_up_keeps_it(any_cluster)
     assert follow_up_of(job).record()["ExcNodeList"] == "node1"
 
 
+def test_an_arrays_task_has_a_list_of_its_own(cluster):
+    job = cluster.start(f"((SLURM_ARRAY_TASK_ID)) || exit 0; {BAD_NODE}", "--array=0-1%1", agent=RECOVER)
+    job.wait_end()
+    ends = {one["ArrayTaskId"]: (one["JobState"], one["ExcNodeList"]) for one in job.records()}
+    assert ends == {"0": ("COMPLETED", "(null)"), "1": ("COMPLETED", "node1")}
+
+
 @pytest.mark.parametrize("option", ["--exclude=node2", "--nodelist=node1", "--nodes=2", "--constraint=big"])
 def test_a_node_that_the_job_cannot_do_without_stays(cluster, expected, option):
     cluster.run("scontrol", "update", "NodeName=node1", "AvailableFeatures=big", "ActiveFeatures=big", user="root")
@@ -173,6 +180,18 @@ def test_after_a_node_dies_lightning_goes_on_from_its_periodic_save(cluster, opt
     cluster.revive_node("node2")
     assert (job.ending(), job.outcomes()) == (("COMPLETED", 0, 1), ["requeued", "finished"]), job.log
     assert re.search(rf"resumed at step {newest}\b.*, exactly", job.log), job.log
+
+
+def test_a_node_that_dies_unnoticed_is_found_while_srun_waits_for_it(cluster):
+    srun = f"srun {cluster.container('apptainer', 'plain')}"
+    job = cluster.start(f"{srun} {FIT} hang {LONG}", *BOTH, agent=RECOVER)
+    until((job.dir / "struck-70").exists, 180, lambda: job.log)
+    cluster.cut_power("node2")
+    until(job.outcomes, 240, lambda: job.log)
+    assert job.outcomes() == ["requeued"] and not job.ledger("relaunch"), job.log
+    cluster.mark_down("node2")
+    cluster.revive_node("node2")
+    assert job.ending()[:2] == ("COMPLETED", 0) and re.search(r"resumed at step [1-9].*, exactly", job.log), job.log
 
 
 def test_a_full_disk_shows_in_a_periodic_save_and_ends_nothing(cluster, expected):

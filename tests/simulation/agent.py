@@ -181,7 +181,7 @@ class Agent:
             self.script.start()
         elif isinstance(task, e.Examine):
             yield self.draw.uniform(0.1, 3)
-            return {"behind": (1, "good")}
+            return {"behind": (1, "good"), "nodes_alive": not self.node_died}
         elif isinstance(task, e.AwaitPyxis):
             yield from self._wait_for_pyxis()
             return {"busy": plan.pyxis > 0}
