@@ -221,12 +221,16 @@ class Loop:
                 watch.close()
             if self._word:
                 self._word.loop_ended(self._own_claim, None if self._has_asked else error)
-            if vitals := process.current():
-                vitals.loop_ended(self.pace, None if self._has_asked else error)
+            self.report_end(error)
             if error is not None and tell is not None and not (self._has_asked and isinstance(error, SystemExit)):
                 tell(error, watch.points if watch else 0)
             leaves = isinstance(error, SystemExit) and not error.code and self.stopped_at is None
             self._hang_up(by_itself=leaves or isinstance(error, Exception))
+
+    def report_end(self, error: BaseException | None) -> None:
+        """In this process's report, where the agent looks for the first error."""
+        if vitals := process.current():
+            vitals.loop_ended(self.pace, None if self._has_asked else error)
 
     def _left_open(self) -> None:
         if os.getpid() == self._pid and self.stopped_at is None and not self._has_asked:

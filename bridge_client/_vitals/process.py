@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import math
+import multiprocessing
 import os
 import signal
 import sys
@@ -101,7 +102,8 @@ class Vitals:
             facts.status = status
 
     def _python_exits(self) -> None:
-        if self._exiting:
+        # The status of a child of `multiprocessing` does not show.
+        if self._exiting or (multiprocessing.parent_process() and not self._has_finished):
             return
         facts, error, step = self._report.facts, getattr(sys, "last_value", None), self._step()
         heard = last_word.of_exceptions().status

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import multiprocessing
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Callable, NoReturn
 
@@ -158,6 +159,11 @@ class Fit:
                 self._train(group, run, resume)
             if not self.session.silent:
                 self.guard.run("a digest of the weights", self._marks.fit_ended)
+        except BaseException as error:
+            # In a rank that `ddp_spawn` has started, Lightning calls no `on_exception`.
+            if self.depth == 1 and multiprocessing.parent_process():
+                self.session.loop.report_end(error)
+            raise
         finally:
             self.depth -= 1
 

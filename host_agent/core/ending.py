@@ -46,6 +46,7 @@ def may_be_a_nodes_fault(state: State) -> bool:
 def decide(turn: Turn, answer: e.Answer) -> None:
     stops.answered(turn, answer)
     stops.settle(turn)
+    turn.change(poll_at=math.inf)
     launch = turn.state.launch
     if (launch.shrunk_at < math.inf or launch.nodes_alive is False) and may_be_a_nodes_fault(turn.state):
         stops.stop(turn, Cause.NODE_LOST)

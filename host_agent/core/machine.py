@@ -19,6 +19,7 @@ from host_agent.settings import spell
 _CLIENT_SECONDS = 300.0
 # For srun and its script to exit, once pyxis has let the step go.
 _AFTER_PYXIS_SECONDS = 3.0
+_AFTER_RELAUNCH_SECONDS = 5.0
 
 
 def step(state: State, event: e.Event, now: float) -> tuple[State, list[e.Effect]]:
@@ -100,7 +101,9 @@ def _launched(turn: Turn, answer: e.Answer) -> None:
     if answer.error:
         return ending.finish(turn, GiveUp(Outcome.NOT_STARTED, answer.status or errors.OWN_FAILURE, answer.error))
     client_by = turn.now + min(_CLIENT_SECONDS, (turn.state.job.deadline - turn.state.job.start) / 4)
-    turn.change(poll_at=turn.now + turn.state.setup.poll_seconds, client_by=client_by)
+    # A grace time that began between two launches was announced to no task.
+    poll_in = _AFTER_RELAUNCH_SECONDS if turn.state.launches[1:] else turn.state.setup.poll_seconds
+    turn.change(poll_at=turn.now + poll_in, client_by=client_by)
     turn.change_launch(began_at=turn.now)
     turn.change_pulse(since=turn.now)
     turn.enter(Phase.RUNNING)

@@ -71,7 +71,7 @@ def suspect_node(state: State, plan: Conclusion | Recovery) -> str:
     ]
     there = [one for one in recent if one.node == failure.node and not (one.shared or _PORT.search(one.text))]
     # The third try is the last, so one that may be the node's fault gets it elsewhere.
-    last_try = any(_is_the_same(one, failure) for one in there) and _may_be_the_hardware(failure)
+    last_try = any(one in there for one in _repeats(state, failure)) and _may_be_the_hardware(failure)
     return failure.node if len(there) + 1 >= _TRIES or last_try else ""
 
 
@@ -88,7 +88,7 @@ def pause(state: State) -> float:
 def _hopeless(state: State, failure: Failure) -> str:
     if failure.fault is not Fault.HANG and not _has_trained(state, failure):
         return "it failed before the run had ever trained"
-    if not _PORT.search(failure.text) and sum(_is_the_same(one, failure) for one in _earlier(state)) + 1 >= _TRIES:
+    if not _PORT.search(failure.text) and len(_repeats(state, failure)) + 1 >= _TRIES:
         return f"the same error has come {_TRIES} times at the same step"
     barren = 0
     for one in reversed(state.run.since_restart()):
@@ -126,6 +126,13 @@ def _has_trained(state: State, failure: Failure) -> bool:
 
 def _earlier(state: State) -> list[Failure]:
     return [failure for one in state.run.since_restart()[:-1] for failure in one.failures]
+
+
+def _repeats(state: State, failure: Failure) -> list[Failure]:
+    launches = state.run.since_restart()
+    # Where no step shows, a new checkpoint says that the run has got past the place.
+    since = max((at for at, one in enumerate(launches) if one.progressed and failure.step is None), default=0)
+    return [one for launch in launches[since:-1] for one in launch.failures if _is_the_same(one, failure)]
 
 
 def _ports_in_a_row(state: State) -> int:

@@ -12,7 +12,10 @@ from host_agent.core.state import Asked, Phase, Suspicion, Turn
 from host_agent.settings import spell
 
 # A grace time is announced to the tasks alone, and once they have been told to stop, none passes that on.
-_POLL_SECONDS = {Phase.STOPPING: 10.0, Phase.EXITING: 5.0, Phase.REPRIEVED: 5.0, Phase.ENDING: 5.0}
+_POLL_SECONDS = {
+    Phase.STOPPING: 10.0,
+    **dict.fromkeys((Phase.EXITING, Phase.REPRIEVED, Phase.ENDING, Phase.PAUSING), 5.0),
+}
 _SUSPENSIONS = 64
 
 

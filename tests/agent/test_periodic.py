@@ -46,15 +46,15 @@ def test_a_shell_script_is_asked_once_for_each_save(start_agent):
     assert agent.call("save-due").returncode == 1 and agent.call("due").returncode == 1
 
 
-def test_a_shell_script_goes_on_from_its_periodic_save_after_a_crash(tmp_path):
+def test_a_shell_script_goes_on_from_its_periodic_save_after_each_crash(tmp_path):
     script = f"""
-        [ -e state ] && exit 0
+        ((REQUEUE_BRIDGE_LAUNCH == 5)) && exit 0
         until bridge-requeue save-due; do :; done
-        echo 1 > state; bridge-requeue record --checkpoint state --step 1
+        echo $REQUEUE_BRIDGE_LAUNCH > state; bridge-requeue record --checkpoint state --step $REQUEUE_BRIDGE_LAUNCH
         {sys.executable} -c 'import os; os.abort()'
     """
     night = Night(tmp_path, "--recover --save-every=1s", "bash", "-c", script)
-    assert (night.status, night.launches) == (0, 2) and f"from {tmp_path}/state" in night.log
+    assert (night.status, night.launches) == (0, 5) and f"from {tmp_path}/state" in night.log
 
 
 @pytest.mark.parametrize(

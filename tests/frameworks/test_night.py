@@ -10,7 +10,7 @@ from tests.rig.agent import OFFLINE, TORCHRUN, records, run
 from tests.rig.night import FIT, Night, logged, results
 
 TWO = {"DEVICES": "2"}
-LAUNCHERS = {"lightning": FIT, "torchrun": (*TORCHRUN, FIT[1])}
+LAUNCHERS = {"lightning": FIT, "torchrun": (*TORCHRUN, FIT[1]), "spawn": (*FIT, "--strategy=ddp_spawn")}
 STEPS = ("--steps=100", "--at=70", "--rank=1")
 
 
@@ -26,6 +26,7 @@ def expected(tmp_path_factory):
         ("lightning", "exception", "RuntimeError: the night's error"),
         ("lightning", "kill", "it was killed by SIGKILL|it died without a word"),
         ("lightning", "hang", "it hung for .*"),
+        ("spawn", "exception", "RuntimeError: the night's error"),
         ("torchrun", "exception_and_hang_at_exit", "RuntimeError: the night's error"),
         ("torchrun", "segfault", "it was killed by SIGSEGV"),
         ("torchrun", "hang_with_the_gil", "it hung for .*"),
@@ -34,6 +35,10 @@ def expected(tmp_path_factory):
 def test_the_second_rank_is_named_and_the_weights_are_the_same(tmp_path, expected, launcher, mishap, text):
     options = "--recover --save-every=0.5s" + " --hang-timeout=12s" * mishap.startswith("hang")
     night = Night(tmp_path, options, *LAUNCHERS[launcher], mishap, *STEPS, before=logged(*OFFLINE), env=TWO)
+    if launcher == "spawn":
+        # Its ranks have random states of their own.
+        alone = run(*OFFLINE, *LAUNCHERS[launcher], *STEPS, "--step-seconds=0", cwd=tmp_path, env=TWO, check=True)
+        expected = results(alone.stdout)
     assert (night.status, night.results, night.launches) == (0, expected, 2), night.log
     [failure] = night.failures
     assert failure["rank"] == 1 and re.fullmatch(text, failure["text"]), night.log
@@ -43,9 +48,11 @@ def test_the_second_rank_is_named_and_the_weights_are_the_same(tmp_path, expecte
         assert re.search(r"stack of rank 0 on .*\n.*backward", night.log), night.log
 
 
-@pytest.mark.parametrize("mishap", ["exit", "exit_at_once"])
-def test_one_ranks_deliberate_exit_gives_the_status(tmp_path, mishap):
-    night = Night(tmp_path, "--recover", *LAUNCHERS["torchrun"], mishap, "--rank=1", before=logged(*OFFLINE), env=TWO)
+@pytest.mark.parametrize(
+    ("launcher", "mishap"), [("torchrun", "exit"), ("torchrun", "exit_at_once"), ("spawn", "exit")]
+)
+def test_one_ranks_deliberate_exit_gives_the_status(tmp_path, launcher, mishap):
+    night = Night(tmp_path, "--recover", *LAUNCHERS[launcher], mishap, "--rank=1", before=logged(*OFFLINE), env=TWO)
     assert (night.status, night.launches) == (3, 1), night.log
 
 

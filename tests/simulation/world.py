@@ -301,7 +301,7 @@ class World:
             Outcome.NOT_STARTED: (plan.settings.via == "requeue" and not plan.requeueable) or self._too_short(agent),
             Outcome.FOLLOWED: too_late,
             # Once a grace time has run out, a job that is not requeued reads like a cancelled one.
-            Outcome.CANCELLED: agent.hindered and agent.job.state == "PREEMPTED",
+            Outcome.CANCELLED: (agent.hindered or agent.script.is_frozen) and agent.job.state == "PREEMPTED",
         }
         # A controller that is away ends no job, so the agent must outlast it.
         if last.outcome is Outcome.NOT_CONTINUED and agent.job.state == "FAILED" and "SIGTERM" not in happened:

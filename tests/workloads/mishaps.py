@@ -22,6 +22,7 @@ parser.add_argument("--always", action="store_true", help="each time that the st
 parser.add_argument("--text", default="the night's error")
 parser.add_argument("--steps", type=int, default=30)
 parser.add_argument("--step-seconds", type=float, default=0.05)
+parser.add_argument("--strategy", default="auto")
 parser.add_argument("--end", default="nothing", help="a mishap after training")
 options = parser.parse_args()
 

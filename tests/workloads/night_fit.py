@@ -27,17 +27,19 @@ class Model(L.LightningModule):
         return torch.optim.Adam(self.parameters())
 
 
-L.seed_everything(0, verbose=False)
-rows, model = torch.randn(240, 16), Model()
-trainer = L.Trainer(
-    max_steps=mishaps.options.steps,
-    num_nodes=int(os.environ.get("SLURM_STEP_NUM_NODES", 1)),
-    devices=int(os.environ.get("DEVICES", 1)),
-    **dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False),
-)
-try:
-    trainer.fit(model, DataLoader(rows, 8, shuffle=True), DataLoader(rows[:48], 8))
-finally:
-    mishaps.tidy_up()
-mishaps.say(f"result {hash(tuple(torch.nn.utils.parameters_to_vector(model.parameters()).tolist()))}")
-mishaps.end()
+if __name__ == "__main__":
+    L.seed_everything(0, verbose=False)
+    rows, model = torch.randn(240, 16), Model()
+    trainer = L.Trainer(
+        max_steps=mishaps.options.steps,
+        num_nodes=int(os.environ.get("SLURM_STEP_NUM_NODES", 1)),
+        devices=int(os.environ.get("DEVICES", 1)),
+        strategy=mishaps.options.strategy,
+        **dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False),
+    )
+    try:
+        trainer.fit(model, DataLoader(rows, 8, shuffle=True), DataLoader(rows[:48], 8))
+    finally:
+        mishaps.tidy_up()
+    mishaps.say(f"result {hash(tuple(torch.nn.utils.parameters_to_vector(model.parameters()).tolist()))}")
+    mishaps.end()
