@@ -140,6 +140,7 @@ class Bridge:
         if self._asked[question] > self._rounds:
             self._rounds += 1
             self._loop.pace.step_begins(self._step + self._rounds - 1, Work.LOOP)
+            self._loop.pace.step_may_be_the_last()
 
     def _open(self) -> bool:
         if self._cannot_open is not None:

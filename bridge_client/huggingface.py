@@ -82,6 +82,8 @@ class RequeueCallback(TrainerCallback):  # type: ignore[misc]
         if state.global_step != self._epoch_began_at:
             self._save_if_due(state.global_step)
         self._loop.pace.step_begins(state.global_step)
+        # No hook tells of an exception, which the script may catch.
+        self._loop.pace.step_may_be_the_last()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         self._loop.pace.beat(Work.EVALUATION)

@@ -11,7 +11,7 @@ from benchmarks.goodput.systems import OURS, SCRIPTS
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.goodput", description=__doc__)
 parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-parser.add_argument("--lanes", type=int, default=4, help="clusters at a time")
+parser.add_argument("--lanes", type=int, default=6, help="clusters at a time")
 options = parser.parse_args()
 logs = Path(tempfile.mkdtemp(prefix="requeue-goodput-"))
 print(f"The jobs' logs will be in {logs}", file=sys.stderr)

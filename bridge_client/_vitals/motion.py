@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
+import os
+import re
+import socket
 import sys
 import threading
 import time
@@ -15,6 +19,11 @@ from typing import Any
 _CHANGES = 3
 _BYTES = 1 << 18
 _CPU_SECONDS = 0.3
+# Not a queue, on which a loop waits for a loader's worker that may be stuck.
+_WAITS_FOR_A_CHILD = re.compile(r"/(subprocess|multiprocessing/(pool|popen_\w+))\.py$")
+# Of Linux's `struct tcp_info`, in words of eight bytes: those sent and received are the last two.
+_TCP_INFO_WORDS = 17
+_LIBC = ctypes.CDLL(None)
 
 
 class Motion:
@@ -27,17 +36,20 @@ class Motion:
     def is_moving(self) -> bool:
         return sum(self._changes) >= _CHANGES
 
-    def look(self, *, waiting_counts: bool) -> None:
-        """With `waiting_counts`, so does the work of a child that it waits for, or of another thread."""
+    @property
+    def has_just_moved(self) -> bool:
+        return bool(self._changes) and self._changes[-1]
+
+    def look(self) -> None:
         frames, threads = sys._current_frames(), [one for one in threading.enumerate() if not one.daemon]
         stacks = [_places(frames.get(thread.ident or 0)) for thread in threads]
         before, self._before = self._before, (now := (stacks, _bytes_moved(), time.process_time()))
         if before is not None:
-            waits = any(name.endswith("/subprocess.py") for stack in stacks for name, _ in stack[-1:])
+            waits = _is_in_waitpid() or any(_WAITS_FOR_A_CHILD.search(name) for stack in stacks for name, _ in stack)
             # The main thread's time proves nothing: a wait for the GPU spins.
             computes = not threading.main_thread().is_alive() and stacks[1:] and now[2] - before[2] > _CPU_SECONDS
             moved = now[0] != before[0] or now[1] - before[1] > _BYTES
-            self._changes.append(moved or (waiting_counts and bool(waits or computes)))
+            self._changes.append(bool(moved or waits or computes))
 
 
 def collectives() -> int:
@@ -55,7 +67,22 @@ def _places(frame: Any) -> list[tuple[str, int]]:
     return places[: next(ours, None)] if waiting else places
 
 
+def _is_in_waitpid() -> bool:
+    """As in `os.system`, which has no frame."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/self/wchan").read_text() == "do_wait"
+    return False
+
+
 def _bytes_moved() -> int:
     with contextlib.suppress(OSError, ValueError):
-        return sum(map(int, Path("/proc/self/io").read_text().split()[1:4:2]))
+        files = sum(map(int, Path("/proc/self/io").read_text().split()[1:4:2]))
+        return files + sum(_tcp_bytes(int(name)) for name in os.listdir("/proc/self/fd"))
     return 0
+
+
+def _tcp_bytes(descriptor: int) -> int:
+    """`/proc/self/io` leaves them out. A `socket` object would change the descriptor's mode, or close it."""
+    info, size = (ctypes.c_uint64 * _TCP_INFO_WORDS)(), ctypes.c_uint(8 * _TCP_INFO_WORDS)
+    _LIBC.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
+    return int(sum(info[-2:]))

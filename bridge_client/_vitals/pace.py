@@ -6,8 +6,10 @@ import contextlib
 import mmap
 import os
 import struct
+import sys
 from collections.abc import Iterator
 
+from bridge_client._vitals import source
 from bridge_client.claims import Work
 
 # Beats, work and step.
@@ -24,6 +26,8 @@ class Pace:
     def __init__(self) -> None:
         self.beats = 0
         self.step = NO_STEP
+        # Where the last step began, for a loop that may never say that it has ended.
+        self.places: list[tuple[str, int]] = []
         self._work = Work.STARTING
         self._steps = 0
         self._page: mmap.mmap | None = None
@@ -40,6 +44,9 @@ class Pace:
         self.step = step
         self._steps += 1
         self.beat(work)
+
+    def step_may_be_the_last(self) -> None:
+        self.places = source.places(sys._getframe(2))
 
     def beat(self, work: Work) -> None:
         """The loop has got on, and now does this. Until its first step is over, all counts as its start."""

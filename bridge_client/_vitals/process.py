@@ -15,12 +15,13 @@ import sys
 import threading
 import time
 import traceback
+from types import FrameType
 from typing import Callable
 
 from bridge_client import environment
 from bridge_client._transport import last_word
 from bridge_client._vitals import source
-from bridge_client._vitals.leaving import Leaving, leave
+from bridge_client._vitals.leaving import Leaving, interrupter, leave
 from bridge_client._vitals.motion import Motion, collectives
 from bridge_client._vitals.pace import NO_STEP, Pace
 from bridge_client._vitals.report import Report
@@ -47,6 +48,7 @@ class Vitals:
         self._loops: dict[Pace, Callable[[], bool]] = {}
         self._leaving: Leaving | None = None
         self._exiting = self._has_finished = False
+        self._script: FrameType | None = None
         self._thread: threading.Thread | None = None
         self._idle = threading.Event()
         self._beats = self._stood = self._stranded = 0
@@ -63,6 +65,8 @@ class Vitals:
         facts.in_loop, facts.error, facts.status, facts.is_fatal = True, "", None, False
         self._report.write()
         self._report.answer_signal(self._exit < math.inf)
+        if main := sys._current_frames().get(threading.main_thread().ident or 0):
+            self._script = source.outermost(main) if self._recovers else None
         if self._recovers and not faulthandler.is_enabled():
             # Or a segmentation fault would say nothing of where it was.
             faulthandler.enable(2)
@@ -88,7 +92,7 @@ class Vitals:
     def close(self) -> None:
         """The launch is over, or this is a fork's copy."""
         self._loops, self._leaving, self._recovers, self._exiting = {}, None, False, True
-        self._thread = None
+        self._thread = self._script = None
         self._report.close()
 
     def _note(self, error: BaseException, step: int) -> None:
@@ -102,11 +106,13 @@ class Vitals:
             facts.status = status
 
     def _python_exits(self) -> None:
+        # The frame would keep the script's objects alive.
+        ran_to_its_end, self._script = bool(self._script and source.has_returned(self._script)), None
         # The status of a child of `multiprocessing` does not show.
         if self._exiting or (multiprocessing.parent_process() and not self._has_finished):
             return
         facts, error, step = self._report.facts, getattr(sys, "last_value", None), self._step()
-        heard = last_word.of_exceptions().status
+        heard = 0 if ran_to_its_end else last_word.of_exceptions().status
         self._exiting, status = True, 1 if error is not None else _status(heard)
         if status == 1 and facts.error:
             # The loop's exception has ended the script, or Hydra has made an exit of it.
@@ -122,8 +128,12 @@ class Vitals:
         facts.in_loop = False
         self._report.write()
         self._stay()
-        if self._recovers and (status or source.shows_its_status()):
+        if self._recovers and (status or heard is not None):
             self._leave(status, _TEARDOWN_SECONDS if facts.error else self._exit, "hung at its exit")
+        elif self._recovers and self._exit < math.inf:
+            # As with `sys.exit(main())`, which has the function in hand before we can listen to it.
+            self._report.answer_signal(False)
+            self._leaving = Leaving(0, self._exit, "hung at its exit", is_sure=False, act=interrupter())
         elif self._exit < math.inf:
             faulthandler.dump_traceback_later(self._exit, file=2)
 
@@ -188,8 +198,12 @@ class Vitals:
         return frame is not None and source.only_waits(frame)
 
     def _sample(self) -> None:
-        facts = self._report.facts
-        self._motion.look(waiting_counts=True)
+        facts, frames = self._report.facts, sys._current_frames().values()
+        for pace in self._loops:
+            places, pace.places = pace.places, []
+            if source.has_left_its_loop(places, frames):
+                pace.beat(Work.DONE)
+        self._motion.look()
         # Ever more seldom: every rank writes to the shared disk.
         if time.time() - facts.sampled_at >= self._stood / 10:
             facts.sampled_at, facts.beats, facts.moving = time.time(), self._beats, self._motion.is_moving

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import os
 import re
-import sys
 import time
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
 
 # Any other context manager might swallow an exception.
 _PASSES_ON = re.compile(r"\w*[bB]ridge\b|open\(|(torch|wandb|mlflow|tempfile)\.|isolate_rng\(")
 _LAST_WAITS = re.compile(r"([\w.]+\.)?(destroy_process_group|barrier|sleep)")
-_UNHEARD_EXIT = re.compile(r"raise SystemExit|from sys import .*\bexit\b")
 _LOADED_AT = time.time()
-# Python forgets it when the script has ended.
-_SCRIPT = getattr(sys.modules.get("__main__"), "__file__", "")
 
 
 def cannot_catch(frame: FrameType) -> bool:
@@ -26,7 +24,7 @@ def cannot_catch(frame: FrameType) -> bool:
     for one, line in traceback.walk_stack(frame):
         if str(one.f_globals.get("__name__")).partition(".")[0] in ("runpy", "bridge_client"):
             continue
-        if not (path := _path(one, line)):
+        if not (path := _path(one.f_code.co_filename, line)):
             return False
         for outer, inner in zip(path, path[1:]):
             if isinstance(outer, ast.With) and not all(_PASSES_ON.match(ast.unparse(item)) for item in outer.items):
@@ -41,7 +39,7 @@ def cannot_catch(frame: FrameType) -> bool:
 def only_waits(frame: FrameType) -> bool:
     """Whether the script's very last statement is running, and is one that has no result."""
     for one, line in reversed(list(traceback.walk_stack(frame))):
-        path = _path(one, line)
+        path = _path(one.f_code.co_filename, line)
         if not (path and all(map(_ends_with, path, path[1:])) and isinstance(last := path[-1], ast.Expr)):
             return False
         call = last.value
@@ -54,13 +52,37 @@ def only_waits(frame: FrameType) -> bool:
     return False
 
 
-def shows_its_status() -> bool:
-    """Whether the script leaves in a way whose status we hear of."""
-    tree = _tree(_SCRIPT)
-    return tree is not None and not _UNHEARD_EXIT.search(ast.unparse(tree))
+def places(frame: FrameType) -> list[tuple[str, int]]:
+    """The file and line of each call, innermost first."""
+    return [(one.f_code.co_filename, line) for one, line in traceback.walk_stack(frame)]
 
 
-@functools.lru_cache(maxsize=64)
+def has_left_its_loop(last_step: Iterable[tuple[str, int]], threads: Iterable[FrameType]) -> bool:
+    """Whether no thread is in any `for` or `while` that the last step was in."""
+    then = _loops(last_step)
+    return bool(then) and not any(then & _loops(places(frame)) for frame in threads)
+
+
+def outermost(frame: FrameType) -> FrameType:
+    """Also reads the script, while its file is still the code that runs."""
+    frames = [one for one, _ in traceback.walk_stack(frame)]
+    for one in frames:
+        if one.f_globals.get("__name__") == "__main__":
+            _tree(one.f_code.co_filename)
+    return frames[-1]
+
+
+def has_returned(frame: FrameType) -> bool:
+    """And was not left by an exception, such as `SystemExit`."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
+
+
+def _loops(calls: Iterable[tuple[str, int]]) -> set[tuple[str, int]]:
+    nodes = ((name, node) for name, line in calls for node in _path(name, line))
+    return {(name, node.lineno) for name, node in nodes if isinstance(node, (ast.For, ast.While))}
+
+
+@functools.lru_cache(maxsize=256)
 def _tree(name: str) -> ast.Module | None:
     try:
         # A file that was edited since is not the code that runs.
@@ -69,9 +91,9 @@ def _tree(name: str) -> ast.Module | None:
         return None
 
 
-def _path(frame: FrameType, line: int) -> list[ast.AST]:
-    """The statements around that line, from the function or module that the frame runs."""
-    node: ast.AST | None = _tree(frame.f_code.co_filename)
+def _path(name: str, line: int) -> list[ast.AST]:
+    """The statements around that line, from the function or module that holds it."""
+    node: ast.AST | None = _tree(name)
     path: list[ast.AST] = []
     while node is not None:
         path = [node] if isinstance(node, ast.FunctionDef) else [*path, node]

@@ -95,7 +95,7 @@ def placed(turn: Turn, answer: e.Answer) -> None:
 
 
 def decide_again(turn: Turn) -> None:
-    turn.change(retry_at=math.inf)
+    turn.change(retry_at=math.inf, poll_at=math.inf)
     turn.enter(Phase.DECIDING, e.Look(turn.now))
 
 

@@ -19,7 +19,8 @@ _OUT_OF_MEMORY = -1
 _MEMORY = re.compile(r"error: .*(exceeded (virtual )?memory limit|Detected \d+ oom.kill)")
 # What a rank raises when another has gone.
 _IN_THE_WAKE = re.compile(
-    r"^(?!.*(EADDRINUSE|ddress already in use)).*(RankFailed|rank \d+ failed with|Connection (reset|closed)"
+    r"^(?=RuntimeError|torch\.|bridge_client\.)(?!.*(EADDRINUSE|ddress already in use))"
+    r".*(RankFailed|rank \d+ failed with|Connection (reset|closed)"
     r"|Broken pipe|Dist(Network|Store)Error|ncclRemoteError|remote process exited|communicator was aborted"
     r"|[Ff]ailed to recv|/gloo/)"
 )
@@ -78,7 +79,7 @@ def find(reports: Sequence[Facts], output: str, status: int | None, since: float
         text, rank = raised
         there = ended if ended and rank in (None, ended.rank) else Ended(1, rank)
         return Failure("", Fault.EXCEPTION, text, there.rank, there.node)
-    return _reported(wake[0], wake) if wake and status else None
+    return _reported(wake[0], wake) if wake and (status or wake[0].is_fatal) else None
 
 
 def _reported(first: Facts, all_told: Sequence[Facts]) -> Failure:

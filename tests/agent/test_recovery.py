@@ -50,7 +50,10 @@ def test_the_variable_turns_it_on(tmp_path):
     assert Night(tmp_path, "", *LOOP, "kill", env={"REQUEUE_BRIDGE_RECOVER": "on"}).launches == 2
 
 
-@pytest.mark.parametrize("mishap", ["exception", "kill", "exception --text 'and a teardown that hangs'"])
+@pytest.mark.parametrize(
+    "mishap",
+    ["exception", "kill", "exception --text 'and a teardown that hangs'", "exception --text 'Connection reset'"],
+)
 def test_a_pipe_hides_no_crash(tmp_path, expected, mishap):
     night = Night(tmp_path, RECOVER, "bash", "-c", f"{SHELL} {mishap} | tee out")
     assert (night.status, night.results, night.launches) == (0, expected, 2), night.log
@@ -172,6 +175,7 @@ def test_a_hang_at_exit_after_a_finished_run_is_a_finish(tmp_path, expected, mis
 
 HEAD = """import atexit, sys, threading, time
 from bridge_client import Bridge
+leave = sys.exit
 with Bridge() as bridge:
     bridge.stop_requested()
 """
@@ -184,6 +188,21 @@ def work():
 threading.Thread(target=work).start()
 """
 
+UPLOAD = """
+import socket
+server = socket.create_server(("127.0.0.1", 0))
+sender = socket.create_connection(server.getsockname())
+def receive(peer=server.accept()[0]):
+    while peer.recv(100_000):
+        time.sleep(0.05)
+def upload():
+    sender.sendall(bytes(25_000_000))
+    print("result late")
+threading.Thread(target=receive, daemon=True).start()
+atexit.register(upload)
+"""
+CHILD = "import multiprocessing as mp, os\nmp.Process(target=os.system, args=['sleep 9; echo result late']).start()"
+
 
 @pytest.mark.parametrize(
     ("tail", "status", "printed"),
@@ -192,11 +211,44 @@ threading.Thread(target=work).start()
         ("time.sleep(9)\nprint('result late')", 0, "late"),
         (BUSY, 0, "late"),
         ("print('result kept')\natexit.register(time.sleep, 3600)\nsys.exit(3)", 3, "kept"),
-        ("atexit.register(print, 'result late')\natexit.register(time.sleep, 9)\nraise SystemExit(3)", 3, "late"),
+        ("atexit.register(print, 'result late')\natexit.register(time.sleep, 3600)\nraise SystemExit(3)", 3, "late"),
+        ("print('result kept')\nthreading.Thread(target=time.sleep, args=[3600]).start()\nleave(3)", 3, "kept"),
+        ("print('result kept')\nthreading.Thread(target=time.sleep, args=[3600]).start()\nleave(0)", 0, "kept"),
+        (UPLOAD, 0, "late"),
+        (CHILD, 0, "late"),
     ],
-    ids=["the last line", "not the last line", "a thread at work", "a status", "a status that does not show"],
+    ids=[
+        *("the last line", "not the last line", "a thread at work", "a status", "a status that is raised"),
+        *("a status that we do not hear", "a success that we do not hear", "an upload", "a child at work"),
+    ],
 )
 def test_ending_a_process_at_its_exit_costs_no_work_and_no_status(tmp_path, tail, status, printed):
     (tmp_path / "script.py").write_text(f"{HEAD}{tail}\n")
     night = Night(tmp_path, "--recover --hang-timeout=3s", sys.executable, "script.py")
     assert (night.status, night.results, night.launches) == (status, {printed}, 1), night.log
+
+
+TRAIN = """import os, subprocess, time
+from bridge_client import Bridge
+def train(fails):
+    for step in range(3):
+        bridge.stop_requested()
+    assert not (fails and os.environ["REQUEUE_BRIDGE_LAUNCH"] == "1")
+"""
+LATE = "sleep 12; echo result $REQUEUE_BRIDGE_LAUNCH"
+BLOCK = "try:\n    with Bridge() as bridge:\n        train(True)\n"
+
+
+@pytest.mark.parametrize(
+    ("tail", "printed"),
+    [
+        ("bridge = Bridge()\ntrain(False)\ntime.sleep(9)\nprint('result 1')", {"1"}),
+        (f"{BLOCK}except AssertionError:\n    os.system('{LATE}')", {"1"}),
+        (f"{BLOCK}finally:\n    print(subprocess.check_output('{LATE}', shell=True, text=True))", {"1", "2"}),
+    ],
+    ids=["after a bridge that is never closed", "in a handler", "to tidy up after a crash"],
+)
+def test_work_after_the_loop_is_left_to_finish(tmp_path, tail, printed):
+    (tmp_path / "script.py").write_text(f"{TRAIN}{tail}\n")
+    night = Night(tmp_path, "--recover --hang-timeout=5s", sys.executable, "script.py")
+    assert (night.status, night.results, night.launches) == (0, printed, len(printed)), night.log
