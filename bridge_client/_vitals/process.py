@@ -80,7 +80,9 @@ class Vitals:
         if error is not None:
             self._note(error, pace.step)
         if self._recovers and isinstance(error, Exception) and last_word.current():
-            sure = self._report.facts.is_fatal = source.cannot_catch(sys._getframe(1))
+            # The frames that have called us since, as for a hook, are not in its way.
+            reached = error.__traceback__
+            sure = self._report.facts.is_fatal = reached is not None and source.cannot_catch(reached.tb_frame)
             self._leave(1, _TEARDOWN_SECONDS if sure else self._exit, "hung after its exception", sure)
             self._watch()
         self._report.write()

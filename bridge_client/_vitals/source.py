@@ -22,7 +22,7 @@ _LOADED_AT = time.time()
 def cannot_catch(frame: FrameType) -> bool:
     """Whether an exception that is on its way up through this frame must end the script."""
     for one, line in traceback.walk_stack(frame):
-        if str(one.f_globals.get("__name__")).partition(".")[0] in ("runpy", "bridge_client"):
+        if one.f_globals.get("__name__") == "runpy":
             continue
         if not (path := _path(one.f_code.co_filename, line)):
             return False

@@ -64,9 +64,9 @@ def extends_lightning(kind: type) -> bool:
 
 
 def overrides(owner: object, *hooks: str) -> bool:
-    """Whether the user's code, and not Lightning's, answers any of these hooks."""
+    """Whether the user's code, and not Lightning's or ours, answers any of these hooks."""
     homes = (getattr(getattr(owner, hook), "__module__", None) or "" for hook in hooks)
-    return not all(map(is_lightnings, homes))
+    return not all(is_lightnings(home) or home.startswith("bridge_client.") for home in homes)
 
 
 def has_start_hooks(owner: object) -> bool:

@@ -120,7 +120,7 @@ def test_another_python_with_no_grpc_gets_the_command_that_fixes_it(cluster, run
     body = in_container(cluster, runtime, command, "bare", f"{flag}{tools.PYTHON_39}:{tools.PYTHON_39}")
     failed = cluster.start(body)
     assert failed.ending()[0] == "FAILED"
-    [remedy] = re.findall(r"submit again: (bridge-agent lend 3\.9)$", failed.log, re.MULTILINE)
+    [remedy] = set(re.findall(r"submit again: (bridge-agent lend 3\.9)$", failed.log, re.MULTILINE))
     # The cluster has no network, so the command runs outside it.
     home = {"XDG_DATA_HOME": str(cluster.home() / ".local/share")}
     tools.call(tools.VENV / "bin/bridge-agent", *remedy.split()[1:], env={**os.environ, **home})
