@@ -63,9 +63,13 @@ def scancel(trial):
     return True
 
 
+def _has_trained(trial):
+    """A crash before that is meant to end the run."""
+    return bool(trial.job.ledger("checkpoint"))
+
+
 def _send_to_a_rank(trial, number):
-    """A failure before the run has ever trained is meant to end it."""
-    return bool(trial.job.ledger("checkpoint")) and _send(trial, trial.ranks(), number)
+    return _has_trained(trial) and _send(trial, trial.ranks(), number)
 
 
 def _flag(trial, name):
@@ -87,7 +91,7 @@ def frozen_rank(trial):
 
 
 def exception(trial):
-    return _flag(trial, "exception")
+    return _has_trained(trial) and _flag(trial, "exception")
 
 
 def hang(trial):
@@ -96,6 +100,7 @@ def hang(trial):
 
 def bad_node(trial):
     """Each step there fails, from now on. It needs a spare node, so it comes first, and only to the plain loop."""
+    until(lambda: _has_trained(trial), 300, lambda: trial.job.log)
     (trial.folder / f"bad-{trial.job.record()['BatchHost']}").touch()
     until(trial.job.outcomes, 300, lambda: trial.job.log)
     return True
