@@ -69,7 +69,7 @@ def suspect_node(state: State, plan: Conclusion | Recovery) -> str:
         for one in _earlier(state)[1 - _RECENT :]
         if records.seconds(failure.time) - records.seconds(one.time) < _RECENT_SECONDS
     ]
-    there = [one for one in recent if one.node == failure.node and not (one.shared or _PORT.search(one.text))]
+    there = [one for one in recent if one.node == failure.node and not one.shared]
     # The third try is the last, so one that may be the node's fault gets it elsewhere.
     last_try = any(one in there for one in _repeats(state, failure)) and _may_be_the_hardware(failure)
     return failure.node if len(there) + 1 >= _TRIES or last_try else ""
@@ -125,7 +125,8 @@ def _has_trained(state: State, failure: Failure) -> bool:
 
 
 def _earlier(state: State) -> list[Failure]:
-    return [failure for one in state.run.since_restart()[:-1] for failure in one.failures]
+    failures = (failure for one in state.run.since_restart()[:-1] for failure in one.failures)
+    return [failure for failure in failures if not _PORT.search(failure.text)]
 
 
 def _repeats(state: State, failure: Failure) -> list[Failure]:

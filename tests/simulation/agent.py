@@ -23,7 +23,7 @@ class Agent:
         self.script, self.state, self.alive, self.lines = Script(self), None, False, []
         # What it could not help: a command failed, or a node other than its own has died.
         self.hindered, self.node_died, self.last_look = False, False, None
-        self.slept, self.looked_at, self.launches, self.has_leftovers = 0.0, 0.0, 0, False
+        self.slept, self.saw_it_run_at, self.launches, self.has_leftovers = 0.0, 0.0, 0, False
         self.lost_power, self.was_requeued, self._timer = False, False, math.inf
 
     def start(self):
@@ -51,8 +51,13 @@ class Agent:
         return not self.alive or self.state.phase is Phase.DECIDING or bool(self.state.plan)
 
     @property
-    def was_struck(self):
-        return bool(self.state) and self.state.cause in MISHAPS
+    def had_no_time_after_a_failure(self):
+        """The job was about to end, by a mishap or at its limit."""
+        if not (self.state and self.state.launch.failure):
+            return False
+        return (
+            self.node_died or self.state.cause in MISHAPS or self.state.launch.ended_at + 60 > self.state.job.deadline
+        )
 
     def thaw(self, seconds):
         self._timer, self.slept = math.inf, self.slept + seconds
@@ -150,7 +155,7 @@ class Agent:
         slurm, job = self.slurm, self.job
         if isinstance(task, e.Look):
             self.last_look = record = slurm.squeue(job)
-            self.looked_at = self.clock.now
+            self.saw_it_run_at = self.clock.now if record.state == "RUNNING" else self.saw_it_run_at
             return {"job": record, "busy": self.world.plan.srun and self.script.alive}
         if isinstance(task, e.RequeueJob):
             slurm.requeue(job, incomplete=not task.past_limit)

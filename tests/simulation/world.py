@@ -229,15 +229,12 @@ class World:
     def _launched_again(self, agent):
         before = agent.script.failure
         require(self.plan.settings.recover, "revived: a launch was repeated without --recover")
-        is_known = (
-            agent.last_look
-            and agent.last_look.state == "RUNNING"
-            and agent.looked_at >= agent.state.launches[-2].ended_at
-        )
+        is_known = agent.saw_it_run_at >= agent.state.launches[-2].ended_at
         require(is_known, "revived: a launch was repeated without Slurm's word that the job runs")
         require(not (before and before.fault is Fault.EXIT), "revived: a deliberate exit was tried again")
         require(not agent.has_leftovers, "doubled: a launch began beside what was left of the last")
-        require(self.tries[agent] < 3, "wasteful: the same error got a fourth try")
+        # An older client shows no step, so each new checkpoint looks like progress past the bug.
+        require(self.tries[agent] < 3 or self.plan.is_old, "wasteful: the same error got a fourth try")
         end = agent.state.job.deadline
         require(self.clock.now + self.plan.start_up < end or not agent.script.has_stepped, "wasteful: a late launch")
 
@@ -311,8 +308,8 @@ class World:
     def _beyond_recovery(self):
         if not self.plan.settings.recover:
             return "killed" in self.happened
-        # No node is excluded without Slurm's answers, nor from a job that Slurm is already ending.
-        missed = any(agent.hindered or (agent.was_struck and agent.state.launch.failure) for agent in self.agents)
+        # No node is excluded without Slurm's answers, nor from a job that is about to end.
+        missed = any(agent.hindered or agent.had_no_time_after_a_failure for agent in self.agents)
         return "bad node" in self.happened and (missed or not self.plan.spare_node)
 
     def _too_short(self, agent):
