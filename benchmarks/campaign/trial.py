@@ -114,6 +114,9 @@ class Trial:
             spare = self.partition == "grace" and self.cluster.version != "22.05"
             once = self._starts() <= starts + 1 + spare and len(self.job.ledger("start")) <= attempts + 1
             self._check(once, f"continued twice after {fault.__name__}")
+        # A disk that is full from the run's first second is meant to be an error at once.
+        refused = fault is faults.full_disk and not (self.job.ledger("training") or self.job.ledger("checkpoint"))
+        self._check(went_on or refused or fault not in faults.CONTINUED, f"the job was lost after {fault.__name__}")
         self.interruptions.append((fault.__name__, went_on))
         self._check_checkpoints()
         if not went_on:
