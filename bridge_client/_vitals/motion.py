@@ -15,6 +15,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from bridge_client._vitals import source
+
 # A loop that polls is now and then caught on another line, and a log grows by a few bytes.
 _CHANGES = 3
 _BYTES = 1 << 18
@@ -61,7 +63,7 @@ def collectives() -> int:
 
 def _places(frame: Any) -> list[tuple[str, int]]:
     """Outermost first, and without our own polling for other ranks."""
-    places = [(one.f_code.co_filename, line) for one, line in traceback.walk_stack(frame)][::-1] if frame else []
+    places = source.places(frame)[::-1] if frame else []
     ours = (at for at, (name, _) in enumerate(places) if name.endswith("bridge_client/_group.py"))
     waiting = any(one.f_code.co_name == "_waiting" for one, _ in traceback.walk_stack(frame)) if frame else False
     return places[: next(ours, None)] if waiting else places

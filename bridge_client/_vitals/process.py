@@ -65,8 +65,8 @@ class Vitals:
         facts.in_loop, facts.error, facts.status, facts.is_fatal = True, "", None, False
         self._report.write()
         self._report.answer_signal(self._exit < math.inf)
-        if main := sys._current_frames().get(threading.main_thread().ident or 0):
-            self._script = source.outermost(main) if self._recovers else None
+        if self._recovers and (main := _main_frame()):
+            self._script = source.outermost(main)
         if self._recovers and not faulthandler.is_enabled():
             # Or a segmentation fault would say nothing of where it was.
             faulthandler.enable(2)
@@ -196,7 +196,7 @@ class Vitals:
         return self._report.facts.is_fatal or bool(handled[1] if isinstance(handled, tuple) else handled)
 
     def _only_waits(self) -> bool:
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        frame = _main_frame()
         return frame is not None and source.only_waits(frame)
 
     def _sample(self) -> None:
@@ -211,6 +211,10 @@ class Vitals:
             facts.sampled_at, facts.beats, facts.moving = time.time(), self._beats, self._motion.is_moving
             facts.collectives = collectives()
             self._report.write_stacks()
+
+
+def _main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
 def _status(code: object) -> int:
