@@ -31,12 +31,15 @@ _LIBC = ctypes.CDLL(None)
 class Motion:
     def __init__(self, looks: int) -> None:
         """It is judged by the last so many looks."""
-        self._changes: collections.deque[bool] = collections.deque(maxlen=max(looks, _CHANGES))
+        looks = max(looks, _CHANGES)
+        self._changes: collections.deque[bool] = collections.deque(maxlen=looks)
+        # Work comes in bursts, so even a short limit must allow for still seconds.
+        self._needed = min(_CHANGES, looks // 2)
         self._before: tuple[object, int, float] | None = None
 
     @property
     def is_moving(self) -> bool:
-        return sum(self._changes) >= _CHANGES
+        return sum(self._changes) >= self._needed
 
     @property
     def has_just_moved(self) -> bool:
@@ -45,7 +48,7 @@ class Motion:
     def look(self) -> None:
         frames, threads = sys._current_frames(), [one for one in threading.enumerate() if not one.daemon]
         stacks = [_places(frames.get(thread.ident or 0)) for thread in threads]
-        before, self._before = self._before, (now := (stacks, _bytes_moved(), time.process_time()))
+        before, self._before = self._before, (now := (stacks, _bytes_moved(), _cpu_wanted(threads)))
         if before is not None:
             waits = _is_in_waitpid() or any(_WAITS_FOR_A_CHILD.search(name) for stack in stacks for name, _ in stack)
             # The main thread's time proves nothing: a wait for the GPU spins.
@@ -74,6 +77,15 @@ def _is_in_waitpid() -> bool:
     with contextlib.suppress(OSError):
         return Path("/proc/self/wchan").read_text() == "do_wait"
     return False
+
+
+def _cpu_wanted(threads: list[threading.Thread]) -> float:
+    """Seconds on a core, and in the queue for one: on a crowded node, a thread at work spends most of them there."""
+    seconds = time.process_time()
+    for thread in threads:
+        with contextlib.suppress(OSError):
+            seconds += int(Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text().split()[1]) / 1e9
+    return seconds
 
 
 def _bytes_moved() -> int:

@@ -1,0 +1,54 @@
+"""Whether a process at its exit counts as busy, when others take nearly all of its core."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.rig import tools
+from tests.rig.agent import run
+
+SCRIPT = """
+import os, sys, threading, time
+from bridge_client._vitals.motion import Motion
+
+def compute():
+    while True: pass
+
+def poll():
+    while True: time.sleep(1)
+
+def wait():
+    threading.Event().wait()
+
+def work():
+    os.sched_setaffinity(0, [int(sys.argv[2])])
+    os.setpriority(os.PRIO_PROCESS, 0, min(19, os.nice(0) + 8))
+    begun.set()
+    globals()[sys.argv[1]]()
+
+def judge():
+    begun.wait()
+    threading.main_thread().join()
+    motion = Motion(6)
+    for _ in range(7):
+        time.sleep(1)
+        motion.look()
+    os._exit(10 + motion.is_moving)
+
+begun = threading.Event()
+threading.Thread(target=work).start()
+threading.Thread(target=judge, daemon=True).start()
+"""
+
+
+@pytest.mark.parametrize(("work", "is_busy"), [("compute", True), ("poll", False), ("wait", False)])
+def test_a_thread_that_waits_for_a_core_is_at_work(work, is_busy):
+    core = min(os.sched_getaffinity(0))
+    with subprocess.Popen(["taskset", "-c", str(core), "sh", "-c", "while :; do :; done"]) as rival:
+        try:
+            done = run(sys.executable, "-c", SCRIPT, work, str(core), cwd=tools.CHECKOUT)
+        finally:
+            rival.kill()
+    assert done.returncode == 10 + is_busy, done.stderr
