@@ -1,4 +1,4 @@
-"""Keeps this process's report up to date, and under `--recover` sees to it that the process does not outlive its work.
+"""Keeps this process's report up to date, and tells its `Ending` what the loops do.
 
 Whether a loop hangs is the agent's to say. The thread here only writes down where a loop that stands still is.
 """
@@ -15,13 +15,13 @@ import sys
 import threading
 import time
 import traceback
-from types import FrameType
 from typing import Callable
 
 from bridge_client import environment
 from bridge_client._transport import last_word
 from bridge_client._vitals import source
-from bridge_client._vitals.leaving import Leaving, interrupter, leave
+from bridge_client._vitals.ending import Ending
+from bridge_client._vitals.leaving import leave
 from bridge_client._vitals.motion import Motion, collectives
 from bridge_client._vitals.pace import NO_STEP, Pace
 from bridge_client._vitals.report import Report
@@ -30,7 +30,6 @@ from bridge_client.errors import INTERRUPTED_STATUS
 
 # Under `auto`: from when a loop that stands still is looked at, and how long an exit may stand still.
 _STILL_SECONDS, _EXIT_SECONDS = 240.0, 1800.0
-_TEARDOWN_SECONDS = 6.0
 _STRANDED_LOOKS = 6
 _ERROR_CHARACTERS = 300
 
@@ -39,16 +38,14 @@ class Vitals:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self._report = Report(folder)
-        self._recovers = os.environ.get(environment.RECOVERS) == "1"
         given = os.environ.get(environment.PATIENCE, "auto")
         self._still, self._exit = (
             (_STILL_SECONDS, _EXIT_SECONDS) if given == "auto" else (float(given) / 3, float(given))
         )
         # Each open loop, and whether it waits for a rank that is gone.
         self._loops: dict[Pace, Callable[[], bool]] = {}
-        self._leaving: Leaving | None = None
+        self._ending = Ending(self._exit) if os.environ.get(environment.RECOVERS) == "1" else None
         self._exiting = self._has_finished = False
-        self._script: FrameType | None = None
         self._thread: threading.Thread | None = None
         self._idle = threading.Event()
         self._beats = self._stood = self._stranded = 0
@@ -60,14 +57,13 @@ class Vitals:
     def loop_began(self, pace: Pace, rank: int | None, is_stranded: Callable[[], bool]) -> None:
         facts = self._report.facts
         self._loops = {**self._loops, pace: is_stranded}
-        self._stay()
+        if self._ending:
+            self._ending.loop_began()
         facts.rank = facts.rank if rank is None else rank
         facts.in_loop, facts.error, facts.status, facts.is_fatal = True, "", None, False
         self._report.write()
         self._report.answer_signal(self._exit < math.inf)
-        if self._recovers and (main := _main_frame()):
-            self._script = source.outermost(main)
-        if self._recovers and not faulthandler.is_enabled():
+        if self._ending and not faulthandler.is_enabled():
             # Or a segmentation fault would say nothing of where it was.
             faulthandler.enable(2)
         self._watch()
@@ -79,22 +75,21 @@ class Vitals:
         self._report.facts.in_loop, self._has_finished = bool(self._loops), error is None
         if error is not None:
             self._note(error, pace.step)
-        if self._recovers and isinstance(error, Exception) and last_word.current():
-            # The frames that have called us since, as for a hook, are not in its way.
-            reached = error.__traceback__
-            sure = self._report.facts.is_fatal = reached is not None and source.cannot_catch(reached.tb_frame)
-            self._leave(1, _TEARDOWN_SECONDS if sure else self._exit, "hung after its exception", sure)
+        if self._ending and error is None:
+            self._ending.loop_finished()
+        elif self._ending and isinstance(error, Exception) and last_word.current():
+            self._report.facts.is_fatal = self._ending.loop_failed(error)
             self._watch()
         self._report.write()
         if not self._loops:
             self._report.answer_signal(False)
-            if not self._recovers:
+            if not self._ending:
                 self._rest()
 
     def close(self) -> None:
         """The launch is over, or this is a fork's copy."""
-        self._loops, self._leaving, self._recovers, self._exiting = {}, None, False, True
-        self._thread = self._script = None
+        self._loops, self._exiting = {}, True
+        self._thread = self._ending = None
         self._report.close()
 
     def _note(self, error: BaseException, step: int) -> None:
@@ -108,8 +103,7 @@ class Vitals:
             facts.status = status
 
     def _python_exits(self) -> None:
-        # The frame would keep the script's objects alive.
-        ran_to_its_end, self._script = bool(self._script and source.has_returned(self._script)), None
+        ran_to_its_end = self._ending is not None and self._ending.script_has_returned()
         # The status of a child of `multiprocessing` does not show.
         if self._exiting or (multiprocessing.parent_process() and not self._has_finished):
             return
@@ -129,32 +123,22 @@ class Vitals:
             pace.beat(Work.DONE)
         facts.in_loop = False
         self._report.write()
-        self._stay()
-        if self._recovers and (status or heard is not None):
-            self._leave(status, _TEARDOWN_SECONDS if facts.error else self._exit, "hung at its exit")
-        elif self._recovers and self._exit < math.inf:
-            # As with `sys.exit(main())`, which has the function in hand before we can listen to it.
+        if self._ending and (status or heard is not None):
+            self._ending.python_exits(status, bool(facts.error))
+        elif self._ending:
+            # It needs the signal to interrupt a wait.
             self._report.answer_signal(False)
-            self._leaving = Leaving(0, self._exit, "hung at its exit", is_sure=False, act=interrupter())
+            self._ending.python_exits(None, has_failed=False)
         elif self._exit < math.inf:
             faulthandler.dump_traceback_later(self._exit, file=2)
 
     def _step(self) -> int:
         return max((pace.step for pace in self._loops), default=NO_STEP)
 
-    def _leave(self, status: int, patience: float, why: str, is_sure: bool = True) -> None:
-        self._stay()
-        self._leaving = Leaving(status, patience, why, is_sure=is_sure) if patience < math.inf else None
-
-    def _stay(self) -> None:
-        leaving, self._leaving = self._leaving, None
-        if leaving is not None:
-            leaving.cancel()
-
     # The thread
 
     def _watch(self) -> None:
-        if self._thread is None and (self._recovers or self._exit < math.inf):
+        if self._thread is None and (self._ending or self._exit < math.inf):
             self._idle.clear()
             self._thread = threading.Thread(target=self._run, name="requeue-bridge-vitals", daemon=True)
             self._thread.start()
@@ -168,36 +152,20 @@ class Vitals:
 
     def _run(self) -> None:
         while not self._idle.wait(1) and self._thread is threading.current_thread():
-            loops, leaving = self._loops, self._leaving
+            loops, ending = self._loops, self._ending
             beats = sum(pace.beats for pace in loops)
             self._stood, self._beats = self._stood + 1 if beats == self._beats else 0, beats
             if loops and not self._stood:
                 self._motion = Motion(int(min(self._still, 60)))
-            elif leaving is not None and (self._exiting or self._may_still_leave()):
-                leaving.look()
-            elif leaving is not None:
-                self._stay()
+            elif ending and (ending.is_under_way or not loops):
+                ending.look(self._has_finished)
             elif loops and self._stood >= self._still:
                 self._sample()
-            elif self._recovers and self._has_finished and not (loops or self._exiting) and self._only_waits():
-                self._leave(0, self._exit, "hung in the script's last line", is_sure=False)
-            self._stranded = self._stranded + 1 if self._recovers and any(asks() for asks in loops.values()) else 0
+            self._stranded = self._stranded + 1 if ending and any(asks() for asks in loops.values()) else 0
             if self._stranded >= _STRANDED_LOOKS:
                 self._report.facts.in_loop = False
                 self._report.write()
                 leave(128 + signal.SIGTERM, "had a SIGTERM, and cannot save without a rank that is gone")
-
-    def _may_still_leave(self) -> bool:
-        if self._has_finished:
-            return self._only_waits()
-        # Python 3.9 cannot tell whether another thread has dealt with its exception.
-        by_thread: dict[object, object] = getattr(sys, "_current_exceptions", dict)()
-        handled = by_thread.get(threading.main_thread().ident)
-        return self._report.facts.is_fatal or bool(handled[1] if isinstance(handled, tuple) else handled)
-
-    def _only_waits(self) -> bool:
-        frame = _main_frame()
-        return frame is not None and source.only_waits(frame)
 
     def _sample(self) -> None:
         facts, frames = self._report.facts, sys._current_frames().values()
@@ -211,10 +179,6 @@ class Vitals:
             facts.sampled_at, facts.beats, facts.moving = time.time(), self._beats, self._motion.is_moving
             facts.collectives = collectives()
             self._report.write_stacks()
-
-
-def _main_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
 def _status(code: object) -> int:
