@@ -25,6 +25,7 @@ PATCHES = {
     "sanity check": "A resumed fit has had it, and it would draw random numbers.",
     "checkpointer save": "No hook tells that ModelCheckpoint has saved, or where.",
     "checkpoint writer": "Lightning's copies the file through memory and $TMPDIR, and swallows a PermissionError.",
+    "shard writer": "A rank whose write fails would leave DeepSpeed's save, and the others in its barriers.",
     "hidden loggers": "Lightning would record a stop as a failure. Until the strategy's teardown, which comes last.",
     # Lightning's exact layer
     "load data": "`train_dataloader()` may draw random numbers, and no hook comes before it.",

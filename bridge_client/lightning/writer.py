@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from typing import Any
+import sys
+from collections.abc import Iterator
+from typing import Any, Callable
 
 import torch
 
@@ -28,11 +31,46 @@ def write(trainer: Any, path: str) -> None:
         else:
             save(checkpoint, path, **options)
 
+    with _errors_put_off(trainer.strategy):
+        try:
+            internals.finish_async_saves()
+            with _patches.method("checkpoint writer", outer, "save_checkpoint", save_now), _plain_errors():
+                trainer.save_checkpoint(path, weights_only=False)
+        except Exception:
+            # The other ranks are in the barrier that ends a save.
+            trainer.strategy.barrier()
+            raise
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    """A sharded save raises the ranks' errors on all of them, wrapped in something that is no `Exception`."""
     try:
-        internals.finish_async_saves()
-        with _patches.method("checkpoint writer", outer, "save_checkpoint", save_now):
-            trainer.save_checkpoint(path, weights_only=False)
-    except Exception:
-        # The other ranks are in the barrier that ends a save.
-        trainer.strategy.barrier()
-        raise
+        yield
+    except BaseException as error:
+        shards = sys.modules.get("torch.distributed.checkpoint")
+        if shards is None or not isinstance(error, shards.CheckpointException):
+            raise
+        rank, (cause, _) = next(iter(error.failures.items()))
+        raise RuntimeError(f"rank {rank} failed with {type(cause).__name__}: {cause}") from error
+
+
+@contextlib.contextmanager
+def _errors_put_off(strategy: Any) -> Iterator[None]:
+    """DeepSpeed's errors in writing are raised when the block ends."""
+    errors: list[Exception] = []
+
+    def carry_on(write: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
+        try:
+            write(*arguments, **keywords)
+        except Exception as error:
+            errors.append(error)
+
+    with contextlib.ExitStack() as patches:
+        if (engine := getattr(strategy, "deepspeed_engine", None)) is not None:
+            writes = [(getattr(engine, "checkpoint_engine", None), name) for name in ("makedirs", "save")]
+            for owner, name in (*writes, (engine, "_copy_recovery_script"), (engine, "_write_latest_tag")):
+                patches.enter_context(_patches.method("shard writer", owner, name, carry_on))
+        yield
+    if errors:
+        raise errors[0]

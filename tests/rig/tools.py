@@ -19,6 +19,7 @@ TOOLS = Path(os.environ.get("REQUEUE_TEST_TOOLS") or f"/var/tmp/requeue-bridge-t
 VENV = TOOLS / "venv"
 EXTRAS = TOOLS / "extras"
 LIBRARIES = TOOLS / "libraries"
+DEEPSPEED = TOOLS / "deepspeed"
 OLDEST_LIGHTNING = TOOLS / "oldest-lightning"
 STUBS_VENV = TOOLS / "stubs-venv"
 APPTAINER = TOOLS / "apptainer/bin/apptainer"

@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -63,6 +64,10 @@ def swell():
     hoard = [b"x" * 400_000_000]
     hang()
     return hoard
+
+
+def run_out_of_quota():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 
 
 def exit():
