@@ -151,6 +151,8 @@ class Bridge:
                 self._group = Group.of_torch() if self._uses_torch else Group()
                 if self._loop.open(self._group):
                     self._store.open(self._group, self.stage, self._loop.offered)
+                    # For a loop that loads its checkpoint without asking us.
+                    self._step = next((one.step or 0 for one in self._store.known), 0)
             except BaseException as error:
                 # A script that goes on regardless must not be told that there is nothing to resume.
                 self._cannot_open = BridgeError(str(error))

@@ -121,7 +121,7 @@ class Vitals:
         # A `Bridge` need not be closed.
         for pace in self._loops:
             pace.beat(Work.DONE)
-        facts.in_loop = False
+        facts.in_loop, facts.has_exited = False, True
         self._report.write()
         if self._ending and (status or heard is not None):
             self._ending.python_exits(status, bool(facts.error))

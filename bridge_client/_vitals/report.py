@@ -36,6 +36,8 @@ class Facts:
     step: int | None = None
     # The script cannot catch the exception, or has not.
     is_fatal: bool = False
+    # Python has begun its exit, so nothing has killed the script.
+    has_exited: bool = False
     # Written while the loop stands still: when, how far it had come, and whether the process is busy all the same.
     sampled_at: float = 0.0
     beats: int = 0

@@ -67,7 +67,7 @@ def _after_a_death(turn: Turn, claim: str) -> None:
     # torchrun starts the same loop again.
     if claim == death.claim or not turn.state.setup.script.drops_statuses:
         turn.say(f"warning: a training process {death.how}, and the script has gone on")
-        turn.change_loops(death=None, mended_at=turn.now)
+        turn.change_loops(death=None, mended_at=turn.now, has_outlived_a_death=True)
 
 
 def _close(turn: Turn, claim: str) -> None:

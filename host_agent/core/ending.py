@@ -132,8 +132,9 @@ def _mourn(turn: Turn, plan: Conclusion | Recovery) -> None:
 
 def _decision(turn: Turn, plan: Conclusion | Recovery) -> records.Decision:
     launch, loops = turn.state.launch, turn.state.launch.loops
-    # A save that was cut off takes longer than it got, and the next margin must know.
-    spans = [launch.ended_at - since for since in loops.saving_since.values() if launch.status is None]
+    # A save that was cut off takes longer than it got, and the next margin must know. One that hung shows nothing.
+    ran_out = launch.status is None and not (launch.failure or launch.pulse.is_hang)
+    spans = [launch.ended_at - since for since in loops.saving_since.values() if ran_out]
     saves = [1.5 * timing.awake(turn.state, launch.ended_at, seconds) for seconds in spans]
     kind, goes_on = (
         (records.Relaunch, Outcome.RELAUNCHED) if isinstance(plan, Relaunch) else (records.Decision, Outcome.REQUEUEING)
@@ -148,7 +149,16 @@ def _decision(turn: Turn, plan: Conclusion | Recovery) -> records.Decision:
         exit_seconds=None if launch.grace_from is None else launch.ended_at - launch.grace_from,
         waits=list(loops.waits),
         paces=hangs.learned(turn.state),
+        cut_off=_broken_stage(turn.state) if isinstance(plan, Recovery) else None,
     )
+
+
+def _broken_stage(state: State) -> str | None:
+    """A loop that raises counts as ended, since the script may catch that. Here it has not."""
+    launch, loops = state.launch, state.launch.loops
+    crashed = state.run.attempts[-1].failures or (state.cause is Cause.NODE_LOST and launch.asked is Asked.NO)
+    broken = loops.open - {""} or loops.standing is Standing.BROKEN
+    return next(reversed([*loops.claims]), None) if crashed and broken else None
 
 
 def checked(turn: Turn, answer: e.Answer) -> None:

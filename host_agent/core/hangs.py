@@ -6,6 +6,7 @@ import math
 
 from bridge_client.claims import Work
 from host_agent.core import events as e
+from host_agent.core.job import Cause
 from host_agent.core.records import Failure, Fault, seconds
 from host_agent.core.state import Phase, Standing, State, Turn
 from host_agent.settings import spell
@@ -25,6 +26,8 @@ _OUTSIDE_FLOOR = _HOUR
 # A given limit is meant for steps, and a loop's start has the checkpoint to load and its workers to start.
 _LEAST_START_SECONDS = 60.0
 _WITHOUT_A_NODE_SECONDS = 20.0
+# torchrun kills its ranks this long after its SIGTERM, and srun after KillWait.
+_TORCHRUN_KILL_SECONDS = 30.0
 # Times the longest that was seen; the limit, for a rank that is still busy; and the limit that had been too short.
 _SLACK, _BUSY, _AGAIN = 5, 12, 4
 
@@ -104,6 +107,12 @@ def examined(turn: Turn, answer: e.Answer) -> None:
     stood, allowed = turn.now - pulse.since, limit(state)
     if answer.busy and settings.hang_timeout is None and stood < _BUSY * allowed:
         return turn.change_pulse(look_at=turn.now + allowed / 2)
+    stop = state.run.attempts[-1].stop if settings.recover and state.cause is Cause.TASK_TERMINATED else None
+    if stop and turn.now < (killed_by := seconds(stop.time) + state.setup.site.kill_wait + _TORCHRUN_KILL_SECONDS):
+        return turn.change_pulse(look_at=killed_by)
+    if stop:
+        # No launcher sent that SIGTERM for another rank's crash, so someone wants the run to end.
+        turn.change(cause=Cause.TERMINATED)
     rank, node = answer.behind or (None, "")
     behind = "" if rank is None else f"; rank {rank} on {node} fell behind"
     after = "" if pulse.step is None else f" after step {pulse.step}"
@@ -159,5 +168,15 @@ def _waits_for_a_dead_node(state: State) -> float:
     launch, works = state.launch, _works(state)
     if not (launch.pulse.since <= launch.shrunk_at < math.inf and works) or {None, Work.DONE} & {*works}:
         return math.inf
-    seen = max(learned(state).get(work.name.lower(), 0.0) for work in works if work is not None)
-    return max(launch.shrunk_at, launch.pulse.since + max(_WITHOUT_A_NODE_SECONDS, _SLACK * seen))
+    if state.setup.settings.hang_timeout == math.inf:
+        return math.inf
+    paces = learned(state)
+    allowed = max(_limit_without_a_node(state, work, paces) for work in works if work is not None)
+    return max(launch.shrunk_at, launch.pulse.since + allowed)
+
+
+def _limit_without_a_node(state: State, work: Work, paces: dict[str, float]) -> float:
+    """The script may have given the node up, so work whose length is not known keeps its usual limit."""
+    if work is Work.STARTING or (seen := paces.get(work.name.lower())) is None:
+        return _limit_of(state, work, paces)
+    return max(_WITHOUT_A_NODE_SECONDS, _SLACK * seen)

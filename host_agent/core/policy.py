@@ -105,8 +105,8 @@ def within_limits(state: State, why: str, answered: bool) -> GiveUp | Recovery:
     settings, run = state.setup.settings, state.run
     requeues, in_a_row = run.earlier_counts()
     # With no steps to go by, only an attempt that was cut down without any answer counts as stalled.
-    has_steps = any(stage.step is not None for stage in run.stages.values())
-    stalled = not run.whole_attempts()[-1].progressed and state.cause not in PREEMPTIONS and (has_steps or not answered)
+    would_show = run.has_steps or not answered
+    stalled = would_show and not run.whole_attempts()[-1].progressed and state.cause not in PREEMPTIONS
     if state.launch.asked is not Asked.ACCEPTED:
         if requeues >= settings.max_requeues:
             return _give_up(Outcome.CAPPED, f"the run has used all of --max-requeues={settings.max_requeues}")

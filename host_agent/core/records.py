@@ -158,6 +158,8 @@ class Decision(Record):
     waits: Sequence[float] | None = None
     # The longest that each kind of work has taken, in seconds.
     paces: Mapping[str, float] | None = None
+    # The stage whose loop a crash has broken, and which the run must get back to.
+    cut_off: str | None = None
 
 
 class Relaunch(Decision):

@@ -8,10 +8,12 @@ from host_agent import errors
 from host_agent.core import hangs, policy, records, timing
 from host_agent.core.job import Cause
 from host_agent.core.records import Failure, Fault, Outcome
-from host_agent.core.state import Conclusion, GiveUp, Recovery, Relaunch, State
+from host_agent.core.state import Conclusion, GiveUp, Recovery, Relaunch, Standing, State
 
 _TRIES = 3
 _MOST_WITHOUT_PROGRESS = 10
+# A checkpoint without a step may hold nothing new.
+_MOST_WITHOUT_STEPS = 20
 # Failures "keep starting" on a node that has had three of the last five, within a day.
 _RECENT, _RECENT_SECONDS = 5, 86400.0
 _PORT = re.compile("EADDRINUSE|address already in use", re.IGNORECASE)
@@ -33,9 +35,24 @@ def to_blame(state: State) -> Failure | None:
         return None
     if (death := state.launch.loops.death) and death.left_running:
         return None
-    # The policy knows only of the first node's processes.
-    hidden = state.setup.settings.recover and state.setup.script.drops_statuses and failure.fault is Fault.EXCEPTION
-    return failure if plan.outcome in policy.BLAMING or (plan.outcome is Outcome.FINISHED and hidden) else None
+    if failure.fault is Fault.SIGNAL and _has_got_over_a_kill(state):
+        return None
+    hidden = plan.outcome is Outcome.FINISHED and _is_hidden(state, failure)
+    return failure if plan.outcome in policy.BLAMING or hidden else None
+
+
+def _has_got_over_a_kill(state: State) -> bool:
+    """The log still shows it, after the script has trained again and to the end."""
+    loops, status = state.launch.loops, state.launch.status
+    has_mended = loops.has_outlived_a_death and loops.standing is Standing.DONE and not loops.death
+    return has_mended and status is not None and status < 128
+
+
+def _is_hidden(state: State, failure: Failure) -> bool:
+    """Behind a status of 0. The policy knows only of the first node's processes, and of kills only in a loop."""
+    script, launch = state.setup.script, state.launch
+    killed = failure.fault is Fault.SIGNAL and bool(script.pipes_away and launch.step_error and launch.pulse.work)
+    return state.setup.settings.recover and (killed or (script.drops_statuses and failure.fault is Fault.EXCEPTION))
 
 
 def decide(state: State, now: float) -> Conclusion | Recovery:
@@ -90,6 +107,11 @@ def _hopeless(state: State, failure: Failure) -> str:
         return "it failed before the run had ever trained"
     if not _PORT.search(failure.text) and len(_repeats(state, failure)) + 1 >= _TRIES:
         return f"the same error has come {_TRIES} times at the same step"
+    if (
+        not state.run.has_steps
+        and sum(_is_the_same(one, failure) for one in _earlier(state)) + 1 >= _MOST_WITHOUT_STEPS
+    ):
+        return f"the same error has come {_MOST_WITHOUT_STEPS} times, and no checkpoint has a step to show progress"
     barren = 0
     for one in reversed(state.run.since_restart()):
         if one.progressed:
@@ -132,7 +154,8 @@ def _earlier(state: State) -> list[Failure]:
 def _repeats(state: State, failure: Failure) -> list[Failure]:
     launches = state.run.since_restart()
     # Where no step shows, a new checkpoint says that the run has got past the place.
-    since = max((at for at, one in enumerate(launches) if one.progressed and failure.step is None), default=0)
+    is_blind = failure.step is None or not state.run.has_steps
+    since = max((at for at, one in enumerate(launches) if one.progressed and is_blind), default=0)
     return [one for launch in launches[since:-1] for one in launch.failures if _is_the_same(one, failure)]
 
 

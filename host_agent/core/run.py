@@ -140,6 +140,8 @@ class Run:
         if isinstance(record, r.Failure):
             return attempt._replace(failures=(record,))
         if isinstance(record, r.Decision):
+            if record.cut_off is not None:
+                self.stages[record.cut_off] = self.stage(record.cut_off)._replace(cut_off_in=len(self.attempts))
             return attempt._replace(decision=record)
         if isinstance(record, (r.Start, r.Client, r.End)):
             return attempt._replace(**{type(record).__name__.lower(): record})  # type: ignore[arg-type]
@@ -156,7 +158,8 @@ class Run:
         name, saved = record.stage, record if isinstance(record, Checkpoint) else None
         stage, fit = self.stage(name), attempt.fits.get(name)
         ended = bool(saved and saved.final) and not self.is_finished(name)
-        advanced = saved is not None if record.step is None else record.step > (stage.step or 0)
+        is_new = saved is not None and (ended or not saved.final)
+        advanced = is_new if record.step is None else record.step > (stage.step or 0)
         # Work that starts over in every attempt would otherwise be requeued to the cap.
         counts = fit.counts if fit else Progress.STEPS
         progressed = (ended and counts is not Progress.NOTHING) or (advanced and counts is Progress.STEPS)
@@ -178,6 +181,10 @@ class Run:
     @property
     def next_number(self) -> int:
         return self.attempts[-1].number + 1 if self.attempts else 1
+
+    @property
+    def has_steps(self) -> bool:
+        return any(stage.step is not None for stage in self.stages.values())
 
     def whole_attempts(self) -> list[Attempt]:
         whole: list[Attempt] = []

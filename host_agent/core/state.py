@@ -144,6 +144,7 @@ class Loops(NamedTuple):
     save_clocks: Mapping[str, tuple[float, bool]] = {}
     # An error from before this time was dealt with by the script.
     mended_at: float = 0.0
+    has_outlived_a_death: bool = False
 
 
 class Pulse(NamedTuple):

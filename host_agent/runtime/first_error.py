@@ -8,13 +8,13 @@ from __future__ import annotations
 import re
 import signal
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from bridge_client._vitals.report import Facts
 from host_agent.core.records import Failure, Fault
+from host_agent.scheduler import srun_lines
+from host_agent.scheduler.srun_lines import OUT_OF_MEMORY, Ended
 
 _FATAL = {128 + getattr(signal, f"SIG{name}") for name in ("KILL", "SEGV", "ABRT", "BUS", "FPE", "ILL", "TRAP", "SYS")}
-_OUT_OF_MEMORY = -1
 # srun does not say so itself where the site polls for memory, or where the process was no task.
 _MEMORY = re.compile(r"error: .*(exceeded (virtual )?memory limit|Detected \d+ oom.kill)")
 # What a rank raises when another has gone.
@@ -29,16 +29,10 @@ _NO_ERROR = re.compile(r"ChildFailedError|Process(Raised|Exited)Exception|Signal
 # With `srun --label`, and PyTorch's prefix.
 _PREFIX = re.compile(r"(?: *\d+: )?(?:\[rank(\d+)\]: ?)?")
 _SLURMS = re.compile(r"(\[\S+\] )?(srun|slurmstepd\S*|error|bridge-agent|requeue-bridge):|\s*$|\[rank\d+\]:\[W")
+# Python's own are 1 and 120, and those above are a shell's.
+_CHOSEN_STATUSES = range(2, 120)
 _LINES_AFTER = 3
 _CLOCKS_DIFFER_SECONDS = 1.0
-
-
-class Ended(NamedTuple):
-    """A process, as its launcher tells it. The status is as a shell gives it."""
-
-    status: int
-    rank: int | None = None
-    node: str = ""
 
 
 def find(reports: Sequence[Facts], output: str, status: int | None, since: float) -> Failure | None:
@@ -55,14 +49,22 @@ def find(reports: Sequence[Facts], output: str, status: int | None, since: float
     ended = None if status is None else _ended(output, reports)
     if ended is None and status and status in _FATAL:
         ended = Ended(status, *((silent[0].rank, silent[0].node) if len(silent) == 1 else ()))
-    was_killed = ended is not None and ended.status in (*_FATAL, _OUT_OF_MEMORY)
+    was_killed = ended is not None and ended.status in (*_FATAL, OUT_OF_MEMORY)
+    chosen = ended.status if ended else status
+    may_be_caught = own and not own[0].is_fatal and own[0].status is None and "ProcessRaisedException" not in output
+    if may_be_caught and chosen and chosen in _CHOSEN_STATUSES:
+        # As after `except Exception: os._exit(3)`.
+        return _exit(chosen, own[0].rank, own[0].node, own[0].step)
     if own and (own[0].is_fatal or own[0].status is not None or not was_killed or silent or len(told) > 1):
         return _reported(own[0], own)
-    if status is None or _was_cancelled(output):
+    if status is None or srun_lines.was_cancelled(output):
+        return None
+    if ended and was_killed and status == 0 and reports and all(one.has_exited for one in reports):
+        # Some other step, such as one that watched the GPUs.
         return None
     # A script that goes on after a step has failed may end with a status of its own.
     if ended and was_killed and (silent or status in (0, 1) or status > 128):
-        how = _OUT_OF_MEMORY if ended.status == 128 + signal.SIGKILL and _MEMORY.search(output) else ended.status
+        how = OUT_OF_MEMORY if ended.status == 128 + signal.SIGKILL and _MEMORY.search(output) else ended.status
         return Failure("", Fault.SIGNAL, _how(how), ended.rank, ended.node)
     if (
         ended
@@ -94,7 +96,7 @@ def _exit(status: int, rank: int | None, node: str, step: int | None = None) -> 
 
 
 def _how(status: int) -> str:
-    if status == _OUT_OF_MEMORY:
+    if status == OUT_OF_MEMORY:
         return "it was killed, out of memory"
     return f"it was killed by {signal.Signals(status - 128).name}"
 
@@ -108,29 +110,11 @@ def _ended(output: str, reports: Sequence[Facts]) -> Ended | None:
     found = [(int(rank), int(code)) for rank, code in causes]
     found += [(by_pid[int(pid)].rank, int(code)) for pid, code in children if int(pid) in by_pid]
     found += [(int(rank), -signal.Signals[name]) for rank, name in spawned if name in signal.Signals.__members__]
-    tasks = _tasks(output)
-    if any(one.status == _OUT_OF_MEMORY for one in tasks) or not found:
-        return next((one for one in tasks if one.status in (*_FATAL, _OUT_OF_MEMORY)), tasks[0] if tasks else None)
+    tasks = srun_lines.ended_tasks(output)
+    if any(one.status == OUT_OF_MEMORY for one in tasks) or not found:
+        return next((one for one in tasks if one.status in (*_FATAL, OUT_OF_MEMORY)), tasks[0] if tasks else None)
     rank, code = next((one for one in found if 128 - one[1] in _FATAL), found[-1])
     return Ended(code if code >= 0 else 128 - code, rank, next((one.node for one in reports if one.rank == rank), ""))
-
-
-def _tasks(output: str) -> list[Ended]:
-    """Those that had ended when srun ended the last step; the rest are its own doing."""
-    parts = re.split(r"Terminating StepId=", output)
-    signals = {signal.strsignal(number): 128 + number for number in signal.Signals}
-    found = []
-    for node, task, how in re.findall(r"srun: error: ([\w.-]+): tasks? (\d+)\S*: (.*)", parts[-2:][0]):
-        code = re.fullmatch(r"Exited with exit code (\d+)", how)
-        status = int(code[1]) if code else {**signals, "Out Of Memory": _OUT_OF_MEMORY}.get(how.split(" (")[0])
-        found += [Ended(status, int(task), node)] if status else []
-    # Before those lie the last words of the step before.
-    return found[-1:] if parts[2:] else found
-
-
-def _was_cancelled(output: str) -> bool:
-    """`scancel JOB.STEP` kills the tasks. When srun ends a step after an error, it says so first."""
-    return bool(re.search(r"\*\*\* STEP \S+ ON \S+ CANCELLED", output)) and "Terminating StepId=" not in output
 
 
 def _traceback(output: str) -> tuple[str, int | None] | None:

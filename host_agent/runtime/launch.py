@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -119,8 +118,6 @@ class Launcher:
             for left in (stuck := self._nodes.clear()):
                 log.say(f"warning: {left} outlives SIGKILL")
         except SchedulerError as error:
-            dead = re.search("Task launch for .* failed on node|Node failure on", str(error))
-            return (
-                {"nodes_alive": False, "dead_node": srun_lines.dead_node(str(error))} if dead else {"nodes_alive": None}
-            )
+            dead = srun_lines.dead_node(str(error))
+            return {"nodes_alive": False, "dead_node": dead} if dead else {"nodes_alive": None}
         return {"leftovers": bool(stuck or self.workload.living())}

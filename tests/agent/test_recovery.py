@@ -252,3 +252,53 @@ def test_work_after_the_loop_is_left_to_finish(tmp_path, tail, printed):
     (tmp_path / "script.py").write_text(f"{TRAIN}{tail}\n")
     night = Night(tmp_path, "--recover --hang-timeout=5s", sys.executable, "script.py")
     assert (night.status, night.results, night.launches) == (0, printed, len(printed)), night.log
+
+
+@pytest.mark.parametrize("mishap", ["exception", "kill", "hang", "exception --at=1 --step-seconds=0"])
+@pytest.mark.parametrize(
+    "script", ["[ -d out ] || {{ mkdir out; {}; }}", "((REQUEUE_BRIDGE_LAUNCH == 1)) && {} | cat; false | cat"]
+)
+def test_a_launch_that_never_gets_back_to_the_loop_has_not_finished(tmp_path, script, mishap):
+    night = Night(tmp_path, f"{RECOVER} --hang-timeout=4s", "bash", "-ec", script.format(f"{SHELL} {mishap}"))
+    assert (night.status, night.launches) == (124, 2) and "nothing took that up" in night.log, night.log
+
+
+def test_a_crash_after_the_loop_does_not_ask_for_the_loop_again(tmp_path, expected):
+    night = Night(tmp_path, RECOVER, "bash", "-ec", f"[ -d out ] || {{ mkdir out; {SHELL} --end exception; }}")
+    assert (night.status, night.results, night.launches) == (0, expected, 2), night.log
+
+
+OWN_WAY = """import os, pathlib, sys
+from bridge_client import Bridge
+path = pathlib.Path("own")
+step = first = int(path.read_text()) if path.exists() else 0
+with Bridge() as bridge:
+    while step < 100:
+        bridge.stop_requested()
+        step += 1
+        if step % 5 == 0:
+            path.write_text(str(step))
+            bridge.record_checkpoint(path, step if sys.argv[1] == "steps" else None)
+        assert step != eval(sys.argv[2])
+"""
+
+
+@pytest.mark.parametrize(
+    ("records", "fails_at", "status", "launches"),
+    [("steps", "first + 22", 0, 5), ("none", "first + 22", 0, 5), ("steps", "23", 1, 3)],
+)
+def test_a_loop_that_loads_its_own_checkpoint_is_judged_by_its_progress(tmp_path, records, fails_at, status, launches):
+    night = Night(tmp_path, "--recover", sys.executable, "-c", OWN_WAY, records, fails_at)
+    assert (night.status, night.launches) == (status, launches), night.log
+
+
+def test_a_checkpoint_that_is_final_once_more_is_no_progress(tmp_path):
+    script = f"{HEAD}    open('model', 'w')\n    bridge.record_checkpoint('model', final=True)\n{{}}[3]"
+    night = Night(tmp_path, "--recover", sys.executable, "-c", script)
+    assert (night.status, night.launches) == (1, 3), night.log
+
+
+def test_an_exception_that_the_script_turns_into_a_status_of_its_own_is_deliberate(tmp_path):
+    script = f"{TRAIN}{BLOCK}except AssertionError:\n    os._exit(3)"
+    night = Night(tmp_path, "--recover", sys.executable, "-c", script)
+    assert (night.status, night.launches) == (3, 1), night.log

@@ -67,6 +67,23 @@ def test_what_is_left_on_any_node_is_cleared(any_cluster, expected):
     assert first_errors(job) == [(0, "node1", "RuntimeError: the night's error")]
 
 
+def test_a_pipe_hides_no_kill_that_comes_after_the_loop(any_cluster, expected):
+    body = f"end=$([ $REQUEUE_BRIDGE_LAUNCH = 1 ] && echo --end=kill)\nsrun {LOOP} $end | tee out"
+    job = any_cluster.start(f"set +eo pipefail\n{body}", agent=RECOVER)
+    assert (job.ending(), results(job.log)) == (("COMPLETED", 0, 0), expected), job.log
+    assert first_errors(job) == [(0, "node1", "it was killed by SIGKILL")], job.log
+
+
+def test_the_kill_of_another_step_is_no_crash_of_the_training(cluster, expected):
+    job = cluster.start(f"set +eo pipefail\nsrun {LOOP} | tee out\nsrun sh -c 'kill -9 $$' | cat", agent=RECOVER)
+    assert (job.ending(), results(job.log), first_errors(job)) == (("COMPLETED", 0, 0), expected, []), job.log
+
+
+def test_a_kill_that_the_script_has_got_over_does_not_explain_its_own_exit(cluster, expected):
+    job = cluster.start(f"set -e\nsrun {LOOP} kill || REQUEUE_BRIDGE_STAGE=b srun {LOOP}\nexit 2", agent=RECOVER)
+    assert (job.ending(), results(job.log), job.ledger("relaunch")) == (("FAILED", 2, 0), expected, []), job.log
+
+
 def test_a_named_container_is_no_obstacle(cluster, expected):
     job = cluster.start(f"srun {cluster.container('pyxis', 'plain', '--container-name=a')} {LOOP} kill", agent=RECOVER)
     assert (job.ending(), results(job.log)) == (("COMPLETED", 0, 0), expected), job.log

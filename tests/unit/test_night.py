@@ -1,5 +1,6 @@
 """The core's clocks for periodic saves and hangs, over hours that take no time."""
 
+import dataclasses
 import math
 
 import pytest
@@ -9,6 +10,7 @@ from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core import events as e
 from host_agent.core import hangs, machine
 from host_agent.core.job import Job, Site
+from host_agent.core.records import Failure, Fault, Outcome
 from host_agent.core.run import Run
 from host_agent.core.state import Phase, Setup, State
 from host_agent.settings import Settings
@@ -152,3 +154,54 @@ def test_on_the_way_back_to_a_stage_a_start_may_take_five_times_as_long_as_befor
     night.answer(job=JOB)
     night.answer()
     assert night.patience == 20 * HOUR
+
+
+def test_a_hang_in_a_save_is_not_learned_as_its_length():
+    night = Night(recover=True).opens().saves(2).beats(Work.SAVE)
+    night.status(pb.ACTIVITY_SAVING)
+    assert night.is_examined() is Phase.ENDING
+    night.answer()
+    night.answer(job=JOB)
+    night.answer()
+    assert night.opens().saves(2).save_in() == 30 * MINUTE
+
+
+@pytest.mark.parametrize(
+    ("work", "given", "patience"),
+    [
+        (Work.STEP, None, 20),
+        (Work.STARTING, None, 6 * HOUR),
+        (Work.EVALUATION, None, HOUR / 2),
+        (Work.STEP, math.inf, math.inf),
+    ],
+)
+def test_in_a_job_that_has_shrunk_only_work_of_a_known_length_is_soon_given_up(work, given, patience):
+    night = Night(hang_timeout=given).opens().beats(Work.STEP, after=1).beats(work, after=1)
+    night.feed(e.Answer(e.Look(night.now), job=dataclasses.replace(JOB, nodes=JOB.nodes - 1)))
+    assert night.patience == patience
+
+
+def test_a_stuck_task_that_outlives_a_sigterm_is_not_launched_again():
+    night = Night(recover=True, hang_timeout=10).opens().beats(Work.STEP)
+    night.status(signal_seen=e.SIGTERM)
+    night.feed(e.Answer(e.Look(night.now), job=JOB))
+    # A launcher that sent it for another rank's crash would yet kill the task.
+    assert night.is_examined() is Phase.STOPPING and night.is_examined() is Phase.ENDING
+    night.answer()
+    night.answer(job=JOB)
+    assert night.state.plan.outcome is Outcome.TERMINATED
+
+
+def test_one_error_after_checkpoints_without_steps_is_not_tried_for_ever():
+    night = Night(recover=True)
+    for _ in range(100):
+        night.feed(pb.RecordCheckpointRequest(checkpoint={"path": "/model"}))
+        night.feed(e.Exited(1, len(night.state.launches)))
+        night.answer(failure=Failure("", Fault.EXCEPTION, "KeyError: 3", shared=True))
+        night.answer(job=JOB)
+        if night.state.phase is Phase.DONE:
+            break
+        night.feed(e.Timer.RETRY)
+        night.answer(job=JOB)
+        night.answer()
+    assert (night.state.plan.outcome, len(night.state.launches)) == (Outcome.FAILED, 20)
