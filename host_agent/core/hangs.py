@@ -168,15 +168,12 @@ def _waits_for_a_dead_node(state: State) -> float:
     launch, works = state.launch, _works(state)
     if not (launch.pulse.since <= launch.shrunk_at < math.inf and works) or {None, Work.DONE} & {*works}:
         return math.inf
-    if state.setup.settings.hang_timeout == math.inf:
-        return math.inf
     paces = learned(state)
-    allowed = max(_limit_without_a_node(state, work, paces) for work in works if work is not None)
+    allowed = max(_limit_without_a_node(work, paces) for work in works if work is not None)
     return max(launch.shrunk_at, launch.pulse.since + allowed)
 
 
-def _limit_without_a_node(state: State, work: Work, paces: dict[str, float]) -> float:
-    """The script may have given the node up, so work whose length is not known keeps its usual limit."""
-    if work is Work.STARTING or (seen := paces.get(work.name.lower())) is None:
-        return _limit_of(state, work, paces)
-    return max(_WITHOUT_A_NODE_SECONDS, _SLACK * seen)
+def _limit_without_a_node(work: Work, paces: dict[str, float]) -> float:
+    """The script may have given the node up, so work whose length is not known gets as long as under `auto`."""
+    is_timed = work is not Work.STARTING and work.name.lower() in paces
+    return max(_WITHOUT_A_NODE_SECONDS if is_timed else _FLOORS[work], _SLACK * paces.get(work.name.lower(), 0.0))

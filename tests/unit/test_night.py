@@ -172,7 +172,7 @@ def test_a_hang_in_a_save_is_not_learned_as_its_length():
         (Work.STEP, None, 20),
         (Work.STARTING, None, 6 * HOUR),
         (Work.EVALUATION, None, HOUR / 2),
-        (Work.STEP, math.inf, math.inf),
+        (Work.STEP, math.inf, 20),
     ],
 )
 def test_in_a_job_that_has_shrunk_only_work_of_a_known_length_is_soon_given_up(work, given, patience):
