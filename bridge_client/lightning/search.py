@@ -58,7 +58,7 @@ class Search:
         return status.stop_due or status.undecided
 
     def awaits(self, kind: str) -> bool:
-        """Whether a fit of this kind may have a checkpoint."""
+        """Whether a fit of this kind may have a checkpoint, or was cut off."""
         return kind in self._awaited
 
     def affords_a_save(self, fit_seconds: float) -> bool:

@@ -107,10 +107,8 @@ def _hopeless(state: State, failure: Failure) -> str:
         return "it failed before the run had ever trained"
     if not _PORT.search(failure.text) and len(_repeats(state, failure)) + 1 >= _TRIES:
         return f"the same error has come {_TRIES} times at the same step"
-    if (
-        not state.run.has_steps
-        and sum(_is_the_same(one, failure) for one in _earlier(state)) + 1 >= _MOST_WITHOUT_STEPS
-    ):
+    times = 1 + sum(_is_the_same(one, failure) for one in _earlier(state))
+    if times >= _MOST_WITHOUT_STEPS and not state.run.has_steps:
         return f"the same error has come {_MOST_WITHOUT_STEPS} times, and no checkpoint has a step to show progress"
     barren = 0
     for one in reversed(state.run.since_restart()):
@@ -155,7 +153,9 @@ def _repeats(state: State, failure: Failure) -> list[Failure]:
     launches = state.run.since_restart()
     # Where no step shows, a new checkpoint says that the run has got past the place.
     is_blind = failure.step is None or not state.run.has_steps
-    since = max((at for at, one in enumerate(launches) if one.progressed and is_blind), default=0)
+    # Not a final one, which a script may record again in every launch.
+    got_on = (at for at, one in enumerate(launches) if one.progressed and not (one.checkpoint and one.checkpoint.final))
+    since = max(got_on, default=0) if is_blind else 0
     return [one for launch in launches[since:-1] for one in launch.failures if _is_the_same(one, failure)]
 
 

@@ -158,8 +158,7 @@ class Run:
         name, saved = record.stage, record if isinstance(record, Checkpoint) else None
         stage, fit = self.stage(name), attempt.fits.get(name)
         ended = bool(saved and saved.final) and not self.is_finished(name)
-        is_new = saved is not None and (ended or not saved.final)
-        advanced = is_new if record.step is None else record.step > (stage.step or 0)
+        advanced = saved is not None if record.step is None else record.step > (stage.step or 0)
         # Work that starts over in every attempt would otherwise be requeued to the cap.
         counts = fit.counts if fit else Progress.STEPS
         progressed = (ended and counts is not Progress.NOTHING) or (advanced and counts is Progress.STEPS)

@@ -34,8 +34,14 @@ def admit(turn: Turn, request: pb.GetStatusRequest, status: pb.Status) -> bool:
     status.match.CopyFrom(loops.matches[key])
     status.match.saved_stages = sum(bool(stage.checkpoints) for stage in run.stages.values())
     status.match.final_bytes = sum(stage.final_size for stage in run.stages.values())
+    # One that was cut off must be heard from even without a checkpoint, or the run would count as unfinished.
+    waiting = set(run.left_waiting())
     status.match.awaited.extend(
-        {fit.kin for name, fit in run.fits.items() if name not in loops.claims and run.newest(name)}
+        {
+            fit.kin
+            for name, fit in run.fits.items()
+            if name not in loops.claims and (run.newest(name) or name in waiting)
+        }
     )
     return not status.match.refusal
 

@@ -78,3 +78,12 @@ def test_hugging_faces_periodic_saves_change_nothing_and_resume_exactly(tmp_path
         ledger = [one for one in records(tmp_path) if one["type"] in ("checkpoint", "failure")]
         newest = ledger[[one["type"] for one in ledger].index("failure") - 1]
         assert f"training from {newest['step']}\n" in night.out and ".requeue-bridge" in newest["path"]
+
+
+@pytest.mark.parametrize("mishap", ["exception", "kill"])
+def test_a_search_finishes_after_a_crash_in_a_fit_that_has_no_checkpoint(tmp_path, mishap):
+    night = Night(
+        tmp_path, "--recover", sys.executable, tools.CHECKOUT / "tests/workloads/night_search.py", mishap, "--at=4"
+    )
+    assert (night.status, night.launches) == (0, 2), night.log
+    assert records(tmp_path, "relaunch")[0]["cut_off"].startswith("fit-")
