@@ -178,7 +178,7 @@ def checked(turn: Turn, answer: e.Answer) -> None:
     elif cause is Cause.REQUEUED:
         turn.do(e.Do.KEEP_LOGS)
         # The nodes first, while Slurm's own wait keeps the job from starting.
-        task = e.Exclude(state.launch.excluded) if state.launch.excluded else _shorter_wait(state)
+        task = e.Exclude(state.launch.excluded) if state.launch.excluded else _wait(state)
         _conclude(turn, _requeued(state, "when the scheduler allows"), task)
     elif isinstance(state.plan, FollowUp):
         if state.setup.settings.via == "requeue":
@@ -216,7 +216,7 @@ def settled(turn: Turn, answer: e.Answer) -> None:
         turn.say(
             f"warning: cannot exclude {nodes}: {answer.error}" if answer.error else f"excluded from now on: {nodes}"
         )
-        return _conclude(turn, plan, _shorter_wait(state))
+        return _conclude(turn, plan, _wait(state))
     if isinstance(answer.task, e.SetWait) and not answer.error:
         usual = spell(state.setup.site.requeue_wait)
         plan = _requeued(state, f"in {spell(answer.task.seconds)}, or {usual} after a clean-up that takes longer")
@@ -261,7 +261,7 @@ def finish(turn: Turn, end: Conclusion, final: bool = True) -> None:
     turn.enter(Phase.DONE)
 
 
-def _shorter_wait(state: State) -> e.SetWait | None:
+def _wait(state: State) -> e.SetWait | None:
     return e.SetWait(delay) if (delay := timing.restart_delay(state)) else None
 
 

@@ -134,7 +134,11 @@ def restart_delay(state: State) -> float | None:
     cleanup = max((seconds for seconds in cleanups if seconds < site.requeue_wait), default=0.0)
     delay = max(wanted, math.ceil(1.25 * cleanup + _CLEANUP_SLACK_SECONDS))
     shorter = wanted > 0 and delay < site.requeue_wait + cleanup and not site.sets_requeue_delay
-    return delay if shorter or wanted > max(site.requeue_wait, Settings.restart_delay) else None
+    if shorter or wanted > max(site.requeue_wait, Settings.restart_delay):
+        return delay
+    # Slurm 22.05 forgets its own where the clean-up ends with a node being marked down. If it then starts the job in
+    # the second of its requeue, the other nodes refuse it, and it fails.
+    return site.requeue_wait if state.cause is Cause.NODE_LOST else None
 
 
 def can_wait(state: State, now: float) -> bool:

@@ -1,6 +1,7 @@
 """Crashes, hangs and bad nodes on real Slurm."""
 
 import re
+from datetime import datetime
 
 import pytest
 
@@ -206,6 +207,9 @@ def test_a_node_that_dies_unnoticed_is_found_while_srun_waits_for_it(cluster):
     cluster.cut_power("node2")
     until(job.outcomes, 240, lambda: job.log)
     assert job.outcomes() == ["requeued"] and not job.ledger("relaunch"), job.log
+    # Without a wait, Slurm may start it in the second of its requeue, which node1 would refuse for good.
+    eligible = datetime.fromisoformat(job.record()["EligibleTime"])
+    assert eligible.timestamp() > (job.dir / "struck-70").stat().st_mtime
     cluster.mark_down("node2")
     cluster.revive_node("node2")
     assert job.ending()[:2] == ("COMPLETED", 0) and re.search(r"resumed at step [1-9].*, exactly", job.log), job.log
