@@ -2,39 +2,27 @@
 
 Any function of the client that takes a group is one that all its ranks must call, in the same order. The exchanges go
 through a key-value store, which touches neither the GPU nor the training's process group, and which a thread may use.
+In each, one rank hears from the others and answers all, so no rank but that one gets more as the group grows.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import json
-import os
 import time
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any, Callable, Protocol, TypeVar
+from collections import Counter, defaultdict
+from typing import Any, Callable, NoReturn, TypeVar
 
+from bridge_client._board import STEADY_LOOKS, Board, KeyValues
 from bridge_client.errors import BridgeError
 from bridge_client.text import say
 
 T = TypeVar("T")
+R = TypeVar("R")
 
-# One rank may be writing or verifying a very large checkpoint while the others wait.
-_PATIENCE_SECONDS = 3600.0
 _AFTER_ERROR_SECONDS = 10.0
-_groups = itertools.count()
-
-
-class KeyValues(Protocol):
-    """The part of `torch.distributed.Store` that is used here."""
-
-    def set(self, key: str, value: str) -> None: ...
-    def get(self, key: str) -> bytes: ...
-    def check(self, keys: list[str]) -> bool: ...
-    def delete_key(self, key: str) -> bool: ...
-    def add(self, key: str, amount: int) -> int: ...
-    def compare_set(self, key: str, expected: str, value: str) -> bytes: ...
+_TICK_SECONDS = 0.2
+_SILENT = "another rank stopped answering; look for its error in the job's log"
 
 
 class RankFailed(BridgeError):
@@ -45,15 +33,28 @@ class RankFailed(BridgeError):
         self.points = points
 
 
+def _nothing(values: object) -> None:
+    return None
+
+
 class Group:
-    """Values must fit JSON."""
+    """Values must fit JSON. Where work raises on one rank, all raise: that one its own error, the others its text.
+
+    The group can still be used after that.
+    """
 
     def __init__(self, store: KeyValues | None = None, rank: int = 0, size: int = 1) -> None:
+        """Waits for the other ranks."""
         self.rank = rank
         self.size = size
-        self._store = store
+        # How often a rank's thread may look for news.
+        self.tick = max(_TICK_SECONDS, size / STEADY_LOOKS)
+        self._board = None if store is None else Board.agreed(store, rank, size)
+        if store is not None and self._board is None:
+            raise BridgeError(_SILENT)
         self._rounds: Counter[str] = Counter()
-        self._abandoned = False
+        self._old_rounds: defaultdict[str, list[str]] = defaultdict(list)
+        self._news = 0
 
     @classmethod
     def of_torch(cls) -> Group:
@@ -66,90 +67,122 @@ class Group:
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
         # NCCL may hold the first connection while it waits for a rank.
-        own = dist.TCPStore(store.host, store.port) if isinstance(store, dist.TCPStore) else store
-        # torchrun keeps its store when it restarts the ranks.
-        store = dist.PrefixStore(
-            f"requeue-bridge/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_groups)}", own
-        )
-        return cls(store, dist.get_rank(), dist.get_world_size())
+        own: Any = dist.TCPStore(store.host, store.port) if isinstance(store, dist.TCPStore) else store
+        return cls(own, dist.get_rank(), dist.get_world_size())
 
     # What all ranks call
 
-    def gather(self, value: T, channel: str = "main") -> list[T]:
-        """Every rank's value, on every rank. Each thread needs a channel of its own."""
-        if self._store is None:
-            return [value]
-        key = self._next_round(channel)
-        self.post(f"{key}/{self.rank}", value)
-        if self.rank == 0:
-            keys = self._of_all(key)
-            self._await(keys, key)
-            self.post(key, [json.loads(self._store.get(one)) for one in keys])
-            for done in (*keys, f"{channel}/{self._rounds[channel] - 1}"):
-                self._store.delete_key(done)
-        self._await([key], key)
-        values: list[T] = json.loads(self._store.get(key))
-        return values
+    def collect(self, value: T, then: Callable[[list[T]], R], on: int = 0, channel: str = "m") -> R:
+        """One rank gets the values of all, and all get what it makes of them. None is the cheapest value to send.
 
-    def each(self, work: Callable[[], T]) -> list[T]:
-        """Run `work` on every rank. Where it raises on one, all raise: that one its own error, the others its text.
-
-        The group can still be used after that.
+        Each thread needs a channel of its own.
         """
+        if (board := self._board) is None:
+            return then([value])
+        key = self._next_round(channel)
+        if self.rank != on:
+            if value is not None:
+                board.append(f"{key}v", [self.rank, value])
+            board.count(f"{key}n", 1)
+            result: R = self._answer(board, key, at_once=False)
+        else:
+            self._await_all(board, key)
+            values: dict[int, Any] = dict([*board.appended(f"{key}v"), (on, value)])
+            result = self._tell(board, key, lambda: then([values.get(rank) for rank in range(self.size)]))  # type: ignore[misc]
+        # All ranks have come this far, and so are done with the rounds before.
+        old, self._old_rounds[channel] = self._old_rounds[channel][:-1], [key]
+        for name in (one + part for one in old for part in ("", "v", "n")) if self.rank == on else ():
+            board.remove(name)
+        return result
+
+    def on(self, rank: int, work: Callable[[], T]) -> T:
+        """Run `work` on one rank, and give its result to all. That rank waits for no other."""
+        if (board := self._board) is None:
+            return work()
+        key = self._next_round("m")
+        result: T = self._tell(board, key, work) if rank == self.rank else self._answer(board, key)
+        return result
+
+    def each(self, work: Callable[[], T], then: Callable[[list[T]], Any] = _nothing) -> Any:
+        """Run `work` on every rank, and `collect` the results."""
         try:
             value = work()
         except BaseException as error:
-            key = self._next_round("main")
-            self.post(f"{key}/error", str(error) if isinstance(error, BridgeError) else self._report_of(error))
-            self._linger(key)
+            if self._board is not None:
+                self._tell_error(self._board, self._next_round("m"), error)
             raise
-        return self.gather(value)
+        return self.collect(value, then)
 
-    def on(self, rank: int, work: Callable[[], T]) -> T:
-        """Run `work` on one rank, and give its result or its error to all."""
-        results: list[Any] = self.each(work if rank == self.rank else lambda: None)
-        result: T = results[rank]
+    def wait(self) -> None:
+        self.collect(None, _nothing)
+
+    def any(self, mine: object) -> bool:
+        return self.collect(bool(mine) or None, any)
+
+    def all(self, mine: object) -> bool:
+        return not self.any(not mine)
+
+    def share(self, items: Callable[[], list[T]], work: Callable[[T], Any], then: Callable[[dict[T, Any]], R]) -> R:
+        """Rank 0 lists the items, the ranks `work` on them in turn, and rank 0 has the results by item."""
+        board, listed, key = self._board, list[T](), f"share{self._rounds['m']}"
+
+        def deal() -> int:
+            listed.extend(items())
+            for rank in range(1, min(self.size, len(listed))) if board else ():
+                board.post(f"{key}/{rank}", listed[rank :: self.size])  # type: ignore[union-attr]
+            return len(listed)
+
+        def join(results: list[Any]) -> R:
+            return then({item: results[at % self.size][at // self.size] for at, item in enumerate(listed)})
+
+        if (count := self.on(0, deal)) <= 1:
+            return self.on(0, lambda: join([list(map(work, listed))]))
+        mine = listed[:: self.size]
+        if board is not None and 0 < self.rank < count:
+            mine = board.peek(f"{key}/{self.rank}")
+            board.remove(f"{key}/{self.rank}")
+        result: R = self.each(lambda: list(map(work, mine)) or None, join)
         return result
 
-    def gather_bytes(self, value: bytes | None) -> list[bytes | None]:
-        """For megabytes, which go through the process group. That cannot be left, so all ranks meet here first."""
-        values = [value] * self.size
-        if self._store is not None:
-            import torch.distributed as dist
+    def bytes_to_first(self, value: bytes | None) -> list[bytes]:
+        """On rank 0, those of all ranks, which may be megabytes. Elsewhere, or where a rank has none, nothing."""
+        if (board := self._board) is None:
+            return [value] if value else []
+        key, found = f"bytes{self._rounds['m']}", [value or b""]
 
-            self.gather(None)
-            dist.all_gather_object(values, value)
-        return values
+        def take(counts: list[int]) -> None:
+            found.extend(board.take_bytes(f"{key}/{rank}", counts[rank]) for rank in range(1, self.size))
+
+        self.collect(board.put_bytes(f"{key}/{self.rank}", value or b"") if self.rank else 0, take)
+        return found if self.rank == 0 and all(found) else []
 
     def any_rank(self, topic: str, mine: bool, patience: Callable[[], float]) -> bool:
         """Whether any rank says yes. Not all may be asked, so one that does never waits, and the others briefly."""
-        self.post(f"{topic}/{'yes' if mine else self.rank}", True)
+        if (board := self._board) is None:
+            return mine
+        # A yes outweighs the noes of all.
+        board.count(topic, self.size + 1 if mine else 1)
         began = time.monotonic()
-        for _ in self._waiting(_PATIENCE_SECONDS):
-            if self._store is None or mine or self._store.check(self._of_all(topic)):
-                break
-            if self._store.check([f"{topic}/yes"]):
-                return True
-            if time.monotonic() - began > patience():
-                break
+        for _ in () if mine else board.waiting(self.size):
+            if (said := board.count(topic)) >= self.size or time.monotonic() - began > patience():
+                return said > self.size
         return mine
 
     def meet(self, topic: str, patience: float) -> bool:
         """Whether all ranks have come. Some may never: all get the same answer, also one that comes too late."""
-        if self._store is None:
-            return True
-        if self._store.add(f"{topic}/come", 1) == self.size:
+        if (board := self._board) is None or board.count(f"{topic}/come", 1) == self.size:
             return self.settle(topic, True)
-        for _ in self._waiting(patience):
-            if self._store.check([f"{topic}/met"]) or self._store.check(["stop"]):
+        for _ in board.waiting(self.size, patience):
+            if board.peek(f"{topic}/met") is not None or board.peek("stop"):
                 break
         return self.settle(topic, False)
 
     def leave(self) -> None:
         """The store lives in rank 0's process, which must outlast the others' last read."""
-        self.post(f"left/{self.rank}", True)
-        if self.rank == 0:
-            self._await(self._of_all("left"), "left")
+        if self._board is not None and self.rank == 0:
+            self._await_all(self._board, "left")
+        elif self._board is not None:
+            self._board.count("leftn", 1)
 
     # What one rank does alone
 
@@ -159,18 +192,27 @@ class Group:
             say(message)
 
     def post(self, key: str, value: Any) -> None:
-        if self._store is not None:
-            self._store.set(key, json.dumps(value))
+        if self._board is not None:
+            self._board.post(key, value)
+
+    def announce(self, key: str, value: Any) -> None:
+        """Post it, as news."""
+        if self._board is not None:
+            self._board.post(key, value)
+            self._board.count("news", 1)
+
+    def has_news(self) -> bool:
+        """Whether anything was announced since the last call."""
+        before, self._news = self._news, 0 if self._board is None else self._board.count("news")
+        return self._news != before
 
     def peek(self, key: str) -> Any:
         """What any rank posted under `key`, or None."""
-        if self._store is not None and self._store.check([key]):
-            return json.loads(self._store.get(key))
-        return None
+        return None if self._board is None else self._board.peek(key)
 
     def settle(self, topic: str, met: bool) -> bool:
         """Decide a meeting, unless it has been decided. Returns what holds."""
-        return self._store is None or self._store.compare_set(f"{topic}/met", "", str(int(met))) == b"1"
+        return self._board is None or bool(self._board.settle(f"{topic}/met", met))
 
     def fail(self, error: BaseException, points: int = 0) -> None:
         """Have the others raise as soon as they wait for this rank, or pass more safe points than it has."""
@@ -178,48 +220,67 @@ class Group:
         with contextlib.suppress(RuntimeError):
             if self.peek("failed") is None:
                 self.post("failed", [self._report_of(error), points])
-                self.post("stop", True)
+                self.announce("stop", True)
 
     def abandon(self) -> None:
         """End any wait in another thread."""
-        self._abandoned = True
+        if self._board is not None:
+            self._board.is_abandoned = True
 
-    def _report_of(self, error: BaseException) -> str:
-        return f"rank {self.rank} failed with {type(error).__name__}: {error}"[:2000]
+    # A round has its answer under its key: a list with the result, or an error's text.
 
     def _next_round(self, channel: str) -> str:
         self._rounds[channel] += 1
-        return f"{channel}/{self._rounds[channel]}"
+        self._old_rounds[channel].append(key := f"{channel}{self._rounds[channel]}")
+        return key
 
-    def _of_all(self, key: str) -> list[str]:
-        return [f"{key}/{rank}" for rank in range(self.size)]
+    def _tell(self, board: Board, key: str, work: Callable[[], Any]) -> Any:
+        try:
+            return board.settle(key, [work()])[0]
+        except BaseException as error:
+            self._tell_error(board, key, error)
+            raise
 
-    def _await(self, keys: list[str], round_: str) -> None:
-        for _ in self._waiting(_PATIENCE_SECONDS):
+    def _tell_error(self, board: Board, key: str, error: BaseException) -> None:
+        with contextlib.suppress(RuntimeError):
+            board.settle(key, str(error) if isinstance(error, BridgeError) else self._report_of(error))
+        self._linger(board, key)
+
+    def _await_all(self, board: Board, key: str) -> None:
+        for _ in board.waiting(1):
             # In this order: a rank that failed after an exchange has done its part in it.
-            failure = self.peek("failed")
-            if self._store is None or self._store.check(keys):
+            failure = board.peek("failed")
+            if board.count(f"{key}n") >= self.size - 1:
                 return
-            if (error := self.peek(f"{round_}/error")) is not None:
-                self._linger(round_)
-                raise BridgeError(error)
+            if (error := board.peek(key)) is not None:
+                self._raise(board, key, error)
             if failure:
                 raise RankFailed(*failure)
-        raise BridgeError("another rank stopped answering; look for its error in the job's log")
+        raise BridgeError(_SILENT)
 
-    def _linger(self, round_: str) -> None:
+    def _answer(self, board: Board, key: str, at_once: bool = True) -> Any:
+        for look in itertools.islice(board.waiting(self.size), 0 if at_once else 1, None):
+            # Failures are rare, and thousands of ranks can afford few looks.
+            failure = board.peek("failed") if look % 4 == 3 or self.size < 100 else None
+            if isinstance(answer := board.peek(key), list):
+                return answer[0]
+            if answer is not None:
+                self._raise(board, key, answer)
+            if failure:
+                raise RankFailed(*failure)
+        raise BridgeError(_SILENT)
+
+    def _raise(self, board: Board, key: str, error: str) -> NoReturn:
+        self._linger(board, key)
+        raise BridgeError(error)
+
+    def _linger(self, board: Board, key: str) -> None:
         """So that all learn of the round's error before any exits. Some may be in a collective that waits for us."""
         with contextlib.suppress(RuntimeError):
-            self.post(f"{round_}/told/{self.rank}", True)
-            for _ in self._waiting(_AFTER_ERROR_SECONDS):
-                if self._store is None or self._store.check(self._of_all(f"{round_}/told")):
+            board.count(f"{key}told", 1)
+            for _ in board.waiting(self.size, _AFTER_ERROR_SECONDS):
+                if board.count(f"{key}told") >= self.size:
                     return
 
-    def _waiting(self, patience: float) -> Iterator[None]:
-        # A blocking get would hold the connection against the other thread.
-        deadline, pause = time.monotonic() + patience, 0.0005
-        yield
-        while not self._abandoned and time.monotonic() < deadline:
-            time.sleep(pause)
-            pause = min(pause * 1.5, 0.05)
-            yield
+    def _report_of(self, error: BaseException) -> str:
+        return f"rank {self.rank} failed with {type(error).__name__}: {error}"[:2000]

@@ -13,11 +13,12 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from signal import SIGTERM
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 from bridge_client import environment, start
 from bridge_client._group import Group, RankFailed
 from bridge_client._transport import last_word
+from bridge_client._transport.link import Link
 from bridge_client._vitals import process
 from bridge_client._vitals.pace import Pace
 from bridge_client._watch import Watch
@@ -25,9 +26,6 @@ from bridge_client.checkpoints import Checkpoint
 from bridge_client.claims import Work, digest
 from bridge_client.errors import BridgeError, Interrupted
 from bridge_client.signals import Listener, parse_signal, submitits_signals
-
-if TYPE_CHECKING:
-    from bridge_client._transport.link import Link
 
 _NAME_THEM = "give each loop its own name with stage= or REQUEUE_BRIDGE_STAGE"
 # By the attempt's token and the stage.
@@ -110,7 +108,7 @@ class Loop:
             return False
         self.offered = [Checkpoint(**fields) for fields in answer.get("checkpoints", [])]
         self.began_too_late = answer.get("stop_due", False)
-        self._watch = Watch(group, listener, self._link, self.began_too_late)
+        self._watch = Watch(group, listener, self._link, self.pace, self.began_too_late)
         self._cleanup.callback(self._watch.close)
         if vitals := process.current():
             vitals.loop_began(self.pace, group.rank if group.size > 1 else None, self._watch.is_stranded)
@@ -169,13 +167,13 @@ class Loop:
         return group.any_rank(topic, bool(self.signal_seen), lambda: 15.0 if group.peek("signal") else 1.0)
 
     def report(self, group: Group, activity: str, **fields: Any) -> dict[str, Any]:
-        signal = max(group.gather(self.listen().seen))
-
-        def talk(link: Link) -> dict[str, Any] | None:
+        def talk(link: Link, signals: list[Any]) -> dict[str, Any] | None:
+            signal = max(one or 0 for one in signals)
             status = self._watch and link.report(activity, **self._watch.news(signal), **fields)
             return {"reason": status.stop_reason, "cancelled": status.cancelled} if status else None
 
-        return self._tell(group, talk) or {"reason": "a signal came", "cancelled": False}
+        status = self._tell_with(group, self.listen().seen, talk)
+        return status or {"reason": "a signal came", "cancelled": False}
 
     def record(self, group: Group, checkpoint: Checkpoint) -> bool:
         """Whether it is safely in the ledger."""
@@ -189,8 +187,8 @@ class Loop:
     def request(self, group: Group, checkpoint: Checkpoint, newest: str) -> bool:
         """Ask for another attempt. `checkpoint` may have only a step; `newest` is the path of the one before."""
         start.running().interrupted = True
-        terminated = any(group.gather(self.listen().terminated))
-        reply = self._tell(group, lambda link: link.request(dataclasses.asdict(checkpoint), terminated))
+        fields, terminated = dataclasses.asdict(checkpoint), self.listen().terminated
+        reply = self._tell_with(group, terminated, lambda link, ranks: link.request(fields, any(ranks)))
         reply, self._has_asked = reply or {"accepted": False, "message": self.unreachable}, True
         outcome = "requeue accepted" if reply["accepted"] else f"no requeue: {reply['message']}"
         kept = checkpoint.path or newest
@@ -256,21 +254,22 @@ class Loop:
 
     def _greet(self, group: Group, fit: dict[str, Any] | None, claim: str, identity: str) -> dict[str, Any]:
         """Choose the rank that talks to the agent, and have it announce this loop."""
-        from bridge_client._transport.link import Link
-
-        path = environment.socket_path()
-        sees = group.gather(os.path.exists(path))
-        if not any(sees):
-            self.unreachable = (
-                f"no rank can see the agent's socket {path} (this one is on {socket.gethostname()}); run a task on the "
-                f"job's first node, and let its container see that folder: mount {os.path.dirname(path)}"
-            )
+        mailbox = environment.mailbox()
+        # The same node again after torchrun's restart, which may number the ranks anew.
+        way = [1, socket.gethostname()] if mailbox else [0] if os.path.exists(environment.socket_path()) else [2]
+        leader = group.collect(way, lambda ways: None if min(ways) == [2] else ways.index(min(ways)))
+        if leader is None:
+            here = f"on {socket.gethostname()}, {environment.out_of_sight()}"
+            self.unreachable = f"no rank can see the agent's socket; {here}"
             return {}
-        self._leader = sees.index(True)
-        if group.rank == self._leader:
+        self._leader = leader
+        if self._word:
+            self._word.mailbox = mailbox if group.rank == leader else ""
+        if group.rank == leader:
             self._link = self._cleanup.enter_context(contextlib.closing(Link(self.stage, claim)))
             if environment.REPORTS in os.environ:
-                self.pace.share(os.path.dirname(path), claim)
+                self.pace.share(claim)
+                self._cleanup.callback(self.pace.close)
         try:
             answer: dict[str, Any] = self._tell(group, lambda link: link.start(identity, fit))
         except BridgeError as error:
@@ -300,9 +299,12 @@ class Loop:
 
     def _tell(self, group: Group, talk: Callable[[Link], Any]) -> Any:
         """Have the leading rank talk to the agent, and share the answer."""
+        return group.on(self._leader, lambda: self._lead(talk))
 
-        def lead() -> Any:
-            with contextlib.nullcontext() if self._watch is None else self._watch.talking:
-                return self._link and talk(self._link)
+    def _tell_with(self, group: Group, mine: Any, talk: Callable[[Link, list[Any]], Any]) -> Any:
+        """The same, once it has a value from each rank."""
+        return group.collect(mine or None, lambda values: self._lead(lambda link: talk(link, values)), self._leader)
 
-        return group.on(self._leader, lead)
+    def _lead(self, talk: Callable[[Link], Any]) -> Any:
+        with contextlib.nullcontext() if self._watch is None else self._watch.talking:
+            return self._link and talk(self._link)

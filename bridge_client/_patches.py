@@ -25,7 +25,9 @@ PATCHES = {
     "sanity check": "A resumed fit has had it, and it would draw random numbers.",
     "checkpointer save": "No hook tells that ModelCheckpoint has saved, or where.",
     "checkpoint writer": "Lightning's copies the file through memory and $TMPDIR, and swallows a PermissionError.",
-    "shard writer": "A rank whose write fails would leave DeepSpeed's save, and the others in its barriers.",
+    "checkpoint's content": "In a sharded save, the ranks must know that all have made it before any writes.",
+    "errors put off": "A rank whose callback or DeepSpeed write fails would leave the others in a collective.",
+    "trainable": "While FSDP2 loads, it must expect optimizer state for the very parameters that had some.",
     "hidden loggers": "Lightning would record a stop as a failure. Until the strategy's teardown, which comes last.",
     # Lightning's exact layer
     "load data": "`train_dataloader()` may draw random numbers, and no hook comes before it.",
@@ -56,8 +58,6 @@ OTHERS = {
     "that a pipe hides. The exit comes after the fit, so this lasts as long as the process.",
     "vitals": "`_vitals` has `faulthandler` answer SIGURG while a loop is open, and registers for Python's exit. "
     "Under `--recover` it also enables `faulthandler`, and its thread lasts as long as the process.",
-    "fork guard": "`_transport.forks` has each fork wait for a call to the agent. Python cannot unregister that.",
-    "lent packages": "`_transport.lent` adds an import finder, only while gRPC is imported.",
     "random start": "`start` seeds modules as they are imported, and NumPy's new generators. It belongs to the "
     "command and not to a fit, so it lasts as long as the process.",
 }

@@ -12,7 +12,7 @@ import time
 from bridge_client._group import Group
 
 # For the other ranks' threads to hear of a point.
-_LEAD_SECONDS = 0.5
+_LEAD_TICKS = 2.5
 _LEAST_PATIENCE_SECONDS = 60.0
 _MISSES = 6
 
@@ -25,12 +25,14 @@ class Periodic:
         # The agent has yet to hear that the save which it asked for was taken up.
         self.taken = False
         self._group = group
+        self._lead_seconds = _LEAD_TICKS * group.tick
         # The latest round with its point, which the thread sets; and the latest that the loop has been through.
         self._round, self._named = 0, (0, 0)
         self._over = 0
         self._met_at = self._misses = 0
         self._counted = (time.monotonic(), 0)
         self._rate = 0.0
+        self._has_unread = False
 
     def reached(self, longest_wait: float) -> bool:
         """Count a point at which the loop could save and go on, and say whether to."""
@@ -54,16 +56,20 @@ class Periodic:
         return self._over == self._round and self.points > self._met_at
 
     def name_a_point(self) -> None:
-        lead = math.ceil(self._rate * _LEAD_SECONDS + 0.001) << self._misses if self._group.size > 1 else 0
+        lead = math.ceil(self._rate * self._lead_seconds + 0.001) << self._misses if self._group.size > 1 else 0
         self._round += 1
         self._named = (self._round, point := self.points + 1 + lead)
-        self._group.post(f"save/{self._round}", point)
+        self._group.announce(f"save/{self._round}", point)
 
-    def listen(self) -> None:
+    def listen(self, has_news: bool) -> None:
         now, points = time.monotonic(), self.points
-        if now - self._counted[0] >= _LEAD_SECONDS:
+        if now - self._counted[0] >= self._lead_seconds:
             self._rate, self._counted = (points - self._counted[1]) / (now - self._counted[0]), (now, points)
-        if self._group.size > 1 and points and (point := self._group.peek(f"save/{self._round + 1}")) is not None:
+        self._has_unread |= has_news
+        while self._has_unread and points:
+            if (point := self._group.peek(f"save/{self._round + 1}")) is None:
+                self._has_unread = False
+                break
             self._round += 1
             self._named = (self._round, point)
             # Named before the count is read, so the loop either stops there or is known to have passed.

@@ -12,17 +12,19 @@ import threading
 import time
 from signal import SIGTERM
 from time import perf_counter as clock
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bridge_client._group import Group, RankFailed
 from bridge_client._periodic import Periodic
+from bridge_client._transport.link import Link
+from bridge_client._vitals.pace import Pace
 from bridge_client.signals import Listener
 from bridge_client.text import say
 
-if TYPE_CHECKING:
-    from bridge_client._transport.link import Link
-
+# Of the rank that talks to the agent.
 _TICK_SECONDS = 0.2
+# What the exchanges of a stop take, besides its save.
+_RANKS_A_SECOND = 1000
 # Each call costs the agent about 4 ms. Its margin allows 2 s until all ranks know of a stop.
 _POLL_SECONDS = 1.35
 # The agent refuses a call that has more.
@@ -32,7 +34,7 @@ _ORDERLY = "orderly"
 
 
 class Watch:
-    def __init__(self, group: Group, listener: Listener, link: Link | None, due: bool) -> None:
+    def __init__(self, group: Group, listener: Listener, link: Link | None, pace: Pace, due: bool) -> None:
         """`link` is given on the one rank that talks to the agent."""
         self.first_step: int | None = None
         self.is_saving = False
@@ -42,6 +44,7 @@ class Watch:
         self._group = group
         self._listener = listener
         self._link = link
+        self._pace = pace
         self._periodic = Periodic(group)
         self._poll_at = time.monotonic() + _POLL_SECONDS
         self._kind_of_stop: object = True
@@ -104,12 +107,13 @@ class Watch:
 
     def news(self, signal: int) -> dict[str, Any]:
         """What the agent should know, as fields of a status request."""
+        waits = [wait and wait + self._group.size // _RANKS_A_SECOND for wait in self._waits]
         return {
             "signal_seen": signal,
             "signal_is_warning": signal in self._listener.warnings,
             "first_step": self.first_step,
-            "wait_seconds": min(self._waits[-1], _MAX_SECONDS),
-            "waits": [wait for wait in self._waits if 0 < wait <= _MAX_SECONDS],
+            "wait_seconds": min(waits[-1], _MAX_SECONDS),
+            "waits": [wait for wait in waits if 0 < wait <= _MAX_SECONDS],
         }
 
     @property
@@ -126,11 +130,10 @@ class Watch:
     def _run(self) -> None:
         try:
             if self._await_stop():
-                self._group.post("stop", self._kind_of_stop)
                 # The alarm goes up before the count is read, so the loop cannot slip past the vote.
                 self._alarm = True
                 vote = self._halted_at or self._points + 1
-                self._target = max(self._group.gather(vote, channel="vote"))
+                self._target = self._group.collect(vote, max, channel="v")
         except RankFailed as failure:
             self._failure = failure
         except Exception as error:
@@ -140,22 +143,25 @@ class Watch:
             self._agreed.set()
 
     def _await_stop(self) -> bool:
+        group, posted = self._group, 0
         while not self._closing:
-            if kind := self._group.peek("stop"):
+            if (has_news := group.has_news()) and (kind := group.peek("stop")):
                 self._kind_of_stop = kind
                 return True
-            self._periodic.listen()
+            self._periodic.listen(has_news)
             signal, self._displaced = self._listener.seen, self._listener.is_displaced
-            if signal:
-                self._group.post("signal", signal)
+            if signal != posted:
+                group.post("signal", posted := signal)
             if self._link is None:
-                if signal and self._group.size == 1:
+                if signal and group.size == 1:
                     return True
-            elif (signal := signal or self._group.peek("signal") or 0) or self._has_news():
-                is_due = self._ask(self._link, signal)
-                if is_due or signal:
+            else:
+                self._pace.send()
+                signal = signal or group.peek("signal") or 0
+                if (signal or self._has_news()) and (self._ask(self._link, signal) or signal):
+                    group.announce("stop", self._kind_of_stop)
                     return True
-            self._wake.wait(_TICK_SECONDS)
+            self._wake.wait(group.tick if self._link is None else _TICK_SECONDS)
             self._wake.clear()
         return False
 

@@ -10,15 +10,18 @@ import os
 import re
 import stat
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from bridge_client import _archives
 from bridge_client.claims import OWN
 
 # A fingerprint of this kind names text inside the file, for a save that had not ended when it was recorded.
 MARK = "mark:"
+# One of this kind joins a digest of each file, so that the ranks can share the reading.
+_PARTS = "parts:"
 # The end of a PyTorch file lists the CRC of every tensor, so both ends identify the whole.
 _END_BYTES = 256 * 1024
 # As many as fit in a fingerprint, of a folder that is small enough to list.
@@ -100,13 +103,28 @@ def size(path: str) -> int:
     return sum(map(os.path.getsize, files_of(path)))
 
 
-def fingerprint(path: str) -> str:
-    """Cheap at any size. Raises `OSError` for a checkpoint that is absent, empty or cut short."""
+def part(path: str, name: str) -> str:
+    """A digest of one file of a folder."""
+    ends = _ends(path, name, must_be_whole=False)[1]
+    if name.endswith("/.metadata"):
+        # It says where each shard lies, and has no CRC.
+        with _open(name) as file:
+            ends += file.read()
+    return hashlib.sha256(ends).hexdigest()[:16]
+
+
+def fingerprint(path: str, parts: Mapping[str, str] | None = None) -> str:
+    """Cheap at any size. Raises `OSError` for a checkpoint that is absent, empty or cut short.
+
+    `parts` are those that are known already, by file.
+    """
+    if parts and any(map(size, parts)):
+        return _joined(path, parts)
     digest, total = hashlib.sha256(), 0
     for name in files_of(path):
-        size, ends = _ends(path, name, must_be_whole=name == path)
+        length, ends = _ends(path, name, must_be_whole=name == path)
         digest.update(ends)
-        total += size
+        total += length
     if not total:
         raise OSError("nothing was written")
     return digest.hexdigest()[:32]
@@ -121,7 +139,7 @@ def own_fingerprint(path: str) -> str:
         if not (is_url(path) or Path.cwd().is_relative_to(os.path.realpath(path))):
             largest = _parts(path, _MOST_OWN_FILES)[:_OWN_PARTS]
             large = [name for name in largest if os.path.getsize(name) >= os.path.getsize(largest[0]) / 10]
-            if parts := [_part(path, name, must_be_whole=True) for name in large]:
+            if parts := [_own_part(path, name, must_be_whole=True) for name in large]:
                 return OWN + ",".join(parts)
     return ""
 
@@ -134,31 +152,56 @@ def damage(checkpoint: Checkpoint) -> str | None:
         return str(error)
 
 
-def examine(checkpoint: Checkpoint, thorough: bool = True) -> str | None:
-    """As `damage`, but raises where it could not be read. A `thorough` look reads all of it."""
-    path, expected = checkpoint.path, checkpoint.fingerprint
+def examine(checkpoint: Checkpoint, thorough: bool = True, passed: Mapping[str, str] | None = None) -> str | None:
+    """As `damage`, but raises where it could not be read.
+
+    A `thorough` look reads all of it, but for the files that have `passed` already, which come with their `part`.
+    """
+    path, expected, passed = checkpoint.path, checkpoint.fingerprint, passed or {}
     try:
         if not exists(path):
             return GONE
+        names = files_to_check(checkpoint)
         if expected.startswith(OWN):
-            names = _own_files(checkpoint)
+            same = bool(names)
         elif expected:
-            found = fingerprint(path)
+            found = _joined(path, passed) if expected.startswith(_PARTS) else fingerprint(path)
             same = _has_mark(checkpoint) if expected.startswith(MARK) else found == expected
-            names = files_of(path) if same else None
         else:
-            names = [path] if os.path.isfile(path) else []
-            for name in names:
-                _ends(path, name, must_be_whole=True)
-        if names is None:
+            same = all(_ends(path, name, must_be_whole=True) for name in names if name not in passed)
+        if not same:
             return "it has changed since it was recorded"
         for name in names if thorough else []:
-            _check_sums(name)
+            if name not in passed:
+                check_sums(name)
     except (OSError, zipfile.BadZipFile) as error:
         if getattr(error, "errno", None) not in (None, errno.ENOENT):
             raise
         return str(error)
     return None
+
+
+def files_to_check(checkpoint: Checkpoint) -> list[str]:
+    """A folder that a loop has written in its own way may hold much that is no part of the checkpoint."""
+    path, expected = checkpoint.path, checkpoint.fingerprint
+    if expected.startswith(OWN):
+        listed = _own_files(checkpoint)
+        shards = (name for name in files_of(path) if name.endswith(_archives.SHARD))
+        return list(dict.fromkeys([*listed, *shards])) if listed else []
+    return files_of(path) if expected or os.path.isfile(path) or (path.endswith(".ckpt") and not is_url(path)) else []
+
+
+def check_sums(name: str) -> None:
+    with _open(name) as file:
+        try:
+            _archives.check(file, is_shard=name.endswith(_archives.SHARD))
+        except zipfile.BadZipFile as error:
+            raise zipfile.BadZipFile(f"{error}, in {os.path.basename(name)}") from None
+
+
+def _joined(path: str, known: Mapping[str, str]) -> str:
+    parts = "".join(known.get(name) or part(path, name) for name in files_of(path))
+    return _PARTS + hashlib.sha256(parts.encode()).hexdigest()[:32]
 
 
 def _ends(path: str, name: str, must_be_whole: bool) -> tuple[int, bytes]:
@@ -167,7 +210,7 @@ def _ends(path: str, name: str, must_be_whole: bool) -> tuple[int, bytes]:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(0, size - _END_BYTES))
         ends = os.fsencode(f"{name[len(path) :]}:{size}:") + head + file.read()
-        if must_be_whole and head.startswith(b"PK\x03\x04") and not zipfile.is_zipfile(file):
+        if must_be_whole and head.startswith(_archives.MAGIC) and not zipfile.is_zipfile(file):
             raise OSError("it is cut short")
     return size, ends
 
@@ -179,7 +222,7 @@ def _parts(path: str, most: int | None = None) -> list[str]:
     return [] if len(names) == most else sorted(kept, key=os.path.getsize, reverse=True)
 
 
-def _part(path: str, name: str, must_be_whole: bool = False) -> str:
+def _own_part(path: str, name: str, must_be_whole: bool = False) -> str:
     return hashlib.sha256(_ends(path, name, must_be_whole)[1]).hexdigest()[:8]
 
 
@@ -187,7 +230,7 @@ def _own_files(checkpoint: Checkpoint) -> list[str] | None:
     """Those that the fingerprint lists, if all are still there."""
     wanted, found = set(checkpoint.fingerprint.removeprefix(OWN).split(",")), []
     for name in _parts(checkpoint.path):
-        if _part(checkpoint.path, name) in wanted:
+        if _own_part(checkpoint.path, name) in wanted:
             found.append(name)
         if len(found) == len(wanted):
             return found
@@ -206,16 +249,3 @@ def _has_mark(checkpoint: Checkpoint) -> bool:
     with _open(checkpoint.path) as file, zipfile.ZipFile(file) as archive:
         pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
         return any(checkpoint.fingerprint.encode() in archive.read(name) for name in pickles)
-
-
-def _check_sums(name: str) -> None:
-    """PyTorch writes a CRC for each tensor, and loads a damaged one without looking at it."""
-    with _open(name) as file:
-        if file.read(4) != b"PK\x03\x04" or not zipfile.is_zipfile(file):
-            return
-        with zipfile.ZipFile(file) as archive:
-            # PyTorch can be told to leave the sums at zero.
-            for member in (member for member in archive.infolist() if member.CRC):
-                with archive.open(member) as content:
-                    while content.read(1 << 22):
-                        pass

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from bridge_client import __version__, checkpoints, environment, mounts
+from bridge_client import __version__, checkpoints, environment, mounts, wire
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import BridgeError, Unreachable
 from bridge_client.text import printable, say
@@ -73,11 +73,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.action == "status":
         return _status(options.stage, options.json)
     try:
-        wire = connect()
+        require_agent()
         if options.action == "due":
             return YES if wire.get_status(stage=options.stage).stop_due else NO
         if options.action == "save-due":
-            return _save_due(wire, options.stage)
+            return _save_due(options.stage)
         if options.checkpoint and mounts.dies_with_container(options.checkpoint):
             say(
                 f"warning: {options.checkpoint} dies with the container; mount a folder of the shared file system there"
@@ -95,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return YES if reply.accepted else NO
 
 
-def _save_due(wire: Any, stage: str) -> int:
+def _save_due(stage: str) -> int:
     """Says so once for each save, also to a script that then records none."""
     status = wire.get_status(stage=stage, can_save=True)
     if status.save_in or not status.HasField("save_in"):
@@ -104,19 +104,17 @@ def _save_due(wire: Any, stage: str) -> int:
     return YES
 
 
-def connect() -> Any:
-    """The module that makes the calls. Raises `Unreachable` where none can succeed."""
+def require_agent() -> None:
+    """Raises `Unreachable` where no call can succeed."""
     if not os.environ.get(environment.SOCKET):
         raise Unreachable(environment.NO_AGENT)
-    if not os.path.exists(environment.socket_path()):
-        raise Unreachable(
-            f"the agent's socket {environment.socket_path()} cannot be seen here; "
-            "call from the job's first node, as the job's owner, during the attempt"
-        )
-    try:
-        from bridge_client import wire
-    except BridgeError as error:
-        raise Unreachable(str(error)) from None
+    if not (os.path.exists(environment.socket_path()) or environment.mailbox()):
+        raise Unreachable(environment.out_of_sight())
+
+
+def connect() -> Any:
+    """The module that makes the calls."""
+    require_agent()
     return wire
 
 
@@ -124,11 +122,12 @@ def _status(stage: str, as_json: bool) -> int:
     report: dict[str, Any] = {"agent": "ok", "container": mounts.in_container(), "python": sys.executable}
     result = YES
     try:
-        wire = connect()
+        require_agent()
         status = wire.get_status(stage=stage, list_checkpoints=True)
         newest = next((found for found in status.checkpoints if _is_good(found.path, found.fingerprint)), None)
         report.update(
-            grpc=os.path.dirname(wire.grpc.__file__),
+            grpc="built in",
+            through=environment.mailbox() or environment.socket_path(),
             run=status.run_id,
             attempt=status.attempt,
             job=status.job_id,

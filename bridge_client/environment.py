@@ -12,6 +12,7 @@ from bridge_client.errors import BridgeError
 
 # Set by the agent.
 SOCKET = "REQUEUE_BRIDGE_SOCKET"
+MAILBOX = "REQUEUE_BRIDGE_MAILBOX"
 TOKEN = "REQUEUE_BRIDGE_TOKEN"
 JOB_IDS = "REQUEUE_BRIDGE_JOB_IDS"
 RUN = "REQUEUE_BRIDGE_RUN"
@@ -85,6 +86,21 @@ def socket_path() -> str:
     path = Path(os.environ[SOCKET])
     mounted = Path(MOUNT, "shm", *path.parts[-2:])
     return str(mounted if os.path.exists(mounted) else path)
+
+
+def mailbox() -> str:
+    """The folder through which this process must call the agent; "" where it sees the socket, or neither."""
+    folder = os.environ.get(MAILBOX, "")
+    return folder if not os.path.exists(socket_path()) and os.access(folder, os.W_OK) else ""
+
+
+def out_of_sight() -> str:
+    """What to say where neither can be seen."""
+    return (
+        f"neither the agent's socket {socket_path()} nor its mailbox {os.environ.get(MAILBOX, '')} can be seen here; "
+        "call as the job's owner, during the attempt. Beyond the job's first node, give --state-dir a folder that "
+        "all nodes share; in a container that the hooks do not reach, mount that folder at its own path"
+    )
 
 
 def switch(name: str, default: bool) -> bool:

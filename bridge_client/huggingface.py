@@ -18,6 +18,7 @@ from transformers import Trainer, TrainerCallback
 from bridge_client import _patches, checkpoints, mounts
 from bridge_client._group import Group
 from bridge_client._loop import Loop
+from bridge_client._storage import shares
 from bridge_client._storage.folder import is_ours
 from bridge_client._storage.store import Store
 from bridge_client.checkpoints import Checkpoint
@@ -112,8 +113,9 @@ class RequeueCallback(TrainerCallback):  # type: ignore[misc]
             os.path.join(args.output_dir, f"checkpoint-{state.global_step}"),
         )
         # The other ranks may still be writing their random state.
-        group.gather(None)
-        path, fingerprint = group.on(0, lambda: (checkpoints.locate(place), checkpoints.fingerprint(place)))
+        path = group.collect(None, lambda _: checkpoints.locate(place))
+        if not (fingerprint := shares.fingerprint(group, path)):
+            raise BridgeError(f"the trainer's checkpoint {path} is absent or empty; check the space and quota there")
         seconds, self._saved_step = time.monotonic() - self._step_ended, step
         self._loop.record(
             group, Checkpoint(path, step, control.should_training_stop, fingerprint, save_seconds=seconds)

@@ -119,7 +119,8 @@ def _take_start() -> str:
     names = set(os.listdir(folder))
     # Within an attempt the agent may launch the command again, and torchrun its ranks.
     attempt, again = int(os.environ["REQUEUE_BRIDGE_ATTEMPT"]), int(os.environ.get("REQUEUE_BRIDGE_LAUNCH", 1))
-    launch = f"{attempt:06}" + f"_{again:04}" * (again > 1) + f"-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0):0>3}"
+    launch = f"{attempt:06}" + f"_{again:04}" * (again > 1)
+    launch += f"-{_restarts(folder, launch, names):03}"
     alike = _digest([masked(word) for word in words if not re.search(LIMITS, name_of(word))])
     # Digests, because a command line may hold a secret.
     mine = [_digest(word) for word in words]
@@ -134,6 +135,18 @@ def _take_start() -> str:
         if _create(path := f"{folder}/{launch}.{alike}.{number:05}", " ".join(mine) + "\n"):
             return path
     return ""
+
+
+def _restarts(folder: str, launch: str, names: set[str]) -> int:
+    """By torchrun, which does not count one that another node's failure has caused."""
+    counted = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+    if os.environ.get("GROUP_WORLD_SIZE", "1") == "1" or os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0":
+        return counted
+    # Each rank that it starts leads a session.
+    with open(f"/proc/{os.getsid(0)}/stat", "rb") as file:
+        torchrun = f"@{launch}-{os.uname().nodename}-{int(file.read().rpartition(b')')[2].split()[1])}-"
+    _create(f"{folder}/{(mine := f'{torchrun}{os.getsid(0)}')}", "")
+    return max(counted, sum(name.startswith(torchrun) for name in names - {mine}))
 
 
 def _candidates(folder: str, free: list[str], alike: str, mine: list[str]) -> list[str]:

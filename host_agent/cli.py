@@ -161,15 +161,16 @@ def history(run_or_job: str | None, as_json: bool, state_dir: str | None) -> Non
     click.echo(show(places.given(state_dir), run_or_job, as_json))
 
 
-@agent.command()
+@agent.command(hidden=True)
 @click.argument("python_version")
 def lend(python_version: str) -> None:
-    """Fetch grpcio and protobuf for images that have PYTHON_VERSION and lack them."""
-    from host_agent.delivery import kit
-
-    if not (version := re.fullmatch(r"(?:python)?(3\.\d+)(?:\.\d+)?", python_version.strip().lower())):
+    """Does nothing: the client needs no package in the image."""
+    if not re.fullmatch(r"(?:python)?3\.\d+(?:\.\d+)?", python_version.strip().lower()):
         raise click.BadParameter(f"{python_version!r} is not a Python version; write it as in 3.12")
-    click.echo(f"Jobs will lend {kit.lend(version[1])} to images that need it.")
+    click.echo(
+        "There is nothing to fetch: the client runs on any Python from 3.9 on. If a job asked for this command, "
+        "its image has an older requeue-bridge installed; uninstall or upgrade that."
+    )
 
 
 @agent.command()

@@ -6,10 +6,9 @@ import hmac
 from collections.abc import Sequence
 from typing import Any
 
-import grpc
-
+from bridge_client._transport.unary import CallFailed, Code
 from bridge_client.environment import MAX_STAGE_BYTES
-from bridge_client.wire import pb
+from bridge_client.v1 import bridge_pb2 as pb
 
 MAX_CALLS = 256
 MAX_RECORDS_PER_SECOND = 100
@@ -25,14 +24,17 @@ _MAX_TEXT_BYTES = {
 _MAX_SECONDS = 7 * 86400
 
 
-def refusal(request: Any, token: str, job_ids: Sequence[str]) -> tuple[grpc.StatusCode, str] | None:
-    denied = grpc.StatusCode.PERMISSION_DENIED
+def check(request: Any, token: str, job_ids: Sequence[str]) -> None:
+    """Raises `CallFailed`."""
     if not hmac.compare_digest(request.caller.token.encode(), token.encode()):
-        return denied, "wrong token; the caller is not part of this attempt"
+        raise CallFailed(Code.PERMISSION_DENIED, "wrong token; the caller is not part of this attempt")
     if request.caller.job_id not in ("", *job_ids):
-        return denied, "the caller runs in another job, which only inherited these variables; give it its own agent"
-    problem = _problem(request)
-    return (grpc.StatusCode.INVALID_ARGUMENT, problem) if problem else None
+        raise CallFailed(
+            Code.PERMISSION_DENIED,
+            "the caller runs in another job, which only inherited these variables; give it its own agent",
+        )
+    if problem := _problem(request):
+        raise CallFailed(Code.INVALID_ARGUMENT, problem)
 
 
 def _problem(message: Any) -> str | None:

@@ -39,6 +39,7 @@ image_value() {
 
 printf 'tmpfs %s tmpfs x-create=dir,mode=755\n' "${root}" >> "${ENROOT_MOUNTS}"
 bind "${kit}" "${root}/kit" ro
+# For an older client that the image has installed.
 for package in "${kit}"/lent/*/*; do
     if [ -e "${package}" ]; then
         bind "${package}" "${root}/${package#"${kit}"/}" ro

@@ -1,10 +1,10 @@
 #!/bin/sh
-# Apptainer reads this inside the container, after the image's own environment. Last in each path, so that
+# Apptainer and SingularityCE read this inside the container, after the image's own environment. Last in each path, so that
 # the image's own commands and packages win.
 if [ ! -f /.singularity.d/env/99-base.sh ]; then
-    # In a bare folder Apptainer would have done this itself, had it not found this script.
+    # In a bare folder they would have done this themselves, had they not found this script.
     # shellcheck source=/dev/null
-    . /.inject-apptainer-env.sh
+    if [ -z "${__singularity_cmd__-}" ]; then . /.inject-apptainer-env.sh; else . /.inject-singularity-env.sh; fi
 fi
 export PATH="${PATH:-$(fixpath)}:/.requeue-bridge/kit/bin"
 # Apptainer has put the job's variables aside, and brings back only those that stay unset. The job's own

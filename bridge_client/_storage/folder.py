@@ -8,12 +8,13 @@ import re
 import secrets
 import shutil
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Callable
 
 from bridge_client import checkpoints, environment, mounts
 from bridge_client._group import Group, RankFailed
-from bridge_client._storage import places
+from bridge_client._storage import places, shares
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import BridgeError
 
@@ -66,8 +67,14 @@ class Folder:
         """Have `write` make a checkpoint, and give it its name once it is whole. Returns path and fingerprint."""
         path, partial = group.on(0, lambda: self._names(step, final))
         try:
-            group.each(lambda: _guarded(lambda: write(partial)))
-            return path, group.on(0, lambda: _guarded(lambda: _seal(partial, path)))
+            group.each(lambda: _guarded(lambda: write(partial)) or None)
+            return path, shares.read(
+                group,
+                partial,
+                lambda: checkpoints.files_of(partial),
+                _sync if partial != path else lambda _: None,
+                lambda synced: _guarded(lambda: _seal(partial, path, synced)),
+            )
         except RankFailed:
             raise
         except BridgeError as error:
@@ -201,16 +208,18 @@ def _guarded(work: Callable[[], object]) -> str:
     """PyTorch reports a full disk as a RuntimeError."""
     try:
         result = work()
+    except BridgeError:
+        raise
     except Exception as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise BridgeError(f"{type(cause).__name__}: {cause}") from error
     return result if isinstance(result, str) else ""
 
 
-def _seal(partial: str, path: str) -> str:
-    found = checkpoints.fingerprint(partial)
+def _seal(partial: str, path: str, synced: Mapping[str, str]) -> str:
+    found = checkpoints.fingerprint(partial, synced)
     if partial != path:
-        for name in {*checkpoints.files_of(partial), partial}:
+        for name in {*checkpoints.files_of(partial), partial} - synced.keys():
             _sync(name)
         os.rename(partial, path)
         # Some network file systems cannot sync a folder.

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Callable, Union
 
 from bridge_client import checkpoints, environment
 from bridge_client._group import Group
+from bridge_client._storage import shares
 from bridge_client._storage.folder import Folder, is_ours
 from bridge_client._storage.places import default_place
 from bridge_client.checkpoints import Checkpoint
@@ -48,6 +48,14 @@ class Store:
         if self._dirpath is not None:
             self.folder(group)
 
+    def refuse_urls(self, group: Group, why: str) -> None:
+        """Before the folder is chosen. One that the script has only given for its output is passed over."""
+        if self._dirpath is not None and checkpoints.is_url(checkpoints.locate(self._dirpath)):
+            raise BridgeError(f"{why}, such as {self._dirpath}; give dirpath a folder on the shared file system")
+        if self._dirpath is None and checkpoints.is_url(checkpoints.locate(self._default_root or "")):
+            group.say(f"{why}, so checkpoints go to the run's folder and not to {self._default_root}")
+            self._default_root = None
+
     def folder(self, group: Group) -> Folder:
         """Made at the first call, which raises where no checkpoint could be kept."""
         if self._folder is None:
@@ -60,7 +68,7 @@ class Store:
             self.known = self.folder(group).unrecorded(group, self.known) + self.known
         pauses = iter(_PAUSES)
         for at, checkpoint in enumerate(self.known):
-            if (problem := group.on(0, functools.partial(_problem, checkpoint, pauses))) is None:
+            if (problem := _check(group, checkpoint, pauses)) is None:
                 del self.known[:at]
                 return checkpoint
             group.say(f"warning: cannot resume from {checkpoint.path}: {problem}")
@@ -88,7 +96,8 @@ class Store:
 
     def describe(self, group: Group, path: PathLike, step: int | None, final: bool, since: float | None) -> Checkpoint:
         """One that the loop has written itself, in a save that began at the time `since`."""
-        path = group.on(0, lambda: checkpoints.locate(path))
+        # The other ranks may still be writing.
+        path = group.collect(None, lambda _: checkpoints.locate(path))
         if self.newest_path == path and not (self.known[0].fingerprint or OWN).startswith(OWN):
             return dataclasses.replace(self.known[0], final=final or self.known[0].final)
         if not group.on(0, lambda: checkpoints.is_url(path) or os.path.exists(path)):
@@ -110,11 +119,21 @@ class Store:
         self.known = [checkpoint for checkpoint in self.known if checkpoint.path not in own[self._keep :]]
 
 
-def _problem(checkpoint: Checkpoint, pauses: Iterator[float]) -> str | None:
+def _check(group: Group, checkpoint: Checkpoint, pauses: Iterator[float]) -> str | None:
+    return shares.read(
+        group,
+        checkpoint.path,
+        lambda: checkpoints.files_to_check(checkpoint),
+        checkpoints.check_sums,
+        lambda passed: _problem(checkpoint, pauses, passed),
+    )
+
+
+def _problem(checkpoint: Checkpoint, pauses: Iterator[float], passed: Mapping[str, str]) -> str | None:
     while True:
         try:
             # Twice, since `zipfile` takes a failed read for a broken file.
-            return checkpoints.examine(checkpoint) and checkpoints.examine(checkpoint)
+            return checkpoints.examine(checkpoint, True, passed) and checkpoints.examine(checkpoint, True, passed)
         except OSError as error:
             if (pause := next(pauses, None)) is None:
                 return f"it cannot be read ({error})"

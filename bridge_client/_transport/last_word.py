@@ -9,7 +9,6 @@ from __future__ import annotations
 import atexit
 import builtins
 import contextlib
-import fcntl
 import functools
 import json
 import multiprocessing
@@ -24,6 +23,7 @@ from types import FrameType
 from typing import Callable, NoReturn
 
 from bridge_client import environment
+from bridge_client._transport.notes import Note
 from bridge_client.signals import parse_signal
 
 FOLDER = "processes"
@@ -33,8 +33,10 @@ MAX_BYTES = 4096
 class LastWord:
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self._folder = self._path = ""
-        self._descriptor: int | None = None
+        # Beyond the first node, only a process that talks to the agent leaves word: there may be thousands.
+        self.mailbox = ""
+        self._place = ("", "")
+        self._note: Note | None = None
         self._open: set[str] = set()
         self._claim = ""
         # Its latest loop raised.
@@ -75,30 +77,31 @@ class LastWord:
         # A `Bridge` need not be closed.
         self._broke, self._open = self._broke or bool(self._open), set()
         self._write(how)
+        if self._note is not None and self._place[1] and os.getpid() == self._pid:
+            self._note.close()
+            self._note, self.mailbox = None, ""
 
     def _write(self, how: str = "") -> None:
         if os.getpid() != self._pid or not environment.agent_present():
             return
         facts = {"how": how, "open": bool(self._open), "signal": self._signal}
         word = {**facts, "claim": self._claim, "in_loop": self._broke or facts["open"], "is_warning": self._is_warning}
-        # Only the job's first node has the folder.
         with contextlib.suppress(OSError):
-            if (descriptor := self._file(create=any(facts.values()))) is not None:
-                os.pwrite(descriptor, json.dumps(word).ljust(MAX_BYTES).encode(), 0)
+            if (note := self._file(create=any(facts.values()))) is not None:
+                note.write(json.dumps(word).ljust(MAX_BYTES).encode())
 
-    def _file(self, create: bool) -> int | None:
+    def _file(self, create: bool) -> Note | None:
         folder = os.path.join(os.path.dirname(environment.socket_path()), FOLDER)
-        if folder != self._folder and self._descriptor is not None:
+        if folder != self._place[0] and self._note is not None:
             # A process that outlives attempts.
-            os.close(self._descriptor)
-            self._descriptor, self._signal = None, 0
-        if self._descriptor is None and create:
-            with contextlib.suppress(FileExistsError):
+            self._note.close()
+            self._note, self._signal = None, 0
+        if self._note is None and create:
+            with contextlib.suppress(OSError):
                 os.mkdir(folder)
-            descriptor = os.open(f"{folder}/{time.time_ns()}-{self._pid}", os.O_RDWR | os.O_CREAT, 0o600)
-            fcntl.lockf(descriptor, fcntl.LOCK_SH)
-            self._folder, self._descriptor = folder, descriptor
-        return self._descriptor
+            self._note = Note(f"{FOLDER}/{time.time_ns()}-{self._pid}", self.mailbox)
+            self._place = folder, self.mailbox
+        return self._note
 
 
 def current() -> LastWord | None:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import time
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from bridge_client import environment, wire
+from bridge_client._transport.messages import Status
+from bridge_client._transport.notes import Note
 from bridge_client.errors import BridgeError, Unreachable
 from bridge_client.text import say
-from bridge_client.wire import pb
 
 # How long these two calls are tried again. Without an answer at the start, the job fails.
 _START_SECONDS = 60.0
@@ -24,27 +23,21 @@ class Link:
         self._claim = claim
         self._warned = False
         self._unrecorded: dict[str, Any] | None = None
-        self._lifeline: IO[bytes] | None = None
-        path = Path(environment.socket_path()).with_name(wire.lifeline(claim))
-        # By this lock the agent sees that the loop is gone, however it went. A forked worker does not inherit it.
+        self._lifeline: Note | None = None
+        # By its lock the agent sees that the loop is gone, however it went. A forked worker does not inherit that.
         with contextlib.suppress(OSError):
-            self._lifeline = path.open("w+b", 0)
-            try:
-                fcntl.lockf(self._lifeline, fcntl.LOCK_SH)
-            except OSError:
-                # Unlocked, it would say that the loop is gone.
-                path.unlink()
+            self._lifeline = Note(wire.lifeline(claim), environment.mailbox())
 
     def close(self, by_itself: bool = False) -> None:
         """`by_itself` says that the loop has ended in a way that no signal can have caused."""
         lifeline, self._lifeline = self._lifeline, None
         if lifeline is not None:
-            with contextlib.suppress(OSError), lifeline:
+            with contextlib.suppress(OSError), contextlib.closing(lifeline):
                 lifeline.write(b"!" * by_itself)
 
     def start(self, identity: str, fit: dict[str, Any] | None) -> dict[str, Any]:
         """Raises where the agent is silent: without its answer, nobody knows where to resume."""
-        fields = {"stage": self._stage, "claim": self._claim, "identity": identity, "activity": pb.ACTIVITY_STARTING}
+        fields = {"stage": self._stage, "claim": self._claim, "identity": identity, "activity": "ACTIVITY_STARTING"}
         status = self._insist(_START_SECONDS, wire.get_status, list_checkpoints=True, fit=fit, **fields)
         flags = {name: getattr(status, name) for name in ("stage_taken", "stage_in_doubt", "other_command", "stop_due")}
         match = None
@@ -52,7 +45,7 @@ class Link:
             match, self._stage = {"stage": "", **wire.as_dict(status.match)}, status.match.stage
         return {**flags, "match": match, "checkpoints": [wire.as_dict(checkpoint) for checkpoint in status.checkpoints]}
 
-    def report(self, activity: str, **fields: Any) -> pb.Status | None:
+    def report(self, activity: str, **fields: Any) -> Status | None:
         """The agent's status once it knows the cause of any SIGTERM; None where it is silent."""
         try:
             while True:

@@ -68,7 +68,7 @@ def _places(frame: Any) -> list[tuple[str, int]]:
     """Outermost first, and without our own polling for other ranks."""
     places = source.places(frame)[::-1] if frame else []
     ours = (at for at, (name, _) in enumerate(places) if name.endswith("bridge_client/_group.py"))
-    waiting = any(one.f_code.co_name == "_waiting" for one, _ in traceback.walk_stack(frame)) if frame else False
+    waiting = any(one.f_code.co_name == "waiting" for one, _ in traceback.walk_stack(frame)) if frame else False
     return places[: next(ours, None)] if waiting else places
 
 

@@ -7,14 +7,21 @@ import mmap
 import os
 import struct
 import sys
+import threading
+import time
 from collections.abc import Iterator
 
+from bridge_client import environment
+from bridge_client._transport.notes import Postcard
 from bridge_client._vitals import source
 from bridge_client.claims import Work
 
 # Beats, work and step.
 LAYOUT = struct.Struct("qqq")
 NO_STEP = -1
+# Through the mailbox: how often the loop's thread sends it, and after how long the loop does that itself.
+_SEND_SECONDS, _OVERDUE_SECONDS = 0.5, 3.0
+_sending = threading.RLock()
 
 
 def file_name(claim: str) -> str:
@@ -31,10 +38,16 @@ class Pace:
         self._work = Work.STARTING
         self._steps = 0
         self._page: mmap.mmap | None = None
+        self._postcard: Postcard | None = None
+        self._sent, self._sent_at = 0, 0.0
 
-    def share(self, folder: str, claim: str) -> None:
+    def share(self, claim: str) -> None:
         """On the rank that talks to the agent. A loop that cannot is not watched."""
-        with contextlib.suppress(OSError, ValueError), open(os.path.join(folder, file_name(claim)), "a+b", 0) as file:
+        if mailbox := environment.mailbox():
+            self._postcard = Postcard(file_name(claim), mailbox)
+            return self.beat(self._work)
+        path = os.path.join(os.path.dirname(environment.socket_path()), file_name(claim))
+        with contextlib.suppress(OSError, ValueError), open(path, "a+b", 0) as file:
             # Written first: on a full disk, the first touch of a mapped hole would be a SIGBUS.
             file.write(bytes(max(0, LAYOUT.size - file.tell())))
             self._page = mmap.mmap(file.fileno(), LAYOUT.size)
@@ -51,9 +64,24 @@ class Pace:
     def beat(self, work: Work) -> None:
         """The loop has got on, and now does this. Until its first step is over, all counts as its start."""
         self.beats += 1
-        self._work = work if self._steps > 1 or work is Work.DONE else Work.STARTING
+        before, self._work = self._work, work if self._steps > 1 or work is Work.DONE else Work.STARTING
         if self._page is not None:
             LAYOUT.pack_into(self._page, 0, self.beats, self._work, self.step)
+        elif self._postcard is not None:
+            # Other work has another limit, and may keep the thread from running.
+            self.send(_OVERDUE_SECONDS if self._work is before else 0)
+
+    def send(self, after: float = _SEND_SECONDS) -> None:
+        if self._postcard is not None and self.beats != self._sent and time.monotonic() >= self._sent_at + after:
+            with _sending:
+                self._sent, self._sent_at = self.beats, time.monotonic()
+                self._postcard.write(LAYOUT.pack(self._sent, self._work, self.step))
+
+    def close(self) -> None:
+        """After the loop's thread has ended."""
+        postcard, self._postcard = self._postcard, None
+        if postcard is not None:
+            postcard.write(LAYOUT.pack(self.beats, self._work, self.step), is_last=True)
 
     @contextlib.contextmanager
     def doing(self, work: Work) -> Iterator[None]:

@@ -70,9 +70,6 @@ class RequeueCallback(_Callback):
         self._unprotected = False
         # Bad options fail here, on the laptop too.
         Bridge(stage, signal=signal, dirpath=dirpath, keep=keep)
-        if environment.agent_present():
-            # So does an image without gRPC, before the data and the model are loaded.
-            importlib.import_module("bridge_client.wire")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_session": None, "_fit": None}

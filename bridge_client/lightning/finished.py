@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from bridge_client.lightning import marks, outline, randomness, state
+from bridge_client.lightning import marks, outline, randomness, shards, state
 from bridge_client.lightning.guard import Guard
 from bridge_client.lightning.internals import Internals, is_lightnings, overrides
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from bridge_client.lightning.exact.place import Place
 
 _PART = "what the finished fit left"
-# Of one attribute, which may be a copy of the best weights. Every rank holds every rank's state during a save.
+# Of one attribute, which may be a copy of the best weights. Rank 0 may hold every rank's state during a save.
 _MAX_BYTES, _MAX_BYTES_OF_A_RANK = 1 << 30, 16 << 20
 _TIMING = re.compile(r"time|^_*t\d?$|tic$|start|began|elapsed|seconds")
 
@@ -82,6 +82,7 @@ class Finished:
                 "logged": dict(trainer.logged_metrics),
                 "sums": self._place and self._place.capture_sums(),
                 "going_on": self._going_on,
+                "stepped": shards.stepped(trainer) if self._internals.loads_into_a_template() else None,
                 "limits": marks.limits(trainer),
                 "should_stop": trainer.should_stop,
                 "converged": self._converged(),
@@ -161,7 +162,7 @@ class Finished:
         for label, kept in (end.get("attributes") or {}).items():
             for name, stored in kept.items():
                 if stored and label in self._owners:
-                    self._owners[label].put(name, pickle.loads(stored[1]), in_place=stored[0])
+                    self._owners[label].put(name, state.loads(stored[1]), in_place=stored[0])
         for name, parameter in trainer.lightning_module.named_parameters():
             parameter.requires_grad = end.get("trainable", {}).get(name, parameter.requires_grad)
         randomness.put(end["random"])

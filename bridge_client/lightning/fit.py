@@ -55,7 +55,7 @@ class Fit:
         """The base's safe point, unless gradients are accumulating."""
         step, self.saves.unsaved = self._trainer.global_step, True
         stepped, self._last_step = step != self._last_step, step
-        if stepped and self.depth <= 1:
+        if self.session.internals.holds_no_gradients(stepped) and self.depth <= 1:
             if self.session.stop_requested(group):
                 self.stop(group, None)
             if self.session.loop.save_requested(group):

@@ -18,6 +18,7 @@ TESTED = ((2, 2), (2, 6))
 _SEAMS = {
     "choose checkpoint": "_checkpoint_connector.resume_start",
     "install handlers": "_signal_connector.register_signal_handlers",
+    "checkpoint's content": "_checkpoint_connector.dump_checkpoint",
     "sanity check": "_run_sanity_check",
     "fit": "fit_loop.run",
     "load data": "fit_loop.setup_data",
@@ -137,6 +138,12 @@ class Internals:
         checkpoint: dict[str, Any] = self._trainer._checkpoint_connector._loaded_checkpoint
         return checkpoint
 
+    def load_shards_again(self, path: str) -> None:
+        """These strategies put the weights and the optimizers' state in place as they read them."""
+        connector = self._trainer._checkpoint_connector
+        self.load(functools.partial(type(connector).resume_start, connector), path)
+        connector._loaded_checkpoint = {}
+
     def load_again(self, checkpoint: dict[str, Any]) -> None:
         """Weights, optimizers, schedulers and the loops' counters."""
         connector = self._trainer._checkpoint_connector
@@ -177,6 +184,39 @@ class Internals:
         if executor is not None:
             executor.submit(nothing).result()
 
+    # Sharded strategies
+
+    def is_sharded(self) -> bool:
+        return self._strategy_is("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
+
+    def loads_into_a_template(self) -> bool:
+        return self._strategy_is("ModelParallelStrategy") and self.saves_a_folder()
+
+    def saves_a_folder(self) -> bool:
+        fields = vars(self._trainer.strategy)
+        is_set = fields.get("_state_dict_type") == "sharded" or fields.get("_save_distributed_checkpoint", False)
+        return self._strategy_is("DeepSpeedStrategy") or (self.is_sharded() and is_set)
+
+    def deepspeed_writes(self) -> list[tuple[Any, str]]:
+        """The methods that touch the disk between the barriers of its save."""
+        if (engine := self._engine()) is None:
+            return []
+        writes = [(getattr(engine, "checkpoint_engine", None), name) for name in ("makedirs", "save")]
+        return [*writes, (engine, "_copy_recovery_script"), (engine, "_write_latest_tag")]
+
+    def holds_no_gradients(self, has_stepped: bool) -> bool:
+        """`has_stepped` is by Lightning's count, which starts again with each epoch. DeepSpeed's does not."""
+        if (engine := self._engine()) is None or engine.gradient_accumulation_steps() == 1:
+            return has_stepped
+        return bool(engine.micro_steps % engine.gradient_accumulation_steps() == 0)
+
+    def _engine(self) -> Any:
+        """DeepSpeed's, or None."""
+        return self._trainer.strategy.model if hasattr(type(self._trainer.strategy), "deepspeed_engine") else None
+
+    def _strategy_is(self, *names: str) -> bool:
+        return any(kind.__name__ in names for kind in type(self._trainer.strategy).__mro__)
+
     # The loops
 
     def forget_restart(self) -> None:
@@ -196,6 +236,7 @@ class Internals:
             "progress": progress,
             "values": {path: self._get(path) for path in _VALUES},
             "checkpointers": checkpointers,
+            "micro_steps": getattr(self._engine(), "micro_steps", None),
         }
 
     def set_counters(self, counters: dict[str, Any]) -> None:
@@ -205,6 +246,9 @@ class Internals:
             setattr(*self._owner(path), counters["values"][path])
         for callback in self._trainer.checkpoint_callbacks:
             vars(callback).update(counters["checkpointers"].get(callback.state_key, {}))
+        if (engine := self._engine()) is not None:
+            # DeepSpeed saves no such count. Where we have none either, it began with the fit.
+            engine.micro_steps = counters.get("micro_steps") or self._fit.epoch_loop.batch_progress.total.processed
 
     def batches_done(self) -> int:
         return int(self._fit.epoch_loop.batch_progress.current.ready)

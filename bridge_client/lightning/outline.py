@@ -73,12 +73,18 @@ def local_part(tensor: Any) -> Any:
     return getattr(tensor, "to_local", tensor.detach)().detach()
 
 
+def sample(tensor: Any) -> str:
+    """A few numbers of this rank's part, or nothing of one that is not dense."""
+    if (local := local_part(tensor)).layout != torch.strided or local.is_meta:
+        return ""
+    # An odd stride does not stay in one column.
+    return repr(local.reshape(-1)[:: local.numel() // 8 | 1].tolist())
+
+
 def of_weights(module: torch.nn.Module) -> list[str]:
     """A few numbers of each parameter, which is enough to notice that they are other weights."""
     ready = (parameter for parameter in module.parameters() if not torch.nn.parameter.is_lazy(parameter))
-    dense = (one.reshape(-1) for one in map(local_part, ready) if one.layout == torch.strided and not one.is_meta)
-    # An odd stride does not stay in one column.
-    return [repr(one[:: one.numel() // 8 | 1].tolist()) for one in dense]
+    return list(filter(None, map(sample, ready)))
 
 
 def of(value: object) -> str:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import pickle
 from typing import TYPE_CHECKING, Any, Callable
 
 from bridge_client import checkpoints
 from bridge_client._group import Group
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.claims import OTHER_DATA
-from bridge_client.lightning import loggers, optimizers, script
+from bridge_client.lightning import loggers, optimizers, script, shards, state
 from bridge_client.lightning.finished import Finished
 from bridge_client.lightning.guard import Guard
 from bridge_client.lightning.internals import Internals, has_start_hooks
@@ -19,6 +19,8 @@ from bridge_client.lightning.verdict import Verdict
 
 if TYPE_CHECKING:
     from bridge_client.lightning.exact.place import Place
+
+_STATE = "the state for an exact resume"
 
 
 class Resume:
@@ -49,8 +51,9 @@ class Resume:
         if self.is_loaded:
             return resume_start(*arguments, **options)
         # Lightning's own dict, in which `on_load_checkpoint` has yet to make its changes.
-        self._checkpoint = self._internals.load(resume_start, self._found.path)
-        self._stored = stored = Stored.of(self._checkpoint, self._found.path)
+        with self._expecting():
+            self._checkpoint = self._internals.load(resume_start, self._found.path)
+        self._stored = stored = Stored.of(self._checkpoint, self._found.path, self._trainer.global_rank)
         self.is_loaded = True
         self._notes += stored.lost
         self._guard.run(script.PART, self._notice_edits)
@@ -61,12 +64,12 @@ class Resume:
     def has_more_to_train(self, group: Group, finished: Finished) -> bool:
         """Where it has not, the script gets what the fit left the first time."""
         self._checkpoint, self._copies = {**self._checkpoint, **self._copies}, {}
-        self._state = self._unpack(self._stored.ranks)
+        self._state = self._unpack(self._stored.state)
         if not self._found.final:
             return True
         end, had_finished = self._state or {}, bool(self._match.get("run_had_finished"))
         what = "the run had finished" if had_finished else "this stage has finished"
-        if not group.gather(finished.goes_on(end, had_finished))[0]:
+        if not group.on(0, lambda: finished.goes_on(end, had_finished)):
             self._checkpoint.clear()
             if lost := finished.restore(end):
                 self._say(
@@ -77,16 +80,16 @@ class Resume:
         self._say(f"{what} at step {self._found.step}, but the script has more to train, so it goes on")
         self._notes += finished.reopen(end, self._checkpoint)
         going_on = end.get("going_on", {}).get("state")
-        self._state = self._unpack([going_on] * end["ranks"]) if going_on else None
+        self._state = self._unpack(going_on)
         return True
 
     def go_to_its_place(self, group: Group, settings: optimizers.Settings | None) -> Verdict:
-        if not all(group.gather(self._state is not None and self._place is not None)):
+        if not group.all(self._state is not None and self._place is not None):
             self._state = None
         if self._state is None or self._place is None:
             self._notes.append("this is Lightning's own resume, which repeats the epoch's first samples")
         else:
-            self._notes += self._place.resume(self._state, self._checkpoint)
+            self._notes += self._place.resume(group, self._state, self._checkpoint, self._load_shards_again)
         self._checkpoint.clear()
         self._trainer.should_stop &= not self._found.final
         if settings is not None:
@@ -107,12 +110,24 @@ class Resume:
         """Stands in for Lightning's fit loop, which is `run`."""
         return self._place.train(self._state["place"], run) if self._state and self._place else run()
 
-    def _unpack(self, states: list[bytes]) -> dict[str, Any] | None:
-        """This rank's state, of those of all ranks."""
-        if not states:
+    def _unpack(self, packed: bytes | None) -> dict[str, Any] | None:
+        if not packed:
             return None
-        mine = states[self._trainer.global_rank % len(states)]
-        return self._guard.run("the state for an exact resume", lambda: {**pickle.loads(mine), "ranks": len(states)})
+        return self._guard.run(_STATE, lambda: {**state.loads(packed), "ranks": self._stored.world_size})
+
+    def _load_shards_again(self) -> None:
+        with self._expecting():
+            self._internals.load_shards_again(self._found.path)
+
+    def _expecting(self) -> contextlib.AbstractContextManager[None]:
+        """By rank 0's state, so that all ranks ask for the same."""
+
+        def stepped() -> Any:
+            packed = shards.read_state(self._found.path, 0)
+            return state.loads(packed).get("stepped") if packed else None
+
+        flags = self._guard.run(_STATE, stepped) if self._internals.loads_into_a_template() else None
+        return shards.expecting(self._trainer, flags or [])
 
     def _notice_edits(self) -> None:
         if edited := script.changed(self._stored.code):

@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Callable
 
 from bridge_client import checkpoints, environment, mounts
-from bridge_client._group import Group
+from bridge_client._group import Group, RankFailed
+from bridge_client._storage import shares
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import BridgeError
-from bridge_client.lightning import loggers, optimizers, randomness, script, search, writer
+from bridge_client.lightning import loggers, optimizers, randomness, script, search, shards, writer
 from bridge_client.lightning.finished import Finished
 from bridge_client.lightning.guard import PLACE, Guard
 from bridge_client.lightning.session import Session
@@ -56,7 +57,7 @@ class Saves:
         """Whether this fit is worth checkpoints that no stop asks for."""
         if not self._keeps:
             affords = self._session.search.affords_a_save(time.monotonic() - self._session.began)
-            self._keeps = group.gather(affords or bool(self._session.store.known))[0]
+            self._keeps = group.on(0, lambda: affords or bool(self._session.store.known))
         return self._keeps
 
     def save(self, group: Group, state: bytes | None, final: bool = False) -> None:
@@ -65,8 +66,14 @@ class Saves:
             return
         # A loader's state that could not be taken once would fail Lightning's save too.
         without = self._session.internals.without_loader_states if PLACE in self._guard.lost else contextlib.nullcontext
+
+        def write(path: str) -> None:
+            writer.write(group, trainer, path)
+            if self._session.internals.saves_a_folder():
+                shards.write_state(path, group.rank, state)
+
         with loop.saving() as began, without(), self._adding(group, state):
-            saved = store.save(group, lambda path: writer.write(trainer, path), trainer.global_step, final)
+            saved = store.save(group, write, trainer.global_step, final)
         saved = dataclasses.replace(saved, note=self._note(group), save_seconds=time.monotonic() - began)
         if final:
             size = group.on(0, lambda: self._guard.run("its size", lambda: checkpoints.size(saved.path)) or 0)
@@ -117,18 +124,19 @@ class Saves:
         """Add our state to that save, and record it."""
         loop, internals = self._session.loop, self._session.internals
         self._session.speak_up(group)
-        if not loop.is_open:
+        if not loop.is_open or (internals.is_sharded() and checkpoints.is_url(checkpoints.locate(filepath))):
             return save()
         internals.mark_saved(callback, filepath)
         # With an asynchronous save the file is not there yet, so it is known by a mark inside it.
         mark = checkpoints.MARK + secrets.token_hex(8) if writer.is_asynchronous(self._trainer) else ""
-        with loop.saving() as began, self._adding(group, exact.capture_in_hook() if exact else None, mark):
+        with loop.saving() as began, self._adding(group, state := exact.capture_in_hook() if exact else None, mark):
             save()
             if mark and not internals.async_saves_copy():
                 internals.finish_async_saves()
         seconds = None if mark else time.monotonic() - began
         path = group.on(0, lambda: checkpoints.locate(filepath))
-        fingerprint = group.on(0, lambda: _lasting_fingerprint(path, mark))
+        lasts = group.on(0, lambda: not mounts.dies_with_container(path)) and self._add_to_folder(group, path, state)
+        fingerprint = lasts and (mark or shares.fingerprint(group, path))
         if fingerprint and not (exact and exact.weights_swapped(group)):
             saved = Checkpoint(path, self._trainer.global_step, False, fingerprint, self._note(group), seconds)
             loop.record(group, self._session.store.add(saved))
@@ -137,12 +145,28 @@ class Saves:
             loop.report(group, "TRAINING", save_seconds=seconds)
         self._session.search.saved(time.monotonic() - began)
 
+    def _add_to_folder(self, group: Group, path: str, state: bytes | None) -> bool:
+        """Whether the user's checkpoint now has the ranks' states. A failure must not cost their training."""
+        try:
+            if self._session.internals.saves_a_folder():
+                group.each(lambda: shards.write_state(path, group.rank, state))
+        except RankFailed:
+            raise
+        except (OSError, BridgeError) as error:
+            group.say(f"warning: {path} will not be resumed from, since the ranks' state could not be added: {error}")
+            return False
+        return True
+
     @contextlib.contextmanager
     def _adding(self, group: Group, state: bytes | None, mark: str = "") -> Iterator[None]:
         """Checkpoints that Lightning makes inside the block get our key."""
-        states, guard = group.gather_bytes(state), self._guard
+        guard, states = self._guard, {}
+        if not self._session.internals.saves_a_folder():
+            # A strategy of the user's may have each rank write a checkpoint of its own.
+            states = dict(enumerate(group.bytes_to_first(state))) or ({group.rank: state} if state else {})
         self._to_add = Stored(
-            ranks=list(filter(None, states)) if all(states) else [],
+            world_size=group.size,
+            ranks=states,
             csv=guard.run(loggers.PART, lambda: loggers.csv_tables(self._trainer)) or [],
             mark=mark,
             code=guard.run(script.PART, script.sources) or {},
@@ -170,11 +194,3 @@ def owner_of(group: Group, trainer: Any) -> str:
     # Tasks that each train a model of their own run the same code.
     task = environment.task()[0] if group.size == 1 else "0"
     return type(trainer.lightning_module).__name__ + f" in task {task}" * (task != "0")
-
-
-def _lasting_fingerprint(path: str, mark: str) -> str:
-    """Empty for a checkpoint that the next attempt could not use."""
-    try:
-        return "" if mounts.dies_with_container(path) else mark or checkpoints.fingerprint(path)
-    except OSError:
-        return ""

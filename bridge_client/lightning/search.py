@@ -8,7 +8,7 @@ import os
 import time
 from typing import Any
 
-from bridge_client import environment
+from bridge_client import environment, wire
 from bridge_client.errors import BridgeError
 
 # A run is a search once this many of its stages have checkpoints.
@@ -47,8 +47,6 @@ class Search:
     def stop_may_be_due(self) -> bool:
         if time.monotonic() - self._called < _ASK_SECONDS:
             return False
-        from bridge_client import wire
-
         try:
             status = wire.get_status()
         except BridgeError:

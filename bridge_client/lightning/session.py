@@ -70,8 +70,8 @@ class Session:
     def evaluation_begins(self, group: Group, batches: Any) -> None:
         """Only the batches that every rank has are safe points: the others would be waiting for the metrics."""
         if self.loop.active:
-            counts = group.gather(sum(batches) if isinstance(batches, list) else batches)
-            self.batches_left = 0 if math.inf in counts and len(counts) > 1 else min(counts)
+            mine = sum(batches) if isinstance(batches, list) else batches
+            self.batches_left = group.collect(mine, lambda all_: 0 if math.inf in all_ and all_[1:] else min(all_))
 
     def evaluation_batch(self, group: Group) -> None:
         if self.stops_at_this_batch(group):
@@ -87,7 +87,7 @@ class Session:
         self.speak_up(group)
         self.loop.request(group, Checkpoint("", step), self.store.newest_path)
         loggers.finish(self.trainer)
-        group.gather(None)
+        group.wait()
         # The patches stay until Lightning has told the callback of the exception.
         self.loop.close(group, done=False)
         raise Interrupted
@@ -108,6 +108,9 @@ class Session:
         fit = marks and group.on(0, lambda: {**marks(), "begun": begun})
         # An evaluation may come after the fit() of its stage, and takes nothing from it.
         if loop.open(group, fit, claims=marks is not None):
+            if self.internals.is_sharded():
+                # It would take one for a local path.
+                self.store.refuse_urls(group, f"{type(self.trainer.strategy).__name__} cannot save to a URL")
             self.store.open(group, loop.stage, loop.offered)
         if not loop.unreachable:
             self.search.heard(loop.match, loop.began_too_late)

@@ -8,6 +8,8 @@ import itertools
 import pickle
 from typing import Any
 
+import torch
+
 from bridge_client.lightning import outline
 
 _ITEMS = 128
@@ -31,6 +33,29 @@ class Bounded(io.BytesIO):
 def dumps(value: object, most: int) -> bytes:
     pickle.dump(value, buffer := Bounded(most))
     return buffer.getvalue()
+
+
+class Unpickler(pickle.Unpickler):
+    """A pickled tensor names its GPU, which may now be another rank's, or absent. Each comes to this rank's."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return lambda data: torch.load(io.BytesIO(data), map_location=_restore_here, weights_only=False)
+        return _here if (module, name) == ("torch", "device") else super().find_class(module, name)
+
+
+def loads(data: bytes) -> Any:
+    return Unpickler(io.BytesIO(data)).load()
+
+
+def _here(*saved: Any) -> torch.device:
+    if (device := torch.device(*saved)).type != "cuda":
+        return device
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
+
+
+def _restore_here(storage: Any, location: str) -> Any:
+    return torch.serialization.default_restore_location(storage, str(_here(location)))
 
 
 def signature(value: Any, depth: int = 0) -> Any:

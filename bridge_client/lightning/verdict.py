@@ -17,8 +17,8 @@ _PART = "the check of the next batch"
 
 def of_batch(group: Group, batch: Any, guard: Guard) -> str:
     """Of the batches of all ranks. Empty where one has none."""
-    digests = group.gather(None if batch is None else guard.run(_PART, lambda: outline.of(batch)))
-    return digest(digests) if all(digests) else ""
+    mine = None if batch is None else guard.run(_PART, lambda: outline.of(batch))
+    return group.collect(mine, lambda digests: digest(digests) if all(digests) else "")
 
 
 class Verdict:
@@ -36,7 +36,7 @@ class Verdict:
     def line(self, group: Group, found: str) -> str:
         """`found` is the first batch's digest, or empty where none came."""
         mine = [*self._notes, *self._guard.lost.values(), *self._about_the_batch(found)]
-        notes = list(dict.fromkeys(note for one_rank in group.gather(mine) for note in one_rank))
+        notes = group.collect(mine, lambda ranks: list(dict.fromkeys(note for one in ranks for note in one)))
         return self._where + (f"; approximate: {'; '.join(notes)}" if notes else ", exactly")
 
     def _about_the_batch(self, found: str) -> list[str]:

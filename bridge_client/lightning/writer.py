@@ -5,24 +5,29 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
 import torch
 
 from bridge_client import _patches, checkpoints
-from bridge_client.lightning.internals import Internals
+from bridge_client._group import Group
+from bridge_client.lightning.internals import Internals, overrides
 
 
 def is_asynchronous(trainer: Any) -> bool:
-    return isinstance(trainer.strategy.checkpoint_io, Internals(trainer).package().plugins.io.AsyncCheckpointIO)
+    internals = Internals(trainer)
+    kind = internals.package().plugins.io.AsyncCheckpointIO
+    return isinstance(trainer.strategy.checkpoint_io, kind) and not internals.saves_a_folder()
 
 
-def write(trainer: Any, path: str) -> None:
+def write(group: Group, trainer: Any, path: str) -> None:
     internals, outer = Internals(trainer), trainer.strategy.checkpoint_io
     inner = outer.checkpoint_io if is_asynchronous(trainer) else outer
     stock = type(inner) is internals.package().plugins.io.TorchCheckpointIO
     save = inner.save_checkpoint
+    # Whether the other ranks will wait for this one in the barrier that ends a save.
+    is_awaited = True
 
     def save_now(_: object, checkpoint: dict[str, Any], path: str, **options: Any) -> None:
         if stock and not checkpoints.is_url(os.fspath(path)):
@@ -31,14 +36,32 @@ def write(trainer: Any, path: str) -> None:
         else:
             save(checkpoint, path, **options)
 
-    with _errors_put_off(trainer.strategy):
+    def dump_together(dump: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """A rank that failed alone would leave the others in the collectives of the save."""
+        nonlocal is_awaited
+        is_awaited, made = False, []
+
+        def prepare() -> None:
+            # Before the optimizer's state is gathered.
+            hooked = [one for one in trainer.callbacks if overrides(one, "state_dict")]
+            with _errors_put_off((callback, "state_dict") for callback in hooked):
+                made.append(dump(*arguments, **keywords))
+            if internals.saves_a_folder():
+                os.makedirs(path, exist_ok=True)
+
+        group.each(prepare)
+        is_awaited = True
+        return made[0]
+
+    together = internals.wrap("checkpoint's content", dump_together) if internals.is_sharded() else None
+    with _errors_put_off(internals.deepspeed_writes()), together or contextlib.nullcontext():
         try:
             internals.finish_async_saves()
             with _patches.method("checkpoint writer", outer, "save_checkpoint", save_now), _plain_errors():
                 trainer.save_checkpoint(path, weights_only=False)
         except Exception:
-            # The other ranks are in the barrier that ends a save.
-            trainer.strategy.barrier()
+            if is_awaited:
+                trainer.strategy.barrier()
             raise
 
 
@@ -56,21 +79,19 @@ def _plain_errors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _errors_put_off(strategy: Any) -> Iterator[None]:
-    """DeepSpeed's errors in writing are raised when the block ends."""
+def _errors_put_off(methods: Iterable[tuple[Any, str]]) -> Iterator[None]:
+    """Until the block ends."""
     errors: list[Exception] = []
 
-    def carry_on(write: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
+    def carry_on(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         try:
-            write(*arguments, **keywords)
+            return method(*arguments, **keywords)
         except Exception as error:
             errors.append(error)
 
     with contextlib.ExitStack() as patches:
-        if (engine := getattr(strategy, "deepspeed_engine", None)) is not None:
-            writes = [(getattr(engine, "checkpoint_engine", None), name) for name in ("makedirs", "save")]
-            for owner, name in (*writes, (engine, "_copy_recovery_script"), (engine, "_write_latest_tag")):
-                patches.enter_context(_patches.method("shard writer", owner, name, carry_on))
+        for owner, name in methods:
+            patches.enter_context(_patches.method("errors put off", owner, name, carry_on))
         yield
     if errors:
         raise errors[0]

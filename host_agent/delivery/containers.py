@@ -1,4 +1,4 @@
-"""The variables that bring the client to the workload: under enroot, under Apptainer and on bare metal."""
+"""The variables that bring the client to the workload: under enroot, Apptainer and SingularityCE, and on bare metal."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from host_agent.settings import Settings
 _BEFORE = "REQUEUE_BRIDGE_BEFORE"
 _KIT = "REQUEUE_BRIDGE_KIT"
 _TORCHRUN_WAIT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+# Apptainer reads both prefixes, its own first. SingularityCE reads only the second.
+_RUNTIMES = ("APPTAINER", "SINGULARITY")
 _USERS_OWN = (environment.STAGE, environment.CALLBACK, environment.REPLAY, _TORCHRUN_WAIT)
 
 
@@ -34,7 +36,9 @@ def make_folders(settings: Settings, run_folder: Path) -> Path | None:
     return kit.build(run_folder.parents[1], _without_outer_agent(os.environ))
 
 
-def workload_environ(state: State, command: Sequence[str], reports: Path, socket: Path, token: str) -> dict[str, str]:
+def workload_environ(
+    state: State, command: Sequence[str], reports: Path, mailbox: Path, socket: Path, token: str
+) -> dict[str, str]:
     """`reports` lies in the run's folder."""
     run_folder = reports.parent
     settings, run, environ = state.setup.settings, state.run, _without_outer_agent(os.environ)
@@ -51,6 +55,7 @@ def workload_environ(state: State, command: Sequence[str], reports: Path, socket
     environ.setdefault(_TORCHRUN_WAIT, "3600")
     ours = {
         environment.SOCKET: str(socket),
+        environment.MAILBOX: str(mailbox),
         environment.TOKEN: token,
         environment.JOB_IDS: ",".join(state.job.ids),
         environment.RUN: run.id,
@@ -77,7 +82,7 @@ def workload_environ(state: State, command: Sequence[str], reports: Path, socket
     ours.update({_KIT: str(folder), environment.LENT: str(folder / "lent")} if folder else {})
     ours.update({name: environ[name] for name in _USERS_OWN if name in environ})
     # These pass `--containall`. Apptainer expands `$` in their values.
-    ours.update({f"APPTAINERENV_{name}": value.replace("$", r"\$") for name, value in ours.items()})
+    ours.update({f"{one}ENV_{name}": value.replace("$", r"\$") for one in _RUNTIMES for name, value in ours.items()})
 
     exported = environ.get("SLURM_EXPORT_ENV", "ALL")
     if "ALL" not in exported.upper().split(","):
@@ -105,12 +110,15 @@ def _hooks(environ: Mapping[str, str], ours: Mapping[str, str], folder: Path) ->
         "ENROOT_CONFIG_PATH": str(folder / "enroot"),
         "PYTHONPATH": os.pathsep.join(filter(None, [environ.get("PYTHONPATH"), client])),
         "REQUEUE_BRIDGE_CLIENT_PATH": client,
-        "APPTAINER_MOUNT": _apptainer_mounts(environ.get("APPTAINER_MOUNT", ""), folder, ours),
     }
+    for name, other in (_RUNTIMES, _RUNTIMES[::-1]):
+        # With the same value in both, Apptainer has nothing to warn of.
+        users = environ.get(f"{name}_MOUNT", environ.get(f"{other}_MOUNT", ""))
+        hooks[f"{name}_MOUNT"] = _apptainer_mounts(users, folder, ours)
     if "PYTHONHASHSEED" not in environ:
         # The order of a set of strings is part of the random start: scripts take vocabularies and splits from it.
         seed = zlib.crc32(f"{ours[environment.RUN]} {ours[environment.RUN_BEGAN]}".encode())
-        hooks["PYTHONHASHSEED"] = hooks["APPTAINERENV_PYTHONHASHSEED"] = str(seed)
+        hooks.update({f"{prefix}PYTHONHASHSEED": str(seed) for prefix in ("", *(f"{one}ENV_" for one in _RUNTIMES))})
     return hooks
 
 

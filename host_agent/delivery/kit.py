@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import importlib.util
 import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +19,7 @@ from pathlib import Path
 import bridge_client
 import pyxis_hooks
 from bridge_client import environment, start
-from bridge_client._transport import lent
+from host_agent.delivery import lent
 from host_agent.errors import AgentError
 from host_agent.ownership import require_own
 
@@ -35,7 +33,7 @@ _ENTRY_POINTS = "".join(
 
 
 def build(state_dir: Path, environ: Mapping[str, str]) -> Path:
-    links = {**_lent_packages(environ), **_users_enroot_files(environ)}
+    links = {**lent.links(data_home(environ)), **_users_enroot_files(environ)}
     sources = sorted(path for top in (_CLIENT, HOOKS) for path in top.rglob("*") if "__pycache__" not in path.parts)
     stamps = [(path, path.stat().st_mtime_ns) for path in sources if path.is_file()]
     folder = state_dir / "kits" / hashlib.sha256(ascii((os.getuid(), stamps, links)).encode()).hexdigest()[:16]
@@ -117,43 +115,3 @@ def _enroot_config_path(environ: Mapping[str, str]) -> str:
 
 def data_home(environ: Mapping[str, str]) -> Path:
     return Path(environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"), "requeue-bridge")
-
-
-def _lent_packages(environ: Mapping[str, str]) -> dict[str, Path]:
-    """One link for each package, so that nothing else of the host's Python shows."""
-    links = {}
-    for name in lent.MODULES:
-        if (spec := importlib.util.find_spec(name)) is not None:
-            links[f"lent/{lent.PYTHON}/{name}"] = Path(
-                next(iter(spec.submodule_search_locations or [str(spec.origin)]))
-            )
-    for copy in sorted(data_home(environ).glob("lent/3.*")):
-        for name in lent.MODULES:
-            for path in (copy / name.replace(".", "/"), copy / f"{name}.py"):
-                if path.exists():
-                    links[f"lent/{copy.name}/{name}"] = path
-    return links
-
-
-def lend(version: str) -> Path:
-    """Fetch grpcio and protobuf for another Python than the agent's."""
-    target = data_home(os.environ) / "lent" / version
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
-        install = [
-            "install",
-            "--quiet",
-            "--only-binary=:all:",
-            "--python-version",
-            version,
-            "--target",
-            f"{scratch}/copy",
-        ]
-        if subprocess.run([sys.executable, "-m", "pip", *install, "grpcio", "protobuf"]).returncode:
-            raise AgentError(
-                f"pip could not fetch grpcio and protobuf for Python {version}; run this where pip is installed "
-                f"beside the agent and reaches its index, or install both into {target} yourself"
-            )
-        shutil.rmtree(target, ignore_errors=True)
-        Path(scratch, "copy").rename(target)
-    return target

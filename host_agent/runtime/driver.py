@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Callable, Union
 
 from bridge_client import __version__
-from bridge_client.wire import pb
+from bridge_client.v1 import bridge_pb2 as pb
 from host_agent import log
 from host_agent.core import events as e
 from host_agent.core import machine, timing
@@ -71,6 +71,7 @@ class Driver:
     def run(self) -> int:
         """Returns the agent's exit status."""
         with contextlib.closing(self._ledger), contextlib.closing(self._server), contextlib.ExitStack() as on_error:
+            on_error.callback(self._launcher.close_mailbox)
             on_error.callback(lambda: self._launcher.workload.kill(self._job.ids))
             self._feed(e.Begun(self._logs.names, __version__))
             self._ledger.remember_the_run()
@@ -223,8 +224,9 @@ class Driver:
         return None
 
     def _start_launch(self) -> None:
-        token, reports = self._server.new_token(), self._launcher.reports
-        environ = containers.workload_environ(self._state, self._command, reports, self._socket, token)
-        workload = self._launcher.start(self._command, environ)
-        launch = len(self._state.launches)
-        self._in_background(lambda: e.Exited(workload.wait(), launch))
+        token, launcher, launch = self._server.new_token(), self._launcher, len(self._state.launches)
+        environ = containers.workload_environ(
+            self._state, self._command, launcher.reports, launcher.mailbox, self._socket, token
+        )
+        wait = launcher.start(self._command, environ, self._server.answer_mail)
+        self._in_background(lambda: e.Exited(wait(), launch))

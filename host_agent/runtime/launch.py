@@ -19,6 +19,7 @@ from host_agent.core.state import State
 from host_agent.delivery.pyxis import Pyxis
 from host_agent.ledger.logs import Logs
 from host_agent.runtime import first_error, reports, stacks
+from host_agent.runtime.mailbox import Answer, Mailbox
 from host_agent.runtime.processes import Workload
 from host_agent.scheduler import SchedulerError, srun_lines
 from host_agent.scheduler.nodes import Nodes
@@ -34,22 +35,43 @@ class Launcher:
         self.workload = Workload()
         self._state, self._nodes, self._pyxis, self._logs = state, nodes, pyxis, logs
         self._run_folder, self._private = run_folder, private
+        self._mail: Mailbox | None = None
 
     @property
     def reports(self) -> Path:
         attempt = self._state().run.attempts[-1]
         return self._run_folder / f"reports-{attempt.number}-{attempt.launch}"
 
-    def start(self, command: Sequence[str], environ: Mapping[str, str]) -> Workload:
+    @property
+    def mailbox(self) -> Path:
+        return self.reports.with_name(self.reports.name.replace("reports", "mail"))
+
+    def start(self, command: Sequence[str], environ: Mapping[str, str], answer: Answer) -> Callable[[], int]:
+        """Returns what waits for the command's status."""
         # What the launch before has left beside the socket would be taken for this one's.
         shutil.rmtree(self._private / last_word.FOLDER, ignore_errors=True)
         for path in (*self._private.glob(f"{wire.lifeline('')}*"), self._private / wire.LEFT_REQUEST):
             path.unlink(missing_ok=True)
         self.make_folder()
         self._logs.mark()
-        (workload := Workload()).start(command, environ)
+        self._mail = mail = Mailbox(self.mailbox, self._private, answer)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(mail.close)
+            (workload := Workload()).start(command, environ)
+            on_error.pop_all()
         self.workload = workload
-        return workload
+
+        def wait() -> int:
+            status = workload.wait()
+            mail.catch_up()
+            return status
+
+        return wait
+
+    def close_mailbox(self) -> None:
+        if self._mail is not None:
+            self._mail.catch_up()
+            self._mail.close()
 
     def make_folder(self) -> None:
         with contextlib.suppress(OSError):
@@ -86,6 +108,7 @@ class Launcher:
                 self._pyxis.after_stop(self.can_wait, self._state().can_start_steps)
         finally:
             self.workload.kill(state.job.ids)
+            self.close_mailbox()
         collect()
         output = self._logs.tail() if self._state().launch.status is not None or task.has_failed else ""
         cause = failure or state.launch.failure

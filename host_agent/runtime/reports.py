@@ -36,15 +36,15 @@ def read(folder: Path, seconds: float = _READ_SECONDS) -> list[Report]:
                 facts = Facts(**{key: fields[key] for key in fields.keys() & Facts.__dataclass_fields__.keys()})
                 found.append(Report(facts, os.fsdecode(file.read(_MOST_BYTES))))
 
-    _for_at_most(seconds, work)
+    for_at_most(seconds, work)
     return sorted(found, key=lambda report: report.facts.rank)
 
 
 def remove(folder: Path) -> None:
-    _for_at_most(_REMOVE_SECONDS, lambda: shutil.rmtree(folder))
+    for_at_most(_REMOVE_SECONDS, lambda: shutil.rmtree(folder))
 
 
-def _for_at_most(seconds: float, work: Callable[[], None]) -> None:
+def for_at_most(seconds: float, work: Callable[[], None]) -> None:
     """A stuck disk must not block a requeue."""
 
     def run() -> None:

@@ -17,7 +17,10 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from bridge_client import wire
-from bridge_client.wire import pb, rpc
+from bridge_client._transport import mail
+from bridge_client._transport.unary import CallFailed, Code
+from bridge_client.v1 import bridge_pb2 as pb
+from bridge_client.v1 import bridge_pb2_grpc as rpc
 from host_agent import service
 from host_agent.core.events import Call, LoopGone
 from host_agent.ledger.writer import written
@@ -54,10 +57,11 @@ class Server:
 
     def collect(self) -> None:
         """Pass on the request that a client has left while the agent was frozen, if any."""
-        with contextlib.suppress(OSError, DecodeError), open(self._socket.with_name(wire.LEFT_REQUEST), "rb") as file:
-            request = pb.RequestRequeueRequest.FromString(file.read(wire.MAX_REQUEST_BYTES))
-            if not service.refusal(request, self._token, self._job_ids):
-                self._post(Incoming(request, Future()))
+        with contextlib.suppress(OSError, DecodeError, CallFailed):
+            with open(self._socket.with_name(wire.LEFT_REQUEST), "rb") as file:
+                request = pb.RequestRequeueRequest.FromString(file.read(wire.MAX_REQUEST_BYTES))
+            service.check(request, self._token, self._job_ids)
+            self._post(Incoming(request, Future()))
 
     def gone(self, claim: str) -> LoopGone | None:
         """A loop holds a lock on its file, which dies with it. An older client has no such file."""
@@ -66,21 +70,37 @@ class Server:
             return LoopGone(claim, by_itself=bool(file.read(1)))
         return None
 
-    def _answer(self, request: Call, context: grpc.ServicerContext) -> Any:
-        if refusal := service.refusal(request, self._token, self._job_ids):
-            context.abort(*refusal)
+    def answer_mail(self, method: int, data: bytes, copy_notes: Callable[[], None]) -> bytes:
+        if len(data) > wire.MAX_REQUEST_BYTES:
+            raise CallFailed(Code.RESOURCE_EXHAUSTED, f"a request has {wire.MAX_REQUEST_BYTES} bytes at most")
+        try:
+            request = getattr(pb, f"{mail.METHODS[method]}Request").FromString(data)
+        except (IndexError, DecodeError):
+            raise CallFailed(Code.INVALID_ARGUMENT, "that is no request of this protocol") from None
+        if getattr(request, "activity", None) != pb.ACTIVITY_TRAINING:
+            copy_notes()
+        return bytes(self._answer(request).SerializeToString())
+
+    def _answer_call(self, request: Call, context: grpc.ServicerContext) -> Any:
+        try:
+            return self._answer(request)
+        except CallFailed as error:
+            context.abort(grpc.StatusCode[error.code.name], str(error))
+
+    GetStatus = RecordCheckpoint = RequestRequeue = _answer_call
+
+    def _answer(self, request: Call) -> Any:
+        service.check(request, self._token, self._job_ids)
         if isinstance(request, pb.RecordCheckpointRequest) and self._floods():
             most = service.MAX_RECORDS_PER_SECOND
-            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"over {most} records a second; slow down")
+            raise CallFailed(Code.RESOURCE_EXHAUSTED, f"over {most} records a second; slow down")
         self._post(call := Incoming(request, Future()))
         if not wait([call.outcome], wire.DEADLINE_SECONDS).done:
-            context.abort(grpc.StatusCode.UNAVAILABLE, "the attempt is ending")
+            raise CallFailed(Code.UNAVAILABLE, "the attempt is ending")
         reply, ticket = call.outcome.result()
         if ticket is not None:
             reply.written = written(ticket)
         return reply
-
-    GetStatus = RecordCheckpoint = RequestRequeue = _answer
 
     def _floods(self) -> bool:
         with self._lock:

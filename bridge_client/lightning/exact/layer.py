@@ -59,7 +59,7 @@ class Exact:
     def _train_batch(self, group: Group, advance: Callable[[Any], None], fetcher: Any) -> None:
         trainer, fit, step = self._trainer, self._fit, self._trainer.global_step
         # Where the last batch made no optimizer step, gradients are accumulating.
-        if (step != self._step_at_fetch or not trainer.optimizers) and fit.depth == 1:
+        if self._internals.holds_no_gradients(step != self._step_at_fetch or not trainer.optimizers) and fit.depth == 1:
             if self._trace is not None:
                 self._follow(group, self._trace)
             elif self._session.stop_requested(group):
@@ -88,7 +88,7 @@ class Exact:
     def look_ahead(self, group: Group, in_turn: bool) -> None:
         """At a stop, fetch the batch that a resume must begin with."""
         own = self._guard.run(PLACE, self.place.data.own_order)
-        if any(group.gather(in_turn or bool(own))):
+        if in_turn or group.any(own):
             found = verdict.of_batch(group, self._guard.run(PLACE, self._internals.peek), self._guard)
             self._tell_next_batch(group, found if in_turn or not found else verdict.OUT_OF_TURN + found)
 
@@ -126,7 +126,8 @@ class Exact:
         session = self._session
         self.place.data.validation_begins()
         # A stop in mid-validation saves this state, so that the validation runs again from its start.
-        may_stop = self._trainer.global_step != self._step_at_fetch and self._trace is None and not session.silent
+        is_between_steps = self._internals.holds_no_gradients(self._trainer.global_step != self._step_at_fetch)
+        may_stop = is_between_steps and self._trace is None and not session.silent
         self._before_validation = self.place.capture("validation", True) if may_stop else None
         self._weights, self._first_validation_batch = None if session.silent else self._probe(), True
         with loggers.held_back(self._trainer, lambda: session.batches_left > 0):
@@ -136,7 +137,7 @@ class Exact:
 
     def may_stop_in_validation(self, group: Group) -> bool:
         # One rank alone may have failed to capture its state.
-        return all(group.gather(self._before_validation is not None))
+        return group.all(self._before_validation is not None)
 
     def before_validation_batch(self, group: Group) -> bytes | None:
         """The state that a stop here would save."""
@@ -147,7 +148,7 @@ class Exact:
 
     def weights_swapped(self, group: Group) -> bool:
         """Whether a hook has swapped in other weights, as averaging does for validation."""
-        return any(group.gather(self._weights is not None and self._weights != self._probe()))
+        return group.any(self._weights is not None and self._weights != self._probe())
 
     def _probe(self) -> list[str] | None:
         return self._guard.run("a digest of the weights", lambda: outline.of_weights(self._trainer.lightning_module))

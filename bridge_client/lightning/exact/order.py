@@ -132,7 +132,7 @@ class _Part:
             # A running iterator may hold the present object, so one that is right stays.
             if not name or present.get(name) == (way, stored) or (resized and way != "generator"):
                 continue
-            value = pickle.loads(stored)
+            value = state.loads(stored)
             if way != "generator":
                 value = [self._lists[name][at] for at in value] if way.startswith("shuffled") else value
                 self._attributes.put(name, value, way.endswith("in place"))

@@ -13,14 +13,18 @@ from typing import Any, Callable
 
 import torch
 
+from bridge_client._group import Group
+from bridge_client.lightning import shards
 from bridge_client.lightning.exact.data import Data
 from bridge_client.lightning.exact.sums import Sums
 from bridge_client.lightning.guard import PLACE, Guard
 from bridge_client.lightning.internals import Internals, has_start_hooks, overrides
 from bridge_client.lightning.saves import HOOKS
+from bridge_client.lightning.state import loads
 
 _COUNTERS = "the loops' counters"
 _METRICS = "the running metrics"
+_SHARDS = "a digest of the shards"
 
 
 class Place:
@@ -35,11 +39,13 @@ class Place:
         """None where not even the loops' counters can be had, which leaves Lightning's own resume."""
         counters = self._guard.run(_COUNTERS, self._internals.counters)
         data, sums = self._guard.run(PLACE, self.data.capture), self.capture_sums()
+        between_steps = self._internals.holds_no_gradients(between_steps)
+        sharded = self._guard.run(_SHARDS, self._shards) if self._internals.is_sharded() else None
 
         def packed(data: dict[str, Any] | None) -> bytes:
             version, lost = self._internals.package().__version__, list(self._guard.lost.values())
             state = {"place": place, "between_steps": between_steps, "lightning": version, "lost": lost}
-            return pickle.dumps({**state, "counters": counters, "data": data, "sums": sums})
+            return pickle.dumps({**state, "counters": counters, "data": data, "sums": sums, **(sharded or {})})
 
         if counters is None:
             return None
@@ -52,10 +58,12 @@ class Place:
         sums = self._sums
         return bool(saved and sums and self._guard.run(_METRICS, lambda: sums.restore(saved)))
 
-    def resume(self, state: dict[str, Any], checkpoint: dict[str, Any]) -> list[str]:
+    def resume(
+        self, group: Group, state: dict[str, Any], checkpoint: dict[str, Any], load_shards: Callable[[], None]
+    ) -> list[str]:
         """Go to where the checkpoint was made, and say what is approximate. Empties `checkpoint`, which is large."""
         trainer, internals = self._trainer, self._internals
-        if trainer.global_step != checkpoint["global_step"]:
+        if is_tuned := trainer.global_step != checkpoint["global_step"]:
             # A tuner's callback has run since the restore.
             internals.load_again(copy.copy(checkpoint))
         internals.forget_restart()
@@ -64,12 +72,19 @@ class Place:
         internals.begin_training()
         if state["place"] not in ("on_train_epoch_end", "end"):
             internals.begin_epoch()
-        self._guard.run("what the start hooks had done", lambda: self._undo_start_hooks(checkpoint))
+        is_hooked = any(map(has_start_hooks, (trainer.lightning_module, *trainer.callbacks)))
+        if internals.is_sharded() and group.any(is_hooked or is_tuned):
+            load_shards()
+            # The first time, a hook may have had gathered copies in hand, and left the shards as they were.
+            shards.make_trainable(trainer, state.get("thawed", []))
+        self._guard.run("what the start hooks had done", lambda: self._undo_start_hooks(checkpoint, is_hooked))
         checkpoint.clear()
 
         self._guard.run(_COUNTERS, lambda: internals.set_counters(state["counters"]))
         same = (state["lightning"], state["ranks"]) == (internals.package().__version__, trainer.world_size)
         notes = [] if same and self.restore_sums(state["sums"]) else ["this epoch's running metrics start afresh"]
+        if "shards" in state and state["ranks"] == trainer.world_size:
+            notes += self._guard.run(_SHARDS, lambda: shards.differences(state["shards"], shards.probe(trainer))) or []
         notes += self.data.restore(state["data"], state["ranks"])
         if trainer.global_rank >= state["ranks"]:
             # A new rank must not draw the same numbers as an old one.
@@ -83,13 +98,19 @@ class Place:
 
     def restore_end(self, end: dict[str, Any]) -> None:
         """Leave the loaders and the sums as a finished fit left them."""
-        if (ended := end.get("going_on", {}).get("state")) and (data := pickle.loads(ended)["data"]):
+        if (ended := end.get("going_on", {}).get("state")) and (data := loads(ended)["data"]):
             self._guard.run("what the finished fit left", lambda: self.data.restore_end(data))
         self.restore_sums(end.get("sums"))
 
-    def _undo_start_hooks(self, checkpoint: dict[str, Any]) -> None:
+    def _shards(self) -> dict[str, Any]:
+        trainer, kept = self._trainer, {"shards": shards.probe(self._trainer)}
+        if not self._internals.loads_into_a_template():
+            return kept
+        return {**kept, "stepped": shards.stepped(trainer), "thawed": shards.trainable(trainer)}
+
+    def _undo_start_hooks(self, checkpoint: dict[str, Any], is_hooked: bool) -> None:
         """They ran again, to rebuild what no checkpoint holds. What they did to the rest, they had done before."""
-        if any(map(has_start_hooks, (self._trainer.lightning_module, *self._trainer.callbacks))):
+        if is_hooked:
             self._internals.load_again(checkpoint)
         for callback in self._trainer.callbacks:
             if checkpoint["callbacks"].get(callback.state_key):

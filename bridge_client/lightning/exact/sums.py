@@ -8,9 +8,9 @@ from typing import Any
 
 from bridge_client.lightning.internals import Internals, overrides
 from bridge_client.lightning.outline import is_from
-from bridge_client.lightning.state import Bounded, TooLarge
+from bridge_client.lightning.state import Bounded, TooLarge, Unpickler
 
-# Every rank holds every rank's state during a save.
+# Rank 0 may hold every rank's state during a save.
 _MAX_BYTES = 4 * 1024 * 1024
 _OUTPUTS = (int, float, str, tuple, list, dict)
 # What TorchMetrics' metrics, collections and wrappers keep besides the states that they declare.
@@ -59,12 +59,12 @@ class Sums:
         """False where the module no longer has the same metrics."""
         live, buffer = self._live(), io.BytesIO(saved)
 
-        class Unpickler(pickle.Unpickler):
+        class Reader(Unpickler):
             def persistent_load(self, name: str) -> Any:
                 return live[name]
 
         try:
-            unpickler = Unpickler(buffer)
+            unpickler = Reader(buffer)
             sums, states = unpickler.load()
             lists = unpickler.load() if buffer.tell() < len(saved) else {}
         except KeyError:

@@ -65,7 +65,8 @@ class Trace:
 
 def _checksum(tensor: Any) -> int:
     """Of every bit, and summed where the tensor is: a copy to the host would take minutes for a large model."""
-    local = outline.local_part(tensor)
+    # Under ZeRO-3 a parameter itself is empty between its uses.
+    local = outline.local_part(getattr(tensor, "ds_tensor", tensor))
     content = (local.to_dense() if local.is_sparse else local).contiguous().reshape(-1).view(torch.uint8)
     total = 0
     for piece in content.split(1 << 22):

@@ -1,0 +1,112 @@
+"""Thousands of ranks, as threads that run the client against one real TCPStore and a real agent, through one stop.
+
+Each trains nothing, saves a shard and its state, and makes the exchanges of a sharded Lightning fit. The last line of
+output is JSON. Run it in a network namespace of its own, whose traffic is then all the store's.
+"""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+
+from bridge_client import checkpoints, environment
+from bridge_client._group import Group
+from bridge_client._loop import Loop
+from bridge_client._storage.store import Store
+from bridge_client._vitals.motion import _tcp_bytes
+from bridge_client.checkpoints import Checkpoint
+from bridge_client.claims import digest
+from bridge_client.lightning import shards
+
+SIZE, STEADY_SECONDS = int(sys.argv[1]), float(sys.argv[2])
+RANKS_IN_A_PROCESS, STATE_BYTES = 250, 1000
+
+
+def begin(connection, rank, loops):
+    loop, store, group = Loop(None, []), Store(), Group(connection, rank, SIZE)
+    store.folder(group)
+    assert loop.open(group)
+    loops.append((loop, store, group))
+
+
+def stop(loop, store, group):
+    # The vote is over.
+    rank, before = group.rank, group._rounds.total() - 1
+    assert loop.stop_requested(group)
+
+    def write(path):
+        group.each(lambda: os.makedirs(path, exist_ok=True))
+        Path(path, f"__{rank}_0.distcp").write_bytes(b"weights")
+        shards.write_state(path, rank, os.urandom(STATE_BYTES))
+
+    saved = store.save(group, write, 1, False)
+    group.on(0, lambda: [{"root": os.getcwd(), "version": 0}])
+    assert loop.record(group, store.add(saved))
+    store.prune(group)
+    loop.report(group, "UNSPECIFIED", next_batch=group.collect(digest(rank), digest))
+    assert loop.request(group, Checkpoint("", 1), saved.path)
+    group.wait()
+    loop.close(group, done=False)
+    if rank == 0:
+        rounds.value, size.value = group._rounds.total() - before, checkpoints.size(saved.path)
+
+
+def started(work, *arguments):
+    (thread := threading.Thread(target=work, args=arguments)).start()
+    return thread
+
+
+def process_of(ranks):
+    connection = dist.TCPStore("127.0.0.1", 29500)
+    threading.excepthook = lambda hook: (sys.excepthook(*hook[:3]), os._exit(1))
+    # Linux allows 32,768 threads by default. So a rank has its own only while its loop has none.
+    loops = []
+    for thread in [started(begin, connection, rank, loops) for rank in ranks]:
+        thread.join()
+    with training.get_lock():
+        training.value += len(ranks)
+    for thread in [loop._watch._thread.join() or started(stop, loop, *more) for loop, *more in loops]:
+        thread.join()
+    # The kernel forgets a connection's counts when it closes.
+    with done.get_lock():
+        done.value += 1
+    while not measured.value:
+        time.sleep(0.1)
+
+
+def traffic():
+    """What the store has sent and received, and that with the headers of TCP and IP."""
+    [loopback] = (line for line in Path("/proc/net/dev").read_text().splitlines() if "lo:" in line)
+    return sum(_tcp_bytes(int(name)) for name in os.listdir("/proc/self/fd")), int(loopback.split()[1]), time.time()
+
+
+def await_count(count, wanted):
+    while count.value < wanted:
+        assert all(process.is_alive() for process in processes)
+        time.sleep(0.05)
+
+
+del os.environ[environment.REPORTS]
+threading.stack_size(1 << 18)
+training, done, measured, rounds, size = (multiprocessing.Value("q") for _ in range(5))
+shares = [range(SIZE)[at : at + RANKS_IN_A_PROCESS] for at in range(0, SIZE, RANKS_IN_A_PROCESS)]
+processes = [multiprocessing.get_context("fork").Process(target=process_of, args=[one], daemon=True) for one in shares]
+for process in processes:
+    process.start()
+server = dist.TCPStore("127.0.0.1", 29500, is_master=True, wait_for_workers=False)
+await_count(training, SIZE)
+first = traffic()
+time.sleep(STEADY_SECONDS)
+second = traffic()
+os.kill(int(os.environ["AGENT_PID"]), signal.SIGUSR1)
+await_count(done, len(processes))
+third, measured.value = traffic(), 1
+stop_bytes, with_headers, seconds = (after - before for before, after in zip(second, third))
+figures = {"stop_bytes": stop_bytes, "with_headers": with_headers, "seconds": seconds, "exchanges": rounds.value}
+print(json.dumps({**figures, "steady": (second[0] - first[0]) / (second[2] - first[2]), "checkpoint": size.value}))

@@ -1,0 +1,53 @@
+"""Has the ranks share the reading of a checkpoint that is a folder.
+
+What goes wrong on another rank, rank 0 tries again itself: that rank may only lack the file, or sight of it.
+"""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Mapping
+from typing import Callable, TypeVar
+
+from bridge_client import checkpoints
+from bridge_client._group import Group
+
+R = TypeVar("R")
+
+
+def read(
+    group: Group,
+    path: str,
+    names: Callable[[], list[str]],
+    also: Callable[[str], None],
+    then: Callable[[Mapping[str, str]], R],
+) -> R:
+    """Rank 0 has the digest of each file that a rank could read, and could do `also` with."""
+
+    def listed() -> list[str]:
+        try:
+            found = names() if group.size > 1 else []
+        except OSError:
+            return []
+        return [name[len(path) :] for name in found] if found[1:] else []
+
+    def work(tail: str) -> str | None:
+        try:
+            also(path + tail)
+            return checkpoints.part(path, path + tail)
+        except (OSError, zipfile.BadZipFile):
+            return None
+
+    return group.share(listed, work, lambda parts: then({path + tail: one for tail, one in parts.items() if one}))
+
+
+def fingerprint(group: Group, path: str) -> str:
+    """Empty for a checkpoint that is absent, empty or cut short."""
+
+    def join(parts: Mapping[str, str]) -> str:
+        try:
+            return checkpoints.fingerprint(path, parts)
+        except OSError:
+            return ""
+
+    return read(group, path, lambda: checkpoints.files_of(path), lambda _: None, join)

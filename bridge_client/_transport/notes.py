@@ -1,0 +1,67 @@
+"""Files in which a process shows the agent what holds if it goes now. Their locks die with it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+from urllib.parse import quote
+
+from bridge_client import environment
+from bridge_client._transport import mail
+
+NOTE = "note@"
+# The first byte of one in the mailbox. Not every shared file system has locks, so there an end is also spelled out.
+LOCKED, UNLOCKED, CLOSED = b"L", b"U", b"C"
+
+
+class Note:
+    """Lies beside the socket, or in the `mailbox`, from which the agent copies it there. Raises `OSError`."""
+
+    def __init__(self, name: str, mailbox: str = "") -> None:
+        self._content = b""
+        if mailbox:
+            self._state, (_, descriptor) = UNLOCKED, mail.create(mailbox, _prefix(name))
+        else:
+            path = os.path.join(os.path.dirname(environment.socket_path()), name)
+            self._state, descriptor = b"", os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+        self._file = open(descriptor, "r+b", 0)  # noqa: SIM115
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_SH)
+            self._state = self._state and LOCKED
+        except OSError:
+            if not mailbox:
+                # Unlocked, it would say that the process is gone.
+                os.unlink(path)
+                raise
+        self.write(b"")
+
+    def write(self, content: bytes) -> None:
+        """No shorter than before."""
+        self._content = content
+        os.pwrite(self._file.fileno(), self._state + content, 0)
+        if self._state:
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError), self._file:
+            self._state = self._state and CLOSED
+            self.write(self._content)
+
+
+class Postcard:
+    """A note in the mailbox that changes often, and so has neither lock nor sync. Its failures are silent."""
+
+    def __init__(self, name: str, mailbox: str) -> None:
+        self._path = ""
+        with contextlib.suppress(OSError):
+            self._path, descriptor = mail.create(mailbox, _prefix(name))
+            os.close(descriptor)
+
+    def write(self, content: bytes, is_last: bool = False) -> None:
+        with contextlib.suppress(OSError), open(self._path, "r+b") as file:
+            file.write((CLOSED if is_last else UNLOCKED) + content)
+
+
+def _prefix(name: str) -> str:
+    return f"{NOTE}{quote(name, safe='')}@"

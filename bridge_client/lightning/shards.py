@@ -1,0 +1,85 @@
+"""What differs where the model is in shards: under FSDP, `ModelParallelStrategy` and DeepSpeed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from bridge_client import _patches
+from bridge_client.claims import digest
+from bridge_client.lightning import outline
+
+# In a checkpoint that is a folder, each rank keeps its own state here, and reads no other's.
+_FOLDER, _MEMBER = "requeue_bridge", "state"
+
+
+def write_state(path: str, rank: int, state: bytes | None) -> None:
+    """As an archive, for its CRC. Also an empty one, which replaces that of an earlier save to this path."""
+    os.makedirs(f"{path}/{_FOLDER}", exist_ok=True)
+    with zipfile.ZipFile(f"{path}/{_FOLDER}/rank-{rank}.zip", "w") as archive:
+        archive.writestr(_MEMBER, state or b"")
+
+
+def read_state(path: str, rank: int) -> bytes:
+    """Empty where there is none."""
+    if not os.path.exists(name := f"{path}/{_FOLDER}/rank-{rank}.zip"):
+        return b""
+    with zipfile.ZipFile(name) as archive:
+        return archive.read(_MEMBER)
+
+
+def _optimized(trainer: Any) -> list[tuple[Any, Any]]:
+    """Each shard with its optimizer. The module's own parameters may be gathered copies, as after a validation."""
+    found = []
+    for optimizer in trainer.optimizers:
+        # ZeRO-3 empties the groups between steps.
+        listed = [shard for group in optimizer.param_groups for shard in group["params"]] or list(optimizer.state)
+        found += [(shard, optimizer) for shard in listed]
+    return found
+
+
+def stepped(trainer: Any) -> list[bool]:
+    """For which shards an optimizer has state."""
+    return [bool(optimizer.state.get(shard)) for shard, optimizer in _optimized(trainer)]
+
+
+def trainable(trainer: Any) -> list[bool]:
+    return [shard.requires_grad for shard, _ in _optimized(trainer)]
+
+
+def make_trainable(trainer: Any, flags: list[bool]) -> None:
+    for (shard, _), flag in zip(_optimized(trainer), flags):
+        shard.requires_grad = flag
+
+
+@contextlib.contextmanager
+def expecting(trainer: Any, with_state: list[bool]) -> Iterator[None]:
+    """PyTorch loads optimizer state for just the parameters that are trainable now, and fails where one has none."""
+    with contextlib.ExitStack() as undo:
+        for (shard, optimizer), flag in zip(_optimized(trainer), with_state) if any(with_state) else ():
+            undo.enter_context(_patches.attribute("trainable", shard, "requires_grad", flag))
+            optimizer.state.pop(shard, None)
+        yield
+
+
+def probe(trainer: Any) -> dict[str, str]:
+    """Digests of this rank's shards. Lightning loads them its own way for each strategy, so a resume is checked."""
+    rates = [float(group.get("lr") or 0) for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    flags = [one.requires_grad for one in trainer.lightning_module.parameters()]
+    found = {"learning rates": digest(rates), "choice of frozen layers": digest(flags)}
+    for place, (shard, optimizer) in enumerate(_optimized(trainer)):
+        found[f"weights {place}"] = digest(outline.sample(shard))
+        for name, value in optimizer.state.get(shard, {}).items():
+            if isinstance(value, torch.Tensor):
+                found[f"optimizer's {name} {place}"] = digest(outline.sample(value))
+    return found
+
+
+def differences(saved: dict[str, str], now: dict[str, str]) -> list[str]:
+    kinds = dict.fromkeys(name.rstrip("0123456789").rstrip() for name in saved if now.get(name) != saved[name])
+    return [f"the shards differ from those that were saved, in the {' and the '.join(kinds)}"] if kinds else []

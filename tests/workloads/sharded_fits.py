@@ -1,0 +1,267 @@
+"""One of two ranks that take a sharded model through several stories. Rank 0 plays Slurm to an agent for each."""
+
+import contextlib
+import io
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import lightning as L
+import sharding
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from bridge_client import BridgeError, Interrupted, checkpoints
+from bridge_client._group import Group
+from bridge_client.lightning import RequeueCallback
+from tests.rig.agent import Agent
+
+STRATEGY, RANK = sys.argv[1], int(os.environ["RANK"])
+ROWS = torch.randn(40, 8, generator=torch.Generator().manual_seed(0))
+QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
+
+
+class Model(L.LightningModule):
+    def __init__(self, thaws=False, width=16):
+        super().__init__()
+        layers = torch.nn.Linear(8, width), torch.nn.Dropout(0.2), torch.nn.Linear(width, width)
+        self.net, self.thaws = torch.nn.Sequential(*layers, torch.nn.Linear(width, 2)), thaws
+
+    def configure_model(self):
+        sharding.shard(self)
+
+    def on_train_epoch_start(self):
+        self.trainer.optimizers[0].param_groups[0]["lr"] /= 2
+        if self.thaws:
+            self.net[0].requires_grad_(self.current_epoch == 1)
+
+    def training_step(self, batch, index):
+        return self.net(batch).pow(2).mean()
+
+    def validation_step(self, batch, index):
+        self.log("loss", self.training_step(batch, index), sync_dist=True)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+class Night(L.Callback):
+    """Lasts over a story's attempts. Warns once at each batch of `stops`, or of all; and notes what is trained."""
+
+    def __init__(self, stops=None, kill_at=None):
+        self.stops, self.kill_at, self.warned, self.losses = stops, kill_at, set(), []
+
+    def on_train_batch_start(self, trainer, module, batch, index, *_):
+        place = trainer.current_epoch, trainer.training, index
+        if place == self.kill_at:
+            self.kill_at = None
+            raise Killed
+        if place not in self.warned and (self.stops is None or place in self.stops):
+            self.warned.add(place)
+            signal.raise_signal(signal.SIGUSR1)
+
+    on_validation_batch_start = on_train_batch_start
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        self.losses.append(outputs["loss"].item())
+
+    def on_train_end(self, trainer, module):
+        shards = (
+            one.detach() for one in trainer.optimizers[0].param_groups[0]["params"] or trainer.optimizers[0].state
+        )
+        weights = [getattr(one, "to_local", one.clone)().tolist() for one in shards]
+        assert weights
+        self.end = [hash(str(weights)), trainer.optimizers[0].param_groups[0]["lr"], trainer.global_step]
+
+
+class Killed(BaseException):
+    pass
+
+
+def together(work):
+    """On rank 0, for both."""
+    dist.barrier()
+    dist.broadcast_object_list(box := [work() if RANK == 0 else None])
+    return box[0]
+
+
+class Run:
+    """Keeps what the client has said."""
+
+    def __init__(self, name, **options):
+        self.folder, self.options, self.said, self.attempts = Path(name).absolute(), options, "", 0
+        self.folder.mkdir(exist_ok=True)
+        words = "--max-requeues=999", "--max-stalled-attempts=999", "--requeue-on-exit=99", "--exit-grace=1h"
+        self.agent = Agent(self.folder, *words, "--save-every=off") if RANK == 0 else None
+        STARTED.append(self.agent)
+
+    def attempt(self, *callbacks):
+        """Whether it finished."""
+        environ, said = together(lambda: self.agent.environ), io.StringIO()
+        try:
+            with mock.patch.dict(os.environ, environ), contextlib.redirect_stderr(said):
+                fit(*callbacks, seed=self.attempts, **{"default_root_dir": self.folder, **self.options})
+        except (Interrupted, Killed):
+            together(lambda: self.agent.exit(99))
+            return False
+        finally:
+            ours = "".join(line for line in said.getvalue().splitlines(True) if line.startswith("requeue-bridge"))
+            self.said, self.attempts = self.said + ours, self.attempts + 1
+        return True
+
+    def newest(self):
+        return Path(together(lambda: self.agent.records("checkpoint")[-1]["path"]))
+
+
+def fit(*callbacks, seed=0, rows=20, thaws=False, width=16, model=Model, **options):
+    torch.manual_seed(seed)
+    module = model(thaws, width)
+    torch.manual_seed(10 * seed + RANK)
+    has_own = any(isinstance(one, L.pytorch.callbacks.Checkpoint) for one in callbacks)
+    options = {"max_epochs": 2, "enable_checkpointing": has_own, **QUIET, **sharding.options(STRATEGY), **options}
+    trainer = L.Trainer(callbacks=list(callbacks), num_sanity_val_steps=0, **options)
+    trainer.fit(module, DataLoader(ROWS[:rows], 2, shuffle=True), DataLoader(ROWS[:8], 2))
+
+
+def outcome(run, night, *more):
+    while not run.attempt(night, *more):
+        pass
+    fit(whole := Night(()), **run.options)
+    same = {"losses": night.losses[-len(whole.losses) :] == whole.losses, "end": night.end == whole.end}
+    return {**same, "again": len(night.losses) - len(whole.losses), "attempts": run.attempts, "said": run.said}
+
+
+def every_batch():
+    return outcome(Run("every"), Night())
+
+
+def accumulation():
+    """DeepSpeed's steps then drift against Lightning's."""
+    return outcome(Run("accumulation", rows=40, accumulate_grad_batches=3, max_epochs=3), Night())
+
+
+def thawing(**options):
+    """After a validation, FSDP2 shows the hook gathered copies of the layers."""
+    run = Run(f"thawing{len(options)}", thaws=True, max_epochs=3, **options)
+    return outcome(run, Night({(epoch, True, 1) for epoch in range(3)}))
+
+
+def thawing_without_validation():
+    return thawing(limit_val_batches=0)
+
+
+def own_checkpoint():
+    run, night = Run("own"), Night((), kill_at=(1, True, 0))
+    run.attempt(night, L.pytorch.callbacks.ModelCheckpoint())
+    return outcome(run, night, L.pytorch.callbacks.ModelCheckpoint())
+
+
+def damage():
+    """In a tensor that is neither the last nor near an end of the largest file."""
+    run, night = Run("damage", width=512), Night({(0, True, 0), (0, True, 2)})
+    run.attempt(night), run.attempt(night)
+    largest = max((path for path in run.newest().rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+
+    def flip():
+        content = bytearray(largest.read_bytes())
+        content[len(content) * 2 // 5] ^= 1
+        largest.write_bytes(content)
+
+    together(flip)
+    del night.losses[1:]
+    with mock.patch.object(checkpoints, "check_sums", wraps=checkpoints.check_sums) as check:
+        found = outcome(run, night)
+    read = {call.args[0] for call in check.call_args_list if "step-00000001" in call.args[0]}
+    return {
+        **found,
+        "read": len(read),
+        "files": len(checkpoints.files_of(str(largest).partition(".ckpt")[0] + ".ckpt")),
+    }
+
+
+def url():
+    night, passed_over = Night(()), outcome(Run("root", default_root_dir="memory://root"), Night({(0, True, 1)}))
+    try:
+        Run("url").attempt(night, RequeueCallback("memory://bucket"))
+    except BridgeError as error:
+        return {**passed_over, "refusal": str(error), "steps": len(night.losses)}
+
+
+def full_disk():
+    """With no room for a byte; and then for a file, with room for the save's folder or without."""
+    found = []
+    for at, limits in enumerate(["size=64k", "nr_inodes=6", "nr_inodes=5"]):
+        (disk := Path(f"disk{at}").absolute()).mkdir(exist_ok=True)
+        together(lambda: subprocess.run(["mount", "-t", "tmpfs", "-o", limits, "tmpfs", disk], check=True))  # noqa: B023
+        run = Run(f"full{at}", width=256, max_epochs=1)
+
+        class Fills(L.Callback):
+            def on_train_end(self, trainer, module):
+                together(lambda: (disk / "filler").touch())
+
+        found.append([run.attempt(Fills(), RequeueCallback(disk)), run.said, len(list(disk.rglob("*.ckpt")))])
+    return found
+
+
+def hooks_that_fail():
+    def fail():
+        if RANK == 1:
+            raise KeyError("planted")
+
+    class Unsavable(Model):
+        def on_save_checkpoint(self, checkpoint):
+            fail()
+
+    class Stateless(L.Callback):
+        def state_dict(self):
+            return fail()
+
+    module, callback = Run("module", model=Unsavable, max_epochs=1), Run("callback", max_epochs=1)
+    return [[module.attempt(), module.said], [callback.attempt(Stateless()), callback.said]]
+
+
+def exchanges():
+    """Of one stop."""
+    rounds, real = [], Group._next_round
+
+    class Counts(Night):
+        def on_train_batch_start(self, *arguments):
+            rounds.clear()
+            super().on_train_batch_start(*arguments)
+
+    with mock.patch.object(Group, "_next_round", lambda *arguments: rounds.append(1) or real(*arguments)):
+        Run("exchanges").attempt(Counts({(0, True, 1)}))
+    return len(rounds)
+
+
+def lost_state():
+    """A strategy that leaves something out of its load must not pass for exact."""
+    run, night = Run("lost"), Night({(0, True, 1)})
+
+    class Forgets(L.Callback):
+        def on_load_checkpoint(self, trainer, module, checkpoint):
+            for state in trainer.optimizers[0].state.values() if RANK else ():
+                state["exp_avg"].zero_()
+
+    return outcome(run, night, Forgets())
+
+
+torch.set_num_threads(1)
+logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+dist.init_process_group("gloo")
+STARTED, results = [], {}
+try:
+    for story in sys.argv[2:]:
+        results[story] = globals()[story]()
+        Path(f"results.{RANK}").write_text(json.dumps(results))
+finally:
+    for agent in filter(None, STARTED):
+        agent.close()
