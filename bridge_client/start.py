@@ -278,6 +278,9 @@ def install() -> None:
         sys.meta_path.insert(0, _Finder())
         for name in _SEEDERS.keys() & sys.modules.keys():
             _seed(name)
+    if ours and any(word.replace("_", "-").startswith("--max-restarts") for word in getattr(sys, "argv", ())):
+        # In the store that torchrun keeps, the ranks that it restarts would find the addresses of those before them.
+        os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
 
 
 def running() -> Any:

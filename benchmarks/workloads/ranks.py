@@ -25,7 +25,7 @@ from bridge_client.claims import digest
 from bridge_client.lightning import shards
 
 SIZE, STEADY_SECONDS = int(sys.argv[1]), float(sys.argv[2])
-RANKS_IN_A_PROCESS, STATE_BYTES = 250, 1000
+RANKS_IN_A_PROCESS, STATE_BYTES = 1000, 1000
 
 
 def begin(connection, rank, loops):
@@ -63,6 +63,9 @@ def started(work, *arguments):
 
 
 def process_of(ranks):
+    # The store, rank 0 and the agent would each have a core of their own.
+    os.nice(19 if ranks[0] else 0)
+    sys.setswitchinterval(1)
     connection = dist.TCPStore("127.0.0.1", 29500)
     threading.excepthook = lambda hook: (sys.excepthook(*hook[:3]), os._exit(1))
     # Linux allows 32,768 threads by default. So a rank has its own only while its loop has none.
@@ -95,7 +98,7 @@ def await_count(count, wanted):
 del os.environ[environment.REPORTS]
 threading.stack_size(1 << 18)
 training, done, measured, rounds, size = (multiprocessing.Value("q") for _ in range(5))
-shares = [range(SIZE)[at : at + RANKS_IN_A_PROCESS] for at in range(0, SIZE, RANKS_IN_A_PROCESS)]
+shares = [[0], *(range(SIZE)[at : at + RANKS_IN_A_PROCESS] for at in range(1, SIZE, RANKS_IN_A_PROCESS))]
 processes = [multiprocessing.get_context("fork").Process(target=process_of, args=[one], daemon=True) for one in shares]
 for process in processes:
     process.start()

@@ -123,59 +123,27 @@ def test_a_silent_agent_costs_one_warning_and_no_checkpoint(agent, capfd, fate):
         assert resumed_step(agent, 75, dirpath="saves") == 2
 
 
-@pytest.mark.parametrize("fork_support", ["0", "1"])
-def test_a_fork_finds_no_thread_of_grpc(agent, fork_support):
+def test_a_call_starts_no_thread_and_a_fork_may_come_in_the_middle(agent):
     code = """if True:
-        import os, threading
-
-        threads = []
-        # Registered first, so it runs last.
-        os.register_at_fork(before=lambda: threads.append(len(os.listdir("/proc/self/task"))))
+        import os, sys, threading
         from bridge_client import wire
 
         def call():
             while not over.wait(0.001):
                 wire.get_status()
 
-        over = threading.Event()
+        over, threads = threading.Event(), set()
         threading.Thread(target=call).start()
         for _ in range(100):
+            threads.add(len(os.listdir("/proc/self/task")))
             if not (pid := os.fork()):
                 os._exit(wire.get_status().attempt)
             assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
         over.set()
-        print(set(threads))
+        print(threads, {"grpc", "google.protobuf"} & sys.modules.keys())
     """
-    env = {**agent.environ, "GRPC_ENABLE_FORK_SUPPORT": fork_support}
-    done = run(sys.executable, "-c", code, env=env, timeout=120)
-    assert (done.stdout, done.stderr) == ("{2}\n", "")
-
-
-def test_a_fork_does_not_hold_the_lock_of_logging_against_a_call_that_needs_it(agent):
-    code = """if True:
-        import os, threading, time
-        from bridge_client import wire
-        import logging
-
-        calling, forking, send = threading.Event(), threading.Event(), wire._send
-        os.register_at_fork(before=forking.set)
-
-        def send_and_log(*arguments):
-            calling.set()
-            forking.wait()
-            end = time.monotonic() + 0.5
-            while time.monotonic() < end:
-                logging.getLogger("grpc")
-            return send(*arguments)
-
-        wire._send = send_and_log
-        threading.Thread(target=wire.get_status).start()
-        calling.wait()
-        if not os.fork():
-            os._exit(0)
-        print("forked")
-    """
-    assert run(sys.executable, "-c", code, env=agent.environ, timeout=30).stdout == "forked\n"
+    done = run(sys.executable, "-c", code, env=agent.environ, timeout=120)
+    assert (done.stdout, done.stderr) == ("{2} set()\n", "")
 
 
 def test_a_job_that_inherited_the_variables_has_no_agent(agent):

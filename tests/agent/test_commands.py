@@ -33,7 +33,7 @@ ONCE = ("bridge-agent", "rehearse", "--stop-after=never")
         ("bridge-agent history", {}, 1, "--state-dir"),
         ("bridge-agent lend latest", {}, 2, "3.12"),
         ("bridge-requeue", {}, 69, "bridge-agent run"),
-        ("bridge-requeue due", {"REQUEUE_BRIDGE_SOCKET": "nonesuch/agent.sock"}, 69, "first node"),
+        ("bridge-requeue due", {"REQUEUE_BRIDGE_SOCKET": "nonesuch/agent.sock"}, 69, "all nodes share"),
         ("bridge-requeue record", {}, 2, "--checkpoint"),
         ("bridge-requeue --step 1.5", {}, 2, "whole number"),
         ("bridge-requeue --checkpoint nonesuch", {}, 2, "write it first"),

@@ -1,7 +1,6 @@
 """Jobs in a real container runtime, with no Slurm in the image."""
 
 import json
-import os
 import re
 import shlex
 
@@ -83,9 +82,9 @@ def test_status_from_inside_on_both_nodes(cluster, runtime):
     assert job.ending() == ("COMPLETED", 0, 0), job.log
     first, second = (json.loads((job.dir / f"{node}.json").read_text()) for node in cluster.nodes)
     assert (first["agent"], first["container"], first["callback"]) == ("ok", True, "adds itself")
-    assert first["grpc"].startswith("/.requeue-bridge/lent/")
-    assert "call from the job's first node" in second["agent"]
-    assert sorted(re.findall(r"^status (\d+)", job.log, re.MULTILINE)) == ["0", "69"]
+    assert (second["agent"], second["run"]) == ("ok", first["run"])
+    assert first["through"].endswith("/agent.sock") and second["through"].endswith("/mail-1-1")
+    assert re.findall(r"^status (\d+)", job.log, re.MULTILINE) == ["0", "0"]
 
 
 def test_the_images_own_packages_and_the_users_paths_come_first(cluster, runtime):
@@ -94,12 +93,12 @@ def test_the_images_own_packages_and_the_users_paths_come_first(cluster, runtime
     (job_dir / "lib").mkdir()
     (job_dir / "lib/mine.py").touch()
     own = in_container(cluster, runtime, f"python3 -c {shlex.quote(probe)}")
-    hidden = "from bridge_client import wire; import importlib.util as u; print('click', u.find_spec('click'))"
-    lent = in_container(cluster, runtime, f"python3 -c {shlex.quote(hidden)}", "bare")
-    job = cluster.start(f"set -e\n{own}\n{lent}", env={"PYTHONPATH": job_dir / "lib"}, cwd=job_dir)
+    hidden = "from bridge_client import wire; import importlib.util as u; print('grpc', u.find_spec('grpc'))"
+    bare = in_container(cluster, runtime, f"python3 -c {shlex.quote(hidden)}", "bare")
+    job = cluster.start(f"set -e\n{own}\n{bare}", env={"PYTHONPATH": job_dir / "lib"}, cwd=job_dir)
     assert job.ending() == ("COMPLETED", 0, 0), job.log
     assert f"found {images.DIST_PACKAGES}/grpc/" in job.log
-    assert "click None" in job.log
+    assert "grpc None" in job.log
 
 
 def test_an_apptainer_image_with_its_own_environment(cluster):
@@ -114,18 +113,21 @@ def test_an_apptainer_image_with_its_own_environment(cluster):
     assert "paths /code:/.requeue-bridge/kit/python /tools:" in job.log
 
 
-def test_another_python_with_no_grpc_gets_the_command_that_fixes_it(cluster, runtime):
-    flag = "--container-mounts=" if runtime == "pyxis" else "--bind="
-    command = f"{tools.PYTHON_39}/bin/python {cluster.shared}/workloads/count.py --attempts 1"
-    body = in_container(cluster, runtime, command, "bare", f"{flag}{tools.PYTHON_39}:{tools.PYTHON_39}")
-    failed = cluster.start(body)
-    assert failed.ending()[0] == "FAILED"
-    [remedy] = set(re.findall(r"submit again: (bridge-agent lend 3\.9)$", failed.log, re.MULTILINE))
-    # The cluster has no network, so the command runs outside it.
-    home = {"XDG_DATA_HOME": str(cluster.home() / ".local/share")}
-    tools.call(tools.VENV / "bin/bridge-agent", *remedy.split()[1:], env={**os.environ, **home})
-    job = cluster.start(body)
-    assert job.ending() == ("COMPLETED", 0, 0), job.log
+def test_an_image_with_another_python_and_no_packages_needs_nothing_first(cluster, runtime):
+    flag, jobs = "--container-mounts=" if runtime == "pyxis" else "--bind=", []
+    for python in (tools.PYTHON_39, tools.PYTHON_NEWEST):
+        command = f"{python}/bin/python {cluster.shared}/workloads/count.py"
+        jobs.append(cluster.start(in_container(cluster, runtime, command, "bare", f"{flag}{python}:{python}")))
+    for job in [warned(job, "--batch") for job in jobs]:
+        assert job.ending() == ("COMPLETED", 0, 1) and continued_from_its_save(job), job.log
+
+
+@pytest.mark.parametrize("options", ["", "--containall"])
+def test_singularity_gets_the_client_too(cluster, options):
+    command = f"python3 {cluster.shared}/workloads/count.py"
+    body = in_container(cluster, "singularity", command, "bare", options, mount_shared=False)
+    job = warned(cluster.start(body), "--batch")
+    assert job.ending() == ("COMPLETED", 0, 1) and continued_from_its_save(job), job.log
 
 
 def test_a_folder_that_dies_with_the_container_is_an_error_at_the_start(cluster, runtime):

@@ -9,7 +9,6 @@ from tests.cluster.jobs import COUNT, follow_up_of, warned, wrappers
 from tests.rig.wait import until
 
 ONCE = "((REQUEUE_BRIDGE_ATTEMPT > 1)) && exit 0"
-# Only the first node has the socket.
 BOTH_NODES = f"srun bash -c '((SLURM_PROCID == 0)) && exec {COUNT} --periodic; {ONCE}; sleep 3600'"
 
 

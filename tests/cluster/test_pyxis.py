@@ -57,7 +57,7 @@ def count(cluster, arguments="", srun="", container=()):
 
 
 def beside_a_second_node(cluster):
-    """Only the first node has the socket, so the other's task just exits when that one has saved."""
+    """The other node's task just exits when that one has saved."""
     task = """
         [ $SLURM_PROCID = 0 ] || { trap "" USR1; until [ -e saved ]; do sleep 0.1; done; exit 75; }
         python3 "$WORKLOADS/count.py"; touch saved; until [ -e leave ]; do sleep 0.1; done; exit 75

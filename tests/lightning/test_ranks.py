@@ -43,7 +43,8 @@ def test_two_ranks(start_agent, tmp_path, capsys):
         for n in range(1, batches - 2)
     ]
     stops.append(case(stop=2, sharded=True))
-    shrinks, unseen = case(stop=2), case(blind=[0, 1])
+    stops.append(case(stop=3, signalled=1, blind=[0, 1]))
+    shrinks, unseen = case(stop=2), case(blind=[0, 1], without_mailbox=True)
     alone = [{"name": name, "folder": name, "seed": 0, "environ": {"REQUEUE_BRIDGE_SOCKET": ""}} for name in BATCHES]
     results = run_pair([*stops, shrinks, unseen, *alone])
     expected = dict(zip(BATCHES, results[-len(alone) :]))

@@ -66,14 +66,16 @@ def container(runtime: str, variant: str, options: Sequence[str], shared: Path, 
     else:
         binds += [f"{path}:{path}:ro" for path in (shared / "examples", shared / "workloads") if path.exists()]
     workdir = '"$PWD"' if mount_shared else "/tmp"
-    return {"apptainer": _apptainer, "pyxis": _pyxis}[runtime](binds, workdir, options)
+    if runtime == "pyxis":
+        return _pyxis(binds, workdir, options)
+    return _apptainer(tools.SINGULARITY if runtime == "singularity" else tools.APPTAINER, binds, workdir, options)
 
 
-def _apptainer(binds: list[str], workdir: str, options: Sequence[str]) -> str:
+def _apptainer(program: Path, binds: list[str], workdir: str, options: Sequence[str]) -> str:
     # By default it would mount /var/tmp, and with that the whole cluster and the host's own copy of the product.
     contained = {"--contain", "--containall", "-c", "-C"} & set(options)
     hidden = ["--no-mount=home,cwd"] if contained else ["--no-mount=home,cwd,tmp", "--bind=/tmp"]
-    words = [str(tools.installed(tools.APPTAINER)), "--quiet", "exec", *hidden, f"--bind={','.join(binds)}"]
+    words = [str(tools.installed(program)), "--quiet", "exec", *hidden, f"--bind={','.join(binds)}"]
     return " ".join([shlex.join(words), f"--pwd={workdir}", *options, shlex.quote(str(tools.installed(tools.IMAGE)))])
 
 

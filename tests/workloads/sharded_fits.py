@@ -74,12 +74,11 @@ class Night(L.Callback):
         self.losses.append(outputs["loss"].item())
 
     def on_train_end(self, trainer, module):
-        shards = (
-            one.detach() for one in trainer.optimizers[0].param_groups[0]["params"] or trainer.optimizers[0].state
-        )
+        [optimizer] = trainer.optimizers
+        shards = (one.detach() for one in optimizer.param_groups[0]["params"] or optimizer.state)
         weights = [getattr(one, "to_local", one.clone)().tolist() for one in shards]
         assert weights
-        self.end = [hash(str(weights)), trainer.optimizers[0].param_groups[0]["lr"], trainer.global_step]
+        self.end = [hash(str(weights)), optimizer.param_groups[0]["lr"], trainer.global_step]
 
 
 class Killed(BaseException):
@@ -168,7 +167,8 @@ def damage():
     """In a tensor that is neither the last nor near an end of the largest file."""
     run, night = Run("damage", width=512), Night({(0, True, 0), (0, True, 2)})
     run.attempt(night), run.attempt(night)
-    largest = max((path for path in run.newest().rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+    files = list(map(Path, checkpoints.files_of(str(run.newest()))))
+    largest = max(files, key=os.path.getsize)
 
     def flip():
         content = bytearray(largest.read_bytes())
@@ -180,11 +180,7 @@ def damage():
     with mock.patch.object(checkpoints, "check_sums", wraps=checkpoints.check_sums) as check:
         found = outcome(run, night)
     read = {call.args[0] for call in check.call_args_list if "step-00000001" in call.args[0]}
-    return {
-        **found,
-        "read": len(read),
-        "files": len(checkpoints.files_of(str(largest).partition(".ckpt")[0] + ".ckpt")),
-    }
+    return {**found, "read": len(read), "files": len(files)}
 
 
 def url():

@@ -34,6 +34,8 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
     os.environ.update(case["environ"])
     if rank in case.get("blind", []):
         os.environ["REQUEUE_BRIDGE_SOCKET"] = "elsewhere/agent.sock"
+    if case.get("without_mailbox"):
+        del os.environ["REQUEUE_BRIDGE_MAILBOX"]
     strategy = Sharded() if case.get("sharded") else "ddp"
     at = At(case.get("stop", 0), rank=case.get("signalled", 0))
     fit = Fit(

@@ -1,0 +1,59 @@
+"""FSDP and DeepSpeed on two CPU ranks. One pair of processes plays all the stories of a strategy."""
+
+import json
+import re
+
+import pytest
+
+from benchmarks import scale
+from tests.rig import tools
+from tests.rig.agent import OFFLINE, TORCHRUN, run
+
+EXACT = {"every_batch": 14, "accumulation": 12, "own_checkpoint": 2, "url": 2, "damage": 3}
+FAULTS = ("full_disk", "hooks_that_fail", "lost_state", "exchanges")
+
+
+def play(folder, strategy, *stories):
+    """Each rank's results."""
+    env = {"PYTHONPATH": f"{tools.CHECKOUT}:{tools.installed(tools.DEEPSPEED)}"}
+    script = tools.CHECKOUT / "tests/workloads/sharded_fits.py"
+    done = run(OFFLINE[0], "--mount", *OFFLINE[1:], *TORCHRUN, script, strategy, *stories, cwd=folder, env=env)
+    assert done.returncode == 0, done.stderr[-8000:]
+    return [json.loads((folder / f"results.{rank}").read_text()) for rank in (0, 1)]
+
+
+def assert_exact(ranks, story, least_attempts):
+    for found in (rank[story] for rank in ranks):
+        assert (found["losses"], found["end"], found["again"]) == (True, True, 0), (story, found)
+    found = ranks[0][story]
+    assert found["said"].count(", exactly\n") == found["attempts"] - 1 >= least_attempts - 1, (story, found)
+
+
+@pytest.mark.parametrize("strategy", ["fsdp1", "fsdp2", "zero2", "zero3"])
+def test_stops_and_faults(tmp_path, strategy):
+    first, second = ranks = play(tmp_path, strategy, *EXACT, *FAULTS)
+    for story, least_attempts in EXACT.items():
+        assert_exact(ranks, story, least_attempts)
+
+    assert re.search("cannot resume from .*step-00000003.*Bad CRC", first["damage"]["said"])
+    read = first["damage"]["read"], second["damage"]["read"]
+    assert sum(read) == first["damage"]["files"] and max(read) - min(read) <= 1
+    for rank in ranks:
+        assert "cannot save to a URL" in rank["url"]["refusal"] and rank["url"]["steps"] == 0
+    assert "so checkpoints go to the run's folder" in first["url"]["said"]
+    for has_finished, said, *kept in (*first["full_disk"], *first["hooks_that_fail"]):
+        assert has_finished and "training has finished, but: could not save" in said and not any(kept)
+    assert all("rank 1 failed with KeyError: 'planted'" in said for _, said in first["hooks_that_fail"])
+    assert "approximate: the shards differ from those that were saved, in the opt" in first["lost_state"]["said"]
+    assert first["exchanges"] == scale.EXCHANGES
+
+
+def test_layers_that_a_hook_thaws_and_freezes(tmp_path):
+    stories = ("thawing", "thawing_without_validation")
+    ranks = play(tmp_path, "fsdp2", *stories)
+    for story in stories:
+        assert_exact(ranks, story, 4)
+
+
+def test_shards_that_are_gathered_into_one_file(tmp_path):
+    assert_exact(play(tmp_path, "fsdp2-whole", "every_batch"), "every_batch", 14)
