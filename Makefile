@@ -7,7 +7,7 @@ WORKERS ?= 8
 # What `make quick` runs of the Lightning tier.
 QUICK := tests/lightning/test_callback.py tests/lightning/test_patches.py tests/lightning/test_format_1.py
 
-.PHONY: demo quick test simulation lint stubs diagram benchmarks campaign goodput tools
+.PHONY: demo quick test simulation lint stubs diagram benchmarks scale campaign goodput tools
 
 demo:
 	scripts/install-test-tools --venv-only
@@ -45,6 +45,10 @@ diagram:
 
 benchmarks: tools
 	python -m benchmarks
+
+scale:
+	scripts/install-test-tools --venv-only
+	python -m benchmarks.scale $(RANKS)
 
 campaign: tools
 	python -m benchmarks.campaign $(CAMPAIGN)
