@@ -108,13 +108,17 @@ class Board:
         yield look
         while not self.is_abandoned and time.monotonic() < deadline:
             time.sleep(pause)
-            pause = min(pause * 1.5, max(0.05, ranks / _LATER_LOOKS))
+            pause = min(pause * 1.5, longest_pause(ranks))
             yield (look := look + 1)
 
     def _raw(self, key: str) -> str | None:
         # The one request that reads without waiting: it gives back what it was told to expect.
         found = self._store.compare_set(self._prefix + key, _NOTHING, _NOTHING).decode()
         return None if found == _NOTHING else found
+
+
+def longest_pause(ranks: int) -> float:
+    return max(0.05, ranks / _LATER_LOOKS)
 
 
 def _text(value: Any) -> str:

@@ -13,7 +13,7 @@ import time
 from collections import Counter, defaultdict
 from typing import Any, Callable, NoReturn, TypeVar
 
-from bridge_client._board import STEADY_LOOKS, Board, KeyValues
+from bridge_client._board import STEADY_LOOKS, Board, KeyValues, longest_pause
 from bridge_client.errors import BridgeError
 from bridge_client.text import say
 
@@ -55,6 +55,7 @@ class Group:
         self._rounds: Counter[str] = Counter()
         self._old_rounds: defaultdict[str, list[str]] = defaultdict(list)
         self._news = 0
+        self._has_left = False
 
     @classmethod
     def of_torch(cls) -> Group:
@@ -179,6 +180,7 @@ class Group:
 
     def leave(self) -> None:
         """The store lives in rank 0's process, which must outlast the others' last read."""
+        self._has_left = True
         if self._board is not None and self.rank == 0:
             self._await_all(self._board, "left")
         elif self._board is not None:
@@ -190,6 +192,17 @@ class Group:
         """Only rank 0's is printed."""
         if self.rank == 0:
             say(message)
+
+    def slip_away(self) -> None:
+        """As `leave`, where the others may never do so: rank 0 stays until they have had time for a last look."""
+        has_left, self._has_left = self._has_left, True
+        with contextlib.suppress(RuntimeError):
+            if (board := self._board) is None or has_left:
+                return
+            gone = board.count("leftn", int(self.rank > 0))
+            for _ in () if self.rank or gone == self.size - 1 else board.waiting(1, 2 * longest_pause(self.size)):
+                if board.count("leftn") == self.size - 1:
+                    return
 
     def post(self, key: str, value: Any) -> None:
         if self._board is not None:

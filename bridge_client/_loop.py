@@ -61,6 +61,7 @@ class Loop:
         self._word = last_word.current() if self.active else None
         process.current()
         self._tell_others: Callable[[BaseException, int], None] | None = None
+        self._slip_away: Callable[[], None] = lambda: None
 
     @property
     def is_open(self) -> bool:
@@ -96,7 +97,7 @@ class Loop:
 
     def open(self, group: Group, fit: dict[str, Any] | None = None, claims: bool = True) -> bool:
         """Announce the loop, and say whether it has its stage. One that `claims` none takes nothing from its owner."""
-        listener, self._tell_others = self.listen(), group.fail
+        listener, self._tell_others, self._slip_away = self.listen(), group.fail, group.slip_away
         self._own_claim, identity = self._claim(group) if claims else ("", "")
         answer = self._greet(group, fit, self._own_claim, identity)
         if not (owns := self._owns_stage(group, answer)):
@@ -215,6 +216,8 @@ class Loop:
         watch, tell = self._watch, self._tell_others
         self._watch, self._tell_others, self.active = None, None, False
         with self._cleanup:
+            if self._has_asked:
+                self._slip_away()
             if watch is not None:
                 watch.close()
             if self._word:
@@ -231,6 +234,8 @@ class Loop:
             vitals.loop_ended(self.pace, None if self._has_asked else error)
 
     def _left_open(self) -> None:
+        if os.getpid() == self._pid and not hasattr(sys, "last_value"):
+            self._slip_away()
         if os.getpid() == self._pid and self.stopped_at is None and not self._has_asked:
             self._hang_up(by_itself=True)
 

@@ -186,7 +186,10 @@ def files_to_check(checkpoint: Checkpoint) -> list[str]:
     path, expected = checkpoint.path, checkpoint.fingerprint
     if expected.startswith(OWN):
         listed = _own_files(checkpoint)
-        shards = (name for name in files_of(path) if name.endswith(_archives.SHARD))
+        # Not those of a later save, which may be torn.
+        folders = set(map(os.path.dirname, listed or ()))
+        beside = (name for name in files_of(path) if os.path.dirname(name) in folders)
+        shards = (name for name in beside if name.endswith(_archives.SHARD))
         return list(dict.fromkeys([*listed, *shards])) if listed else []
     return files_of(path) if expected or os.path.isfile(path) or (path.endswith(".ckpt") and not is_url(path)) else []
 

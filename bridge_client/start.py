@@ -140,13 +140,15 @@ def _take_start() -> str:
 def _restarts(folder: str, launch: str, names: set[str]) -> int:
     """By torchrun, which does not count one that another node's failure has caused."""
     counted = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-    if os.environ.get("GROUP_WORLD_SIZE", "1") == "1" or os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0":
-        return counted
+    may_restart = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
     # Each rank that it starts leads a session.
-    with open(f"/proc/{os.getsid(0)}/stat", "rb") as file:
-        torchrun = f"@{launch}-{os.uname().nodename}-{int(file.read().rpartition(b')')[2].split()[1])}-"
-    _create(f"{folder}/{(mine := f'{torchrun}{os.getsid(0)}')}", "")
-    return max(counted, sum(name.startswith(torchrun) for name in names - {mine}))
+    if not (may_restart and os.environ.get("GROUP_WORLD_SIZE", "1") != "1" and (rank := os.getsid(0))):
+        return counted
+    with open(f"/proc/{rank}/stat", "rb") as file:
+        parent = int(file.read().rpartition(b")")[2].split()[1])
+    torchrun = f"@{launch}-{os.uname().nodename}-{parent}-"
+    _create(f"{folder}/{torchrun}{rank}", "")
+    return max(counted, sum(name.startswith(torchrun) for name in names - {f"{torchrun}{rank}"}))
 
 
 def _candidates(folder: str, free: list[str], alike: str, mine: list[str]) -> list[str]:

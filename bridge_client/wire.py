@@ -12,7 +12,7 @@ from bridge_client._transport import mail, messages, notes, unary
 from bridge_client._transport.encoding import Message
 from bridge_client.errors import BridgeError, Unreachable
 
-__all__ = ["get_status", "record_checkpoint", "request_requeue"]
+__all__ = ["get_status", "pb", "record_checkpoint", "request_requeue", "rpc"]  # noqa: F822
 
 DEADLINE_SECONDS = 3.0
 MAX_REQUEST_BYTES = 32 * 1024

@@ -207,7 +207,8 @@ def _spare_mark(path: str) -> str:
 def _guarded(work: Callable[[], object]) -> str:
     """PyTorch reports a full disk as a RuntimeError."""
     try:
-        result = work()
+        with shares.plain_errors():
+            result = work()
     except BridgeError:
         raise
     except Exception as error:

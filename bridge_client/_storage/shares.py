@@ -1,18 +1,33 @@
-"""Has the ranks share the reading of a checkpoint that is a folder.
+"""A checkpoint that is a folder: the errors of its writing, and its reading, which the ranks share.
 
 What goes wrong on another rank, rank 0 tries again itself: that rank may only lack the file, or sight of it.
 """
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Callable, TypeVar
 
 from bridge_client import checkpoints
 from bridge_client._group import Group
 
 R = TypeVar("R")
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """A sharded save raises the ranks' errors on all of them, wrapped in something that is no `Exception`."""
+    try:
+        yield
+    except BaseException as error:
+        saver = sys.modules.get("torch.distributed.checkpoint")
+        if saver is None or not isinstance(error, saver.CheckpointException):
+            raise
+        rank, (cause, _) = next(iter(error.failures.items()))
+        raise RuntimeError(f"rank {rank} failed with {type(cause).__name__}: {cause}") from error
 
 
 def read(

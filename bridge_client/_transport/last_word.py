@@ -28,12 +28,13 @@ from bridge_client.signals import parse_signal
 
 FOLDER = "processes"
 MAX_BYTES = 4096
+_FULL_MAILBOX = 1000
 
 
 class LastWord:
     def __init__(self) -> None:
         self._pid = os.getpid()
-        # Beyond the first node, only a process that talks to the agent leaves word: there may be thousands.
+        # Beyond the first node, only a process that talks to the agent or fails leaves word: there may be thousands.
         self.mailbox = ""
         self._place = ("", "")
         self._note: Note | None = None
@@ -76,6 +77,9 @@ class LastWord:
             how = "raised " + " ".join(traceback.format_exception_only(type(error), error)[-1].split())[:200]
         # A `Bridge` need not be closed.
         self._broke, self._open = self._broke or bool(self._open), set()
+        if how and self._note is None and (mailbox := environment.mailbox()):
+            with contextlib.suppress(OSError):
+                self.mailbox = mailbox if len(os.listdir(mailbox)) < _FULL_MAILBOX else ""
         self._write(how)
         if self._note is not None and self._place[1] and os.getpid() == self._pid:
             self._note.close()

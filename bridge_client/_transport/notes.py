@@ -64,4 +64,4 @@ class Postcard:
 
 
 def _prefix(name: str) -> str:
-    return f"{NOTE}{quote(name, safe='')}@"
+    return NOTE + "".join(f"{quote(part, safe='')}@" for part in (name, os.uname().nodename))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import pickle
 import re
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from bridge_client.lightning import marks, outline, randomness, shards, state
+from bridge_client.lightning import buffers, marks, outline, randomness, shards, state
 from bridge_client.lightning.guard import Guard
 from bridge_client.lightning.internals import Internals, is_lightnings, overrides
 
@@ -82,6 +83,7 @@ class Finished:
                 "logged": dict(trainer.logged_metrics),
                 "sums": self._place and self._place.capture_sums(),
                 "going_on": self._going_on,
+                "buffers": buffers.take(trainer),
                 "stepped": shards.stepped(trainer) if self._internals.loads_into_a_template() else None,
                 "limits": marks.limits(trainer),
                 "should_stop": trainer.should_stop,
@@ -97,7 +99,9 @@ class Finished:
         most = _MAX_BYTES if self._trainer.world_size == 1 else _MAX_BYTES_OF_A_RANK
         kept: dict[str, dict[str, tuple[bool, bytes] | None]] = {}
         for label, attributes in self._owners.items():
-            kept[label] = dict.fromkeys(changed := attributes.changed())
+            # A strategy sets `forward` anew for each step.
+            changed = {name: value for name, value in attributes.changed().items() if not inspect.ismethod(value)}
+            kept[label] = dict.fromkeys(changed)
             for name, value in changed.items():
                 with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
                     if outline.is_plain(value):
@@ -165,6 +169,7 @@ class Finished:
                     self._owners[label].put(name, state.loads(stored[1]), in_place=stored[0])
         for name, parameter in trainer.lightning_module.named_parameters():
             parameter.requires_grad = end.get("trainable", {}).get(name, parameter.requires_grad)
+        buffers.put(trainer, end.get("buffers", {}))
         randomness.put(end["random"])
         trainer.should_stop = end.get("should_stop", trainer.should_stop)
         trainer.callback_metrics.update(end["metrics"])

@@ -12,7 +12,7 @@ import torch
 
 from bridge_client import _patches
 from bridge_client.claims import digest
-from bridge_client.lightning import outline
+from bridge_client.lightning import buffers, outline
 
 # In a checkpoint that is a folder, each rank keeps its own state here, and reads no other's.
 _FOLDER, _MEMBER = "requeue_bridge", "state"
@@ -43,9 +43,23 @@ def _optimized(trainer: Any) -> list[tuple[Any, Any]]:
     return found
 
 
-def stepped(trainer: Any) -> list[bool]:
-    """For which shards an optimizer has state."""
-    return [bool(optimizer.state.get(shard)) for shard, optimizer in _optimized(trainer)]
+def stepped(trainer: Any, keeps_made_up: bool = False) -> list[bool]:
+    """For which shards an optimizer has state, or will have after a save that `keeps_made_up` state."""
+    return [
+        bool(optimizer.state.get(shard) if optimizer.state else keeps_made_up and shard.requires_grad)
+        for shard, optimizer in _optimized(trainer)
+    ]
+
+
+@contextlib.contextmanager
+def without_made_up_state(trainer: Any) -> Iterator[None]:
+    """To save an optimizer that has never stepped, PyTorch has it take an empty step, which Adam would count."""
+    unused = [optimizer for optimizer in trainer.optimizers if not optimizer.state]
+    try:
+        yield
+    finally:
+        for optimizer in unused:
+            optimizer.state.clear()
 
 
 def trainable(trainer: Any) -> list[bool]:
@@ -60,11 +74,16 @@ def make_trainable(trainer: Any, flags: list[bool]) -> None:
 @contextlib.contextmanager
 def expecting(trainer: Any, with_state: list[bool]) -> Iterator[None]:
     """PyTorch loads optimizer state for just the parameters that are trainable now, and fails where one has none."""
+    flagged = list(zip(_optimized(trainer), with_state))
+    wanted = {id(shard) for (shard, _), flag in flagged if flag}
     with contextlib.ExitStack() as undo:
-        for (shard, optimizer), flag in zip(_optimized(trainer), with_state) if any(with_state) else ():
-            undo.enter_context(_patches.attribute("trainable", shard, "requires_grad", flag))
+        for (shard, optimizer), _ in flagged if wanted else ():
+            undo.enter_context(_patches.attribute("trainable", shard, "requires_grad", id(shard) in wanted))
             optimizer.state.pop(shard, None)
         yield
+    for (shard, optimizer), flag in flagged:
+        if not flag:
+            optimizer.state.pop(shard, None)
 
 
 def probe(trainer: Any) -> dict[str, str]:
@@ -72,6 +91,7 @@ def probe(trainer: Any) -> dict[str, str]:
     rates = [float(group.get("lr") or 0) for optimizer in trainer.optimizers for group in optimizer.param_groups]
     flags = [one.requires_grad for one in trainer.lightning_module.parameters()]
     found = {"learning rates": digest(rates), "choice of frozen layers": digest(flags)}
+    found["buffers"] = digest(buffers.samples(trainer))
     for place, (shard, optimizer) in enumerate(_optimized(trainer)):
         found[f"weights {place}"] = digest(outline.sample(shard))
         for name, value in optimizer.state.get(shard, {}).items():

@@ -51,6 +51,10 @@ def loads(data: bytes) -> Any:
 def _here(*saved: Any) -> torch.device:
     if (device := torch.device(*saved)).type != "cuda":
         return device
+    # A lone process may use several.
+    is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    if is_alone and (device.index or 0) < torch.cuda.device_count():
+        return device
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
@@ -12,6 +12,8 @@ import torch
 
 from bridge_client import _patches, checkpoints
 from bridge_client._group import Group
+from bridge_client._storage.shares import plain_errors
+from bridge_client.lightning import shards
 from bridge_client.lightning.internals import Internals, overrides
 
 
@@ -42,10 +44,11 @@ def write(group: Group, trainer: Any, path: str) -> None:
         is_awaited, made = False, []
 
         def prepare() -> None:
-            # Before the optimizer's state is gathered.
+            # These run before the optimizer's state is gathered.
             hooked = [one for one in trainer.callbacks if overrides(one, "state_dict")]
             with _errors_put_off((callback, "state_dict") for callback in hooked):
                 made.append(dump(*arguments, **keywords))
+            internals.finish_async_saves()
             if internals.saves_a_folder():
                 os.makedirs(path, exist_ok=True)
 
@@ -53,11 +56,15 @@ def write(group: Group, trainer: Any, path: str) -> None:
         is_awaited = True
         return made[0]
 
-    together = internals.wrap("checkpoint's content", dump_together) if internals.is_sharded() else None
-    with _errors_put_off(internals.deepspeed_writes()), together or contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_errors_put_off(internals.deepspeed_writes()))
+        if is_sharded := internals.is_sharded():
+            stack.enter_context(internals.wrap("checkpoint's content", dump_together))
+            stack.enter_context(shards.without_made_up_state(trainer))
         try:
-            internals.finish_async_saves()
-            with _patches.method("checkpoint writer", outer, "save_checkpoint", save_now), _plain_errors():
+            if not is_sharded:
+                internals.finish_async_saves()
+            with _patches.method("checkpoint writer", outer, "save_checkpoint", save_now), plain_errors():
                 trainer.save_checkpoint(path, weights_only=False)
         except Exception:
             if is_awaited:
@@ -66,32 +73,24 @@ def write(group: Group, trainer: Any, path: str) -> None:
 
 
 @contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
-    """A sharded save raises the ranks' errors on all of them, wrapped in something that is no `Exception`."""
-    try:
-        yield
-    except BaseException as error:
-        shards = sys.modules.get("torch.distributed.checkpoint")
-        if shards is None or not isinstance(error, shards.CheckpointException):
-            raise
-        rank, (cause, _) = next(iter(error.failures.items()))
-        raise RuntimeError(f"rank {rank} failed with {type(cause).__name__}: {cause}") from error
-
-
-@contextlib.contextmanager
 def _errors_put_off(methods: Iterable[tuple[Any, str]]) -> Iterator[None]:
     """Until the block ends."""
     errors: list[Exception] = []
 
-    def carry_on(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def carry_on(fields: dict[str, Any], name: str, method: Callable[..., Any], *arguments: Any, **more: Any) -> Any:
+        # A callback's state may be all its attributes.
+        patch = fields.pop(name)
         try:
-            return method(*arguments, **keywords)
+            return method(*arguments, **more)
         except Exception as error:
             errors.append(error)
+        finally:
+            fields[name] = patch
 
     with contextlib.ExitStack() as patches:
         for owner, name in methods:
-            patches.enter_context(_patches.method("errors put off", owner, name, carry_on))
+            wrapper = functools.partial(carry_on, getattr(owner, "__dict__", {}), name)
+            patches.enter_context(_patches.method("errors put off", owner, name, wrapper))
         yield
     if errors:
         raise errors[0]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import math
 import os
 import re
 import shutil
@@ -44,19 +45,20 @@ class Mailbox:
         self._folder, self._private, self._answer = folder, private, answer
         self._answered: set[str] = set()
         self._copies: dict[str, IO[bytes]] = {}
+        self._copied: dict[str, bytes] = {}
         self._copying = threading.Lock()
+        self._copied_at = -math.inf
         self._room = threading.Semaphore(service.MAX_CALLS)
         self._closed = threading.Event()
-        # A lock that is free proves nothing until one has been seen held: some file systems keep them to each node.
-        self._locks_work = False
+        # A free lock proves nothing until one of that node's has been seen held: some file systems keep them apart.
+        self._nodes_with_locks: set[str] = set()
         self._was_used = False
         self._make()
         threading.Thread(target=self._run, daemon=True).start()
 
     def catch_up(self) -> None:
         """Copy the notes as they are now, if the disk allows."""
-        if self._was_used:
-            for_at_most(_PATIENCE_SECONDS, self._copy_notes)
+        for_at_most(_PATIENCE_SECONDS if self._was_used else _COPY_SECONDS, self._copy_notes)
 
     def close(self) -> None:
         def remove() -> None:
@@ -83,7 +85,7 @@ class Mailbox:
         return []
 
     def _run(self) -> None:
-        used_at = copied_at = -_BUSY_FOR_SECONDS
+        used_at = -math.inf
         while not self._closed.wait(
             _BUSY_SECONDS if time.monotonic() < used_at + _BUSY_FOR_SECONDS else mail.IDLE_SECONDS
         ):
@@ -93,9 +95,8 @@ class Mailbox:
             for name in (name for name in names if name.startswith(mail.CALL) and name not in self._answered):
                 used_at = time.monotonic()
                 self._take_call(name)
-            if names and time.monotonic() >= copied_at + _COPY_SECONDS:
+            if names and time.monotonic() >= self._copied_at + _COPY_SECONDS:
                 self._copy_notes()
-                copied_at = time.monotonic()
 
     @contextlib.contextmanager
     def _open(self, name: str) -> Iterator[IO[bytes]]:
@@ -132,33 +133,44 @@ class Mailbox:
     # Notes
 
     def _copy_notes(self) -> None:
+        asked_at = time.monotonic()
         with self._copying:
+            # Calls that wait together share one pass.
+            if self._copied_at > asked_at:
+                return
+            self._copied_at = time.monotonic()
             # Oldest first: the ranks that torchrun restarts write under the names of those before them.
-            names = [name for name in self._names() if name.startswith(notes.NOTE) and name.count("@") == 2]
+            names = [name for name in self._names() if name.startswith(notes.NOTE) and name.count("@") == 3]
             for name in sorted(names, key=lambda name: name.rpartition("@")[2]):
                 with contextlib.suppress(OSError):
-                    self._copy(name, unquote(name.split("@")[1]))
+                    self._copy(name, *map(unquote, name.split("@")[1:3]))
 
-    def _copy(self, name: str, target: str) -> None:
+    def _copy(self, name: str, target: str, node: str) -> None:
         with self._open(name) as file:
-            is_gone = file.read(1) == notes.LOCKED and self._is_free(file)
+            is_gone = file.read(1) == notes.LOCKED and self._is_free(file, node)
             data = os.pread(file.fileno(), _MOST_BYTES, 0)
         if not (data and _NOTES.fullmatch(target)) or self._closed.is_set():
             return
         if name not in self._copies:
             self._copies[name] = _held(self._private / target)
-        os.pwrite(self._copies[name].fileno(), data[1:], 0)
+        if data != self._copied.get(name):
+            os.pwrite(self._copies[name].fileno(), data[1:], 0)
+            self._copied[name] = data
         if is_gone or data[:1] == notes.CLOSED:
             os.unlink(self._folder / name)
             self._copies.pop(name).close()
+            del self._copied[name]
 
-    def _is_free(self, file: IO[bytes]) -> bool:
+    def _is_free(self, file: IO[bytes], node: str) -> bool:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            self._locks_work |= isinstance(error, (BlockingIOError, PermissionError))
-            return False
-        return self._locks_work
+        except (BlockingIOError, PermissionError):
+            self._nodes_with_locks.add(node)
+        except OSError:
+            pass
+        else:
+            return node in self._nodes_with_locks
+        return False
 
 
 def _held(path: Path) -> IO[bytes]:

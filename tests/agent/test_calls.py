@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from bridge_client import Bridge, BridgeError, wire
-from bridge_client._transport import mail
+from bridge_client._transport import mail, notes
 from bridge_client._transport.unary import CallFailed, Code
 from bridge_client.errors import Unreachable
 from tests.agent.test_false_finishes import CRASHES, job
@@ -73,7 +73,7 @@ def test_the_mailbox_is_private_shrugs_off_rubbish_and_goes_with_its_launch(agen
     (box / "call-folder").mkdir()
     os.mkfifo(box / "call-pipe")
     (box / "call-large").write_bytes(b"\xff" * 1_000_000)
-    (box / "note@..%2Fescaped@1").write_text("Cnote")
+    (box / "note@..%2Fescaped@node@1").write_text("Cnote")
     for request, code in [(b"\xff" * 50, Code.INVALID_ARGUMENT), (bytes(40_000), Code.RESOURCE_EXHAUSTED)]:
         with pytest.raises(CallFailed) as failure:
             mail.call(str(box), "GetStatus", request, 60)
@@ -84,11 +84,24 @@ def test_the_mailbox_is_private_shrugs_off_rubbish_and_goes_with_its_launch(agen
     assert not box.exists() and "Traceback" not in agent.log
 
 
-@pytest.mark.parametrize("code", list(CRASHES)[:4])
+@pytest.mark.parametrize("code", [*CRASHES, "1 / 0"])
 def test_a_crash_that_the_script_hides_is_a_failure(tmp_path, code):
     done = job(tmp_path, code, f"{ELSEWHERE} $TRAIN 2>&1 | cat")
     assert (done.returncode, done.outcomes) == (1, ["failed"]), done.stderr
-    assert f"failed: a training process {CRASHES[code]}" in done.stderr
+    assert f"failed: a training process {CRASHES.get(code, 'raised Zero')}" in done.stderr
+
+
+def test_the_pace_of_a_killed_process_is_not_taken_for_progress(agent):
+    """Its file stays, and the process that torchrun starts in its place has the same claim."""
+    copy = Path(os.environ[SOCKET]).with_name("pace-00")
+    old, new = (notes.Postcard(copy.name, os.environ[MAILBOX]) for _ in range(2))
+    old.write(b"old")
+    new.write(b"new")
+    os.environ[SOCKET] = "elsewhere/agent.sock"
+    wire.get_status()
+    written = copy.stat().st_mtime_ns
+    wire.get_status()
+    assert (copy.read_bytes(), copy.stat().st_mtime_ns) == (b"new", written)
 
 
 NO_LOCKS = "import fcntl\ndef lockf(*_): raise OSError(38, 'no locks here')\nfcntl.lockf = lockf\n"

@@ -9,7 +9,14 @@ from benchmarks import scale
 from tests.rig import tools
 from tests.rig.agent import OFFLINE, TORCHRUN, run
 
-EXACT = {"every_batch": 14, "accumulation": 12, "own_checkpoint": 2, "url": 2, "damage": 3}
+EXACT = {
+    "every_batch": 14,
+    "accumulation": 12,
+    "own_checkpoint": 2,
+    "url": 2,
+    "damage": 3,
+    "state_of_all_attributes": 2,
+}
 FAULTS = ("full_disk", "hooks_that_fail", "lost_state", "exchanges")
 
 
@@ -48,11 +55,17 @@ def test_stops_and_faults(tmp_path, strategy):
     assert first["exchanges"] == scale.EXCHANGES
 
 
-def test_layers_that_a_hook_thaws_and_freezes(tmp_path):
-    stories = ("thawing", "thawing_without_validation")
+def test_a_stop_in_deepspeeds_accumulation_by_an_earlier_release_is_not_called_exact(tmp_path):
+    found = play(tmp_path, "zero2", "stop_of_format_1")[0]["stop_of_format_1"]
+    assert not found["end"] and "approximate: the checkpoint was made between optimizer steps" in found["said"]
+
+
+def test_layers_and_optimizers_that_begin_late(tmp_path):
+    stories = {"thawing": 4, "thawing_without_validation": 4, "late_optimizer": 2}
     ranks = play(tmp_path, "fsdp2", *stories)
-    for story in stories:
-        assert_exact(ranks, story, 4)
+    for story, attempts in stories.items():
+        assert_exact(ranks, story, attempts)
+    assert ranks[0]["late_optimizer"]["said"].count("periodic save at step") > 5
 
 
 def test_shards_that_are_gathered_into_one_file(tmp_path):

@@ -29,7 +29,8 @@ def test_any_exception_reaches_the_other_rank(start_agent, tmp_path):
         "on all ranks": [OWN, OWN],
         "a failed save that is caught": ["whole, False"] * 2,
     }
-    found, _ = outcomes(start_agent, tmp_path, *expected, "in a hook of the save")
+    found, _ = outcomes(start_agent, tmp_path, *expected, "in a hook of the save", "a sharded save that fails")
+    assert all(rank.startswith("BridgeError: could not save") for rank in found.pop("a sharded save that fails"))
     assert all(f"{OWN}. Earlier checkpoints are untouched" in rank for rank in found.pop("in a hook of the save"))
     assert found == expected
 

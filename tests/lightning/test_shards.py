@@ -39,6 +39,14 @@ def test_a_flipped_bit_in_any_tensor_of_a_shard_is_found(tmp_path, kind):
     assert checkpoints.damage(saved)
 
 
+def test_a_torn_later_save_in_a_loops_own_folder_is_no_damage(tmp_path):
+    dcp.save({"weights": torch.ones(1000)}, checkpoint_id=tmp_path / "1")
+    saved = Checkpoint(str(tmp_path), fingerprint=checkpoints.own_fingerprint(str(tmp_path)))
+    (tmp_path / "2").mkdir()
+    (tmp_path / "2/__0_0.distcp").write_bytes((tmp_path / "1/__0_0.distcp").read_bytes()[:3000])
+    assert saved.fingerprint and checkpoints.damage(saved) is None
+
+
 def test_damage_between_the_tensors_is_a_verdict_and_no_crash(tmp_path):
     dcp.save({str(at): torch.ones(4) for at in range(3)}, checkpoint_id=(path := tmp_path / "sharded.ckpt"))
     whole, draw, verdicts = (shard := path / "__0_0.distcp").read_bytes(), random.Random(0), []

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from models import QUIET, At, Model, loader, pl
 
 from bridge_client import BridgeError
@@ -69,6 +70,11 @@ def a_failed_save_that_is_caught():
         return f"{Path(saved).read_text()}, {bridge.stop_requested()}"
 
 
+def a_sharded_save_that_fails():
+    with DistributedBridge() as bridge:
+        bridge.save_checkpoint(lambda path: dcp.save({"one": torch.ones(1)}, checkpoint_id="/dev/full/shards"), 1)
+
+
 def fit(*callbacks, model=None, **options):
     options = {"max_epochs": 2, "logger": False, "enable_checkpointing": False, **QUIET, **options}
     trainer = pl.Trainer(callbacks=list(callbacks), devices=2, strategy="ddp", **options)
@@ -104,6 +110,7 @@ WAYS = {
     "in our own exchange": in_our_own_exchange,
     "on all ranks": on_all_ranks_one_of_them_late,
     "a failed save that is caught": a_failed_save_that_is_caught,
+    "a sharded save that fails": a_sharded_save_that_fails,
     "in a hook of the save": in_a_hook_of_the_save,
     "should_stop, heard by rank 0": lambda: fit(At(3, rank=0), StopsAll()),
     "should_stop, heard by rank 1": lambda: fit(At(3, rank=1), StopsAll()),

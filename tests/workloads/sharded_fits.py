@@ -19,7 +19,9 @@ from torch.utils.data import DataLoader
 
 from bridge_client import BridgeError, Interrupted, checkpoints
 from bridge_client._group import Group
+from bridge_client._loop import Loop
 from bridge_client.lightning import RequeueCallback
+from bridge_client.lightning.internals import Internals
 from tests.rig.agent import Agent
 
 STRATEGY, RANK = sys.argv[1], int(os.environ["RANK"])
@@ -32,6 +34,8 @@ class Model(L.LightningModule):
         super().__init__()
         layers = torch.nn.Linear(8, width), torch.nn.Dropout(0.2), torch.nn.Linear(width, width)
         self.net, self.thaws = torch.nn.Sequential(*layers, torch.nn.Linear(width, 2)), thaws
+        # It differs between the ranks.
+        self.register_buffer("mean", torch.zeros(8))
 
     def configure_model(self):
         sharding.shard(self)
@@ -42,10 +46,11 @@ class Model(L.LightningModule):
             self.net[0].requires_grad_(self.current_epoch == 1)
 
     def training_step(self, batch, index):
-        return self.net(batch).pow(2).mean()
+        self.mean.lerp_(batch.mean(0), 0.1)
+        return self.net(batch - self.mean).pow(2).mean()
 
     def validation_step(self, batch, index):
-        self.log("loss", self.training_step(batch, index), sync_dist=True)
+        self.log("loss", self.net(batch).mean(), sync_dist=True)
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
@@ -74,7 +79,7 @@ class Night(L.Callback):
         self.losses.append(outputs["loss"].item())
 
     def on_train_end(self, trainer, module):
-        [optimizer] = trainer.optimizers
+        optimizer = trainer.optimizers[0]
         shards = (one.detach() for one in optimizer.param_groups[0]["params"] or optimizer.state)
         weights = [getattr(one, "to_local", one.clone)().tolist() for one in shards]
         assert weights
@@ -157,6 +162,38 @@ def thawing_without_validation():
     return thawing(limit_val_batches=0)
 
 
+class WarmsUp(Model):
+    """Its second optimizer first steps in the second epoch."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.zero_grad()
+        self.manual_backward(loss := super().training_step(batch, index))
+        for optimizer in self.optimizers()[: self.current_epoch + 1]:
+            optimizer.step()
+        return loss.detach()
+
+    def configure_optimizers(self):
+        return [torch.optim.AdamW(part.parameters(), lr=0.01) for part in (self.net[:2], self.net[2:])]
+
+
+def late_optimizer():
+    """A stop, and then a periodic save at every step."""
+    with mock.patch.object(Loop, "save_requested", return_value=True):
+        return outcome(Run("late", model=WarmsUp), Night({(0, True, 1)}))
+
+
+def state_of_all_attributes():
+    class Keeps(L.Callback):
+        def state_dict(self):
+            return {name: value for name, value in vars(self).items() if not name.startswith("log")}
+
+    return outcome(Run("attributes"), Night({(0, True, 1)}), Keeps())
+
+
 def own_checkpoint():
     run, night = Run("own"), Night((), kill_at=(1, True, 0))
     run.attempt(night, L.pytorch.callbacks.ModelCheckpoint())
@@ -236,6 +273,17 @@ def exchanges():
     with mock.patch.object(Group, "_next_round", lambda *arguments: rounds.append(1) or real(*arguments)):
         Run("exchanges").attempt(Counts({(0, True, 1)}))
     return len(rounds)
+
+
+def stop_of_format_1():
+    """That release stopped at Lightning's steps, and kept no count of DeepSpeed's."""
+    run, counters = Run("old", rows=40, accumulate_grad_batches=3), Internals.counters
+    with (
+        mock.patch.object(Internals, "holds_no_gradients", lambda _, has_stepped: has_stepped),
+        mock.patch.object(Internals, "counters", lambda self: {**counters(self), "micro_steps": None}),
+    ):
+        run.attempt(night := Night({(1, True, 1)}))
+    return outcome(run, night)
 
 
 def lost_state():

@@ -14,7 +14,7 @@ from typing import Any, Callable
 import torch
 
 from bridge_client._group import Group
-from bridge_client.lightning import shards
+from bridge_client.lightning import buffers, shards
 from bridge_client.lightning.exact.data import Data
 from bridge_client.lightning.exact.sums import Sums
 from bridge_client.lightning.guard import PLACE, Guard
@@ -24,6 +24,7 @@ from bridge_client.lightning.state import loads
 
 _COUNTERS = "the loops' counters"
 _METRICS = "the running metrics"
+_BUFFERS = "this rank's buffers"
 _SHARDS = "a digest of the shards"
 
 
@@ -40,12 +41,15 @@ class Place:
         counters = self._guard.run(_COUNTERS, self._internals.counters)
         data, sums = self._guard.run(PLACE, self.data.capture), self.capture_sums()
         between_steps = self._internals.holds_no_gradients(between_steps)
-        sharded = self._guard.run(_SHARDS, self._shards) if self._internals.is_sharded() else None
+        sharded = self._guard.run(_SHARDS, lambda: self._shards(place)) if self._internals.is_sharded() else None
+        own = self._guard.run(_BUFFERS, lambda: buffers.take(self._trainer))
 
         def packed(data: dict[str, Any] | None) -> bytes:
             version, lost = self._internals.package().__version__, list(self._guard.lost.values())
             state = {"place": place, "between_steps": between_steps, "lightning": version, "lost": lost}
-            return pickle.dumps({**state, "counters": counters, "data": data, "sums": sums, **(sharded or {})})
+            return pickle.dumps(
+                {**state, "counters": counters, "data": data, "sums": sums, "buffers": own, **(sharded or {})}
+            )
 
         if counters is None:
             return None
@@ -79,6 +83,7 @@ class Place:
             shards.make_trainable(trainer, state.get("thawed", []))
         self._guard.run("what the start hooks had done", lambda: self._undo_start_hooks(checkpoint, is_hooked))
         checkpoint.clear()
+        self._guard.run(_BUFFERS, lambda: buffers.put(trainer, state.get("buffers") or {}))
 
         self._guard.run(_COUNTERS, lambda: internals.set_counters(state["counters"]))
         same = (state["lightning"], state["ranks"]) == (internals.package().__version__, trainer.world_size)
@@ -102,11 +107,11 @@ class Place:
             self._guard.run("what the finished fit left", lambda: self.data.restore_end(data))
         self.restore_sums(end.get("sums"))
 
-    def _shards(self) -> dict[str, Any]:
+    def _shards(self, place: str) -> dict[str, Any]:
         trainer, kept = self._trainer, {"shards": shards.probe(self._trainer)}
         if not self._internals.loads_into_a_template():
             return kept
-        return {**kept, "stepped": shards.stepped(trainer), "thawed": shards.trainable(trainer)}
+        return {**kept, "stepped": shards.stepped(trainer, place in HOOKS), "thawed": shards.trainable(trainer)}
 
     def _undo_start_hooks(self, checkpoint: dict[str, Any], is_hooked: bool) -> None:
         """They ran again, to rebuild what no checkpoint holds. What they did to the rest, they had done before."""
@@ -120,9 +125,11 @@ class Place:
         missed = state["place"] in HOOKS[:2] and overrides(self._trainer.lightning_module, state["place"])
         stock = self._internals.package().callbacks
         reshaping = any(isinstance(one, (stock.BaseFinetuning, stock.ModelPruning)) for one in self._trainer.callbacks)
+        # A checkpoint of format 1 may have been made in the middle of DeepSpeed's accumulation.
+        is_whole = self._internals.holds_no_gradients(state["between_steps"])
         limits = {
             "a finetuning or pruning callback keeps state that no checkpoint holds": reshaping,
-            "the checkpoint was made between optimizer steps, whose gradients are lost": not state["between_steps"],
+            "the checkpoint was made between optimizer steps, whose gradients are lost": not is_whole,
             f"the checkpoint was made before the module's own {state['place']}, which is not made up for": missed,
             "with over two ranks, gradients may be summed in another order": self._trainer.world_size > 2,
         }
