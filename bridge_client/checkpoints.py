@@ -106,7 +106,7 @@ def size(path: str) -> int:
 def part(path: str, name: str) -> str:
     """A digest of one file of a folder."""
     ends = _ends(path, name, must_be_whole=False)[1]
-    if name.endswith("/.metadata"):
+    if name.endswith(".metadata"):
         # It says where each shard lies, and has no CRC.
         with _open(name) as file:
             ends += file.read()

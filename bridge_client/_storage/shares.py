@@ -6,6 +6,7 @@ What goes wrong on another rank, rank 0 tries again itself: that rank may only l
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -44,7 +45,9 @@ def read(
             found = names() if group.size > 1 else []
         except OSError:
             return []
-        return [name[len(path) :] for name in found] if found[1:] else []
+        # Files that differ only by a rank's number are equally large, and so go to different ranks.
+        tails = sorted((name[len(path) :] for name in found), key=lambda tail: re.sub(r"\d+", "", tail))
+        return tails if tails[1:] else []
 
     def work(tail: str) -> str | None:
         try:

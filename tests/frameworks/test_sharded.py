@@ -43,8 +43,8 @@ def test_stops_and_faults(tmp_path, strategy):
         assert_exact(ranks, story, least_attempts)
 
     assert re.search("cannot resume from .*step-00000003.*Bad CRC", first["damage"]["said"])
-    read = first["damage"]["read"], second["damage"]["read"]
-    assert sum(read) == first["damage"]["files"] and max(read) - min(read) <= 1
+    shares = first["damage"]["share"], second["damage"]["share"]
+    assert sum(shares) == pytest.approx(1) and max(shares) < 0.7
     for rank in ranks:
         assert "cannot save to a URL" in rank["url"]["refusal"] and rank["url"]["steps"] == 0
     assert "so checkpoints go to the run's folder" in first["url"]["said"]

@@ -205,7 +205,7 @@ def damage():
     run, night = Run("damage", width=512), Night({(0, True, 0), (0, True, 2)})
     run.attempt(night), run.attempt(night)
     files = list(map(Path, checkpoints.files_of(str(run.newest()))))
-    largest = max(files, key=os.path.getsize)
+    largest, sizes = max(files, key=os.path.getsize), {path.name: path.stat().st_size for path in files}
 
     def flip():
         content = bytearray(largest.read_bytes())
@@ -217,7 +217,7 @@ def damage():
     with mock.patch.object(checkpoints, "check_sums", wraps=checkpoints.check_sums) as check:
         found = outcome(run, night)
     read = {call.args[0] for call in check.call_args_list if "step-00000001" in call.args[0]}
-    return {**found, "read": len(read), "files": len(files)}
+    return {**found, "share": sum(sizes[Path(name).name] for name in read) / sum(sizes.values())}
 
 
 def url():
