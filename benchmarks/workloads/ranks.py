@@ -28,6 +28,22 @@ SIZE, STEADY_SECONDS = int(sys.argv[1]), float(sys.argv[2])
 RANKS_IN_A_PROCESS, STATE_BYTES = 1000, 1000
 
 
+class Metered:
+    """Counts keys and values, but not the looks that find nothing new: how many those are depends on the time."""
+
+    def __init__(self, store):
+        self.store, self.sizes = store, []
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            reply = getattr(self.store, name)(*arguments)
+            if reply != b"?" and arguments[1:] != (0,) and not arguments[0].endswith("/signal"):
+                self.sizes.append(sum(len(str(one)) for one in (*arguments, reply)))
+            return reply
+
+        return call
+
+
 def begin(connection, rank, loops):
     loop, store, group = Loop(None, []), Store(), Group(connection, rank, SIZE)
     store.folder(group)
@@ -66,7 +82,7 @@ def process_of(ranks):
     # The store, rank 0 and the agent would each have a core of their own.
     os.nice(19 if ranks[0] else 0)
     sys.setswitchinterval(1)
-    connection = dist.TCPStore("127.0.0.1", 29500)
+    connection = Metered(dist.TCPStore("127.0.0.1", 29500))
     threading.excepthook = lambda hook: (sys.excepthook(*hook[:3]), os._exit(1))
     # Linux allows 32,768 threads by default. So a rank has its own only while its loop has none.
     loops = []
@@ -78,7 +94,7 @@ def process_of(ranks):
         thread.join()
     # The kernel forgets a connection's counts when it closes.
     with done.get_lock():
-        done.value += 1
+        done.value, said.value = done.value + 1, said.value + sum(connection.sizes)
     while not measured.value:
         time.sleep(0.1)
 
@@ -97,7 +113,7 @@ def await_count(count, wanted):
 
 del os.environ[environment.REPORTS]
 threading.stack_size(1 << 18)
-training, done, measured, rounds, size = (multiprocessing.Value("q") for _ in range(5))
+training, done, measured, rounds, size, said = (multiprocessing.Value("q") for _ in range(6))
 shares = [[0], *(range(SIZE)[at : at + RANKS_IN_A_PROCESS] for at in range(1, SIZE, RANKS_IN_A_PROCESS))]
 processes = [multiprocessing.get_context("fork").Process(target=process_of, args=[one], daemon=True) for one in shares]
 for process in processes:
@@ -112,4 +128,5 @@ await_count(done, len(processes))
 third, measured.value = traffic(), 1
 stop_bytes, with_headers, seconds = (after - before for before, after in zip(second, third))
 figures = {"stop_bytes": stop_bytes, "with_headers": with_headers, "seconds": seconds, "exchanges": rounds.value}
+figures["said"] = said.value
 print(json.dumps({**figures, "steady": (second[0] - first[0]) / (second[2] - first[2]), "checkpoint": size.value}))

@@ -13,7 +13,7 @@ from bridge_client._group import Group
 def test_ten_times_the_ranks_cost_at_most_twelve_times_the_bytes():
     few, many = (scale.measure(ranks, steady_seconds=2) for ranks in (100, 1000))
     assert few["exchanges"] == many["exchanges"] == scale.EXCHANGES
-    for figure in ("stop_bytes", "checkpoint"):
+    for figure in ("said", "checkpoint"):
         assert 0 < many[figure] <= 12 * few[figure], (few, many)
     # 10,000 looks a second.
     assert 0 < many["steady"] < 400_000
