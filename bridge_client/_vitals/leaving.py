@@ -69,6 +69,8 @@ def leave(status: int, why: str) -> NoReturn:
     say(f"warning: process {os.getpid()} has {why}, so it is ended with status {status}; its stacks follow")
     with contextlib.suppress(OSError, ValueError):
         faulthandler.dump_traceback(2)
+    # Scripts freeze their objects before they fork, and frozen ones are not listed.
+    gc.unfreeze()
     for file in gc.get_objects():
         if issubclass(type(file), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
             with contextlib.suppress(Exception):

@@ -228,6 +228,15 @@ def test_ending_a_process_at_its_exit_costs_no_work_and_no_status(tmp_path, tail
     assert (night.status, night.results, night.launches) == (status, {printed}, 1), night.log
 
 
+@pytest.mark.parametrize("then", ["", "import gc; gc.freeze()"], ids=["plain", "frozen"])
+def test_a_process_that_is_ended_keeps_what_it_wrote_to_an_open_file(tmp_path, then):
+    write = "scores = open('scores', 'w'); scores.write('0.93')"
+    (tmp_path / "script.py").write_text(f"{HEAD}{write}\n{then}\natexit.register(time.sleep, 3600)\nsys.exit(3)\n")
+    night = Night(tmp_path, "--recover --hang-timeout=3s", sys.executable, "script.py")
+    assert "it is ended with status 3" in night.log
+    assert (tmp_path / "scores").read_text() == "0.93"
+
+
 TRAIN = """import os, subprocess, time
 from bridge_client import Bridge
 def train(fails):
