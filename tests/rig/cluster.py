@@ -181,6 +181,7 @@ class Cluster:
             "LOGNAME": user,
             "LANG": "C.UTF-8",
             "OMP_NUM_THREADS": 1,  # The nodes claim far more CPUs than there are.
+            **{name: "1" for name in os.environ if name == "PYTEST_VERSION"},  # See quick_imports.py.
             **(env or {}),
         }
         settings = [f"{name}={value}" for name, value in variables.items()]
