@@ -196,11 +196,13 @@ class Group:
     def slip_away(self) -> None:
         """As `leave`, where the others may never do so: rank 0 stays until they have had time for a last look."""
         has_left, self._has_left = self._has_left, True
+        if (board := self._board) is None or has_left:
+            return
         with contextlib.suppress(RuntimeError):
-            if (board := self._board) is None or has_left:
+            if self.rank > 0:
+                board.count("leftn", 1)
                 return
-            gone = board.count("leftn", int(self.rank > 0))
-            for _ in () if self.rank or gone == self.size - 1 else board.waiting(1, 2 * longest_pause(self.size)):
+            for _ in board.waiting(1, 2 * longest_pause(self.size)):
                 if board.count("leftn") == self.size - 1:
                     return
 
