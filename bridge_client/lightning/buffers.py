@@ -33,7 +33,7 @@ def samples(trainer: Any) -> list[str]:
 
 
 def _own(trainer: Any) -> dict[str, torch.Tensor]:
-    if not (Internals(trainer).is_sharded() or vars(trainer.strategy.model).get("broadcast_buffers") is False):
+    if not (Internals(trainer).is_sharded() or getattr(trainer.strategy.model, "broadcast_buffers", True) is False):
         return {}
     return {
         f"{prefix}.{name}": buffer

@@ -11,7 +11,7 @@ from tests.workloads.models import Fit
 
 SCRIPT = tools.CHECKOUT / "tests/workloads/two_ranks.py"
 # Each rank has half of the batches, and these are the starts of a training or validation batch in all.
-BATCHES = {PLAIN: 8, "accumulation": 12, "stateful": 8, "stateful with workers": 4}
+BATCHES = {PLAIN: 8, "accumulation": 12, "stateful": 8, "stateful with workers": 4, "own buffers": 6}
 
 
 def run_pair(cases):

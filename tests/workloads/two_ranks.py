@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 import torch.distributed.checkpoint as shards
-from models import At, Fit, pl
+from models import CONFIGURATIONS, At, Fit, Model, loader, pl
 
 from bridge_client import BridgeError, Interrupted
 
@@ -27,6 +27,19 @@ class Sharded(pl.strategies.DDPStrategy):
         return checkpoint
 
 
+class KeepsAMean(Model):
+    """Of this rank's rows alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4))
+
+    def training_step(self, batch, batch_idx):
+        self.mean.lerp_(batch[1].mean(0), 0.5)
+        return self.loss([batch[0], batch[1] - self.mean])
+
+
+CONFIGURATIONS["own buffers"] = lambda: {"train": loader(), "model": KeepsAMean()}
 torch.set_num_threads(1)
 torch.distributed.broadcast = broadcast = mock.Mock(wraps=torch.distributed.broadcast)
 rank, results = int(os.environ["RANK"]), []
@@ -37,6 +50,8 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
     if case.get("without_mailbox"):
         del os.environ["REQUEUE_BRIDGE_MAILBOX"]
     strategy = Sharded() if case.get("sharded") else "ddp"
+    if case["name"] == "own buffers":
+        strategy = pl.strategies.DDPStrategy(broadcast_buffers=False)
     at = At(case.get("stop", 0), rank=case.get("signalled", 0))
     fit = Fit(
         case["name"], case["folder"], case["seed"] + rank, at, devices=2, strategy=strategy, num_sanity_val_steps=0
