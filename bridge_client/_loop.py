@@ -22,10 +22,11 @@ from bridge_client._transport.link import Link
 from bridge_client._vitals import process
 from bridge_client._vitals.pace import Pace
 from bridge_client._watch import Watch
-from bridge_client.checkpoints import Checkpoint
+from bridge_client.checkpoints import Checkpoint, locate
 from bridge_client.claims import Work, digest
 from bridge_client.errors import BridgeError, Interrupted
 from bridge_client.signals import Listener, parse_signal, submitits_signals
+from bridge_client.text import printable
 
 _NAME_THEM = "give each loop its own name with stage= or REQUEUE_BRIDGE_STAGE"
 # By the attempt's token and the stage.
@@ -46,6 +47,9 @@ class Loop:
         # Why there was no such answer.
         self.unreachable = ""
         self.stopped_at: float | None = None
+        # For `bridge-agent status`: the step at which training will end.
+        self.last_step: float | None = None
+        self._best = ""
         self.pace = Pace()
         self._signals = [parse_signal(signal) for signal in signals if signal is not None]
         self._has_workers = has_workers
@@ -70,6 +74,17 @@ class Loop:
     @property
     def signal_seen(self) -> int:
         return self._listener.seen if self._listener else 0
+
+    @property
+    def best(self) -> str | None:
+        """For `bridge-agent history`: the script's own best checkpoint."""
+        return self._best or None
+
+    @best.setter
+    def best(self, path: str | None) -> None:
+        # The agent would refuse a whole report for a text that it cannot take.
+        text = printable(locate(str(path))) if path else ""
+        self._best = text if len(text.encode()) <= 4096 else ""
 
     def listen(self) -> Listener:
         """Safe to repeat, which takes back a signal that other code has claimed since."""
@@ -109,7 +124,7 @@ class Loop:
             return False
         self.offered = [Checkpoint(**fields) for fields in answer.get("checkpoints", [])]
         self.began_too_late = answer.get("stop_due", False)
-        self._watch = Watch(group, listener, self._link, self.pace, self.began_too_late)
+        self._watch = Watch(group, listener, self._link, self.pace, self.began_too_late, self._outlook)
         self._cleanup.callback(self._watch.close)
         if vitals := process.current():
             vitals.loop_began(self.pace, group.rank if group.size > 1 else None, self._watch.is_stranded)
@@ -232,6 +247,10 @@ class Loop:
         """In this process's report, where the agent looks for the first error."""
         if vitals := process.current():
             vitals.loop_ended(self.pace, None if self._has_asked else error)
+
+    def _outlook(self) -> dict[str, Any]:
+        last = self.last_step or 0
+        return {"last_step": int(last) if 0 < last < 1e18 else None, "best": self.best}
 
     def _left_open(self) -> None:
         if os.getpid() == self._pid and not hasattr(sys, "last_value"):

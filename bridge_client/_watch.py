@@ -12,7 +12,7 @@ import threading
 import time
 from signal import SIGTERM
 from time import perf_counter as clock
-from typing import Any
+from typing import Any, Callable
 
 from bridge_client._group import Group, RankFailed
 from bridge_client._periodic import Periodic
@@ -21,6 +21,7 @@ from bridge_client._vitals.pace import Pace
 from bridge_client.signals import Listener
 from bridge_client.text import say
 
+Fields = dict[str, Any]
 # Of the rank that talks to the agent.
 _TICK_SECONDS = 0.2
 # What the exchanges of a stop take, besides its save.
@@ -34,8 +35,10 @@ _ORDERLY = "orderly"
 
 
 class Watch:
-    def __init__(self, group: Group, listener: Listener, link: Link | None, pace: Pace, due: bool) -> None:
-        """`link` is given on the one rank that talks to the agent."""
+    def __init__(
+        self, group: Group, listener: Listener, link: Link | None, pace: Pace, due: bool, outlook: Callable[[], Fields]
+    ) -> None:
+        """`link` is given on the one rank that talks to the agent. `outlook` adds to each report."""
         self.first_step: int | None = None
         self.is_saving = False
         self._displaced = False
@@ -45,6 +48,7 @@ class Watch:
         self._listener = listener
         self._link = link
         self._pace = pace
+        self._outlook = outlook
         self._periodic = Periodic(group)
         self._poll_at = time.monotonic() + _POLL_SECONDS
         self._kind_of_stop: object = True
@@ -105,7 +109,7 @@ class Watch:
         """Of the present wait."""
         self._passed_at += seconds
 
-    def news(self, signal: int) -> dict[str, Any]:
+    def news(self, signal: int) -> Fields:
         """What the agent should know, as fields of a status request."""
         waits = [wait and wait + self._group.size // _RANKS_A_SECOND for wait in self._waits]
         return {
@@ -114,6 +118,7 @@ class Watch:
             "first_step": self.first_step,
             "wait_seconds": min(waits[-1], _MAX_SECONDS),
             "waits": [wait for wait in waits if 0 < wait <= _MAX_SECONDS],
+            **self._outlook(),
         }
 
     @property

@@ -14,6 +14,7 @@ MAX_CALLS = 256
 MAX_RECORDS_PER_SECOND = 100
 _MAX_TEXT_BYTES = {
     "path": 4096,
+    "best": 4096,
     "note": 4096,
     "fingerprint": 128,
     "claim": 64,

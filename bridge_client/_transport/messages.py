@@ -69,6 +69,8 @@ class GetStatusRequest(Message):
     waits: list[float]
     can_save: bool
     save_taken: bool
+    last_step: int
+    best: str
 
 
 class Status(Message):

@@ -147,6 +147,14 @@ class RequeueCallback(_Callback):
         if self._fit:
             self._fit.saves.add_state(checkpoint)
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._session is not None:
+            # Only `status` shows it, so no loader's failure to tell its length may matter.
+            with contextlib.suppress(Exception):
+                # A module that steps its own optimizers may do so any number of times in a batch.
+                by_batches = pl_module.automatic_optimization
+                self._session.loop.last_step = trainer.estimated_stepping_batches if by_batches else trainer.max_steps
+
     def on_train_batch_start(self, trainer: Any, *arguments: Any, **keywords: Any) -> None:
         if self._session is not None:
             self._session.loop.pace.step_begins(trainer.global_step)

@@ -192,6 +192,8 @@ class Fit:
         else:
             with self.session.loop.pace.doing(claims.Work.SAVE):
                 save(trainer, filepath)
+        monitoring = (one for one in trainer.checkpoint_callbacks if getattr(one, "monitor", None))
+        self.session.loop.best = getattr(next(monitoring, callback), "best_model_path", "")
 
     def undo_stop_for_a_warning(self, group: Group) -> None:
         """A callback has just set `should_stop`: on all ranks, or only on one that a signal has reached."""

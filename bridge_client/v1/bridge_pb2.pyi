@@ -126,7 +126,7 @@ class Match(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., changes: _Optional[_Iterable[str]] = ..., unmarked: bool = ..., run_had_finished: bool = ..., left_behind: bool = ..., repeats_start: bool = ..., saved_stages: _Optional[int] = ..., final_bytes: _Optional[int] = ..., awaited: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
-    __slots__ = ("caller", "stage", "activity", "signal_seen", "signal_is_warning", "claim", "first_step", "wait_seconds", "save_seconds", "list_checkpoints", "identity", "fit", "next_batch", "waits", "can_save", "save_taken")
+    __slots__ = ("caller", "stage", "activity", "signal_seen", "signal_is_warning", "claim", "first_step", "wait_seconds", "save_seconds", "list_checkpoints", "identity", "fit", "next_batch", "waits", "can_save", "save_taken", "last_step", "best")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
@@ -143,6 +143,8 @@ class GetStatusRequest(_message.Message):
     WAITS_FIELD_NUMBER: _ClassVar[int]
     CAN_SAVE_FIELD_NUMBER: _ClassVar[int]
     SAVE_TAKEN_FIELD_NUMBER: _ClassVar[int]
+    LAST_STEP_FIELD_NUMBER: _ClassVar[int]
+    BEST_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     stage: str
     activity: Activity
@@ -159,7 +161,9 @@ class GetStatusRequest(_message.Message):
     waits: _containers.RepeatedScalarFieldContainer[float]
     can_save: bool
     save_taken: bool
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., signal_seen: _Optional[int] = ..., signal_is_warning: bool = ..., claim: _Optional[str] = ..., first_step: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., save_seconds: _Optional[float] = ..., list_checkpoints: bool = ..., identity: _Optional[str] = ..., fit: _Optional[_Union[Fit, _Mapping]] = ..., next_batch: _Optional[str] = ..., waits: _Optional[_Iterable[float]] = ..., can_save: bool = ..., save_taken: bool = ...) -> None: ...
+    last_step: int
+    best: str
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., signal_seen: _Optional[int] = ..., signal_is_warning: bool = ..., claim: _Optional[str] = ..., first_step: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., save_seconds: _Optional[float] = ..., list_checkpoints: bool = ..., identity: _Optional[str] = ..., fit: _Optional[_Union[Fit, _Mapping]] = ..., next_batch: _Optional[str] = ..., waits: _Optional[_Iterable[float]] = ..., can_save: bool = ..., save_taken: bool = ..., last_step: _Optional[int] = ..., best: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("run_id", "attempt", "job_id", "stop_due", "stop_reason", "cancelled", "undecided", "seconds_left", "checkpoints", "stage_taken", "stage_in_doubt", "other_command", "match", "save_in", "task_terminated")
