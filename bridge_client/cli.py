@@ -33,7 +33,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(
         prog="bridge-requeue",
         description="With no action, ask the agent to continue this job in another attempt.",
-        epilog="Exit status: 0 accepted, or due; 1 refused, or not due; 2 usage; 69 no agent.",
+        epilog="Example, in a shell loop:\n"
+        "  if bridge-requeue due; then save state.bin; bridge-requeue --checkpoint state.bin --step 7; exit 75; fi\n\n"
+        "Exit status: 0 accepted, or due; 1 refused, or not due; 2 usage; 69 no agent.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
         "action",

@@ -2,6 +2,8 @@
 
 # Of a crash whose own status the script has lost.
 HIDDEN_FAILURE = 1
+# Of a command on a login node that cannot do what was asked.
+REFUSED = 1
 USAGE = 2
 REQUEUED = 75
 UNFINISHED = 124

@@ -35,6 +35,7 @@ class Settings:
     # None for auto, and infinite for off.
     save_every: float | None = None
     hang_timeout: float | None = None
+    alert: str = ""
     # What `rehearse --compare` asks of this attempt's client.
     compare: str = ""
 

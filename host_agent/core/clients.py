@@ -8,7 +8,7 @@ import math
 from bridge_client.claims import OWN
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core import events as e
-from host_agent.core import hangs, periodic, policy, records, stages, stops, timing
+from host_agent.core import hangs, news, orders, periodic, policy, records, stages, stops, timing, unprotected
 from host_agent.core.job import Cause
 from host_agent.core.records import Outcome
 from host_agent.core.state import Asked, Conclusion, FollowUp, Standing, Turn
@@ -17,6 +17,7 @@ from host_agent.settings import spell
 _CHECKPOINT_FIELDS = [field.name for field in pb.Checkpoint.DESCRIPTOR.fields]
 _REFUSALS = {
     Outcome.CANCELLED: pb.REFUSAL_CANCELLED,
+    Outcome.STOPPED: pb.REFUSAL_CANCELLED,
     Outcome.TERMINATED: pb.REFUSAL_TERMINATED,
     Outcome.FAILED: pb.REFUSAL_TERMINATED,
     Outcome.CAPPED: pb.REFUSAL_TOO_MANY_REQUEUES,
@@ -27,6 +28,9 @@ _REFUSALS = {
 def called(turn: Turn, request: e.Call) -> None:
     if turn.state.run.attempts[-1].client is None:
         turn.write(records.Client(turn.time, loop=getattr(request, "activity", None) == pb.ACTIVITY_STARTING))
+    # `bridge-requeue status` only looks.
+    if not getattr(request, "list_checkpoints", False) or getattr(request, "activity", None):
+        unprotected.called(turn)
     if isinstance(request, pb.GetStatusRequest):
         return turn.do(_status(turn, request))
     if request.checkpoint.path:
@@ -107,6 +111,7 @@ def _status(turn: Turn, request: pb.GetStatusRequest) -> pb.Status:
         return status
     stage = status.match.stage if status.HasField("match") else request.stage
     _follow(turn, request, stage)
+    orders.called(turn, request, stage)
     periodic.answer(turn, request, stage, status)
     if request.list_checkpoints:
         for record in reversed(list(turn.state.run.stage(stage).checkpoints.values())):
@@ -138,6 +143,10 @@ def _follow(turn: Turn, request: pb.GetStatusRequest, stage: str) -> None:
     if request.HasField("save_seconds"):
         seconds = timing.awake(state, turn.now, request.save_seconds)
         turn.change_loops(unrecorded_save=max(loops.unrecorded_save or 0.0, seconds))
+    if request.best and request.best != turn.state.run.stage(stage).best:
+        turn.write(records.Best(turn.time, stage, request.best))
+    if request.last_step and request.activity == pb.ACTIVITY_TRAINING:
+        news.change(turn, claim, last_step=request.last_step)
     _learn_waits(turn, request)
     if state.cause and loops.told_at is None:
         turn.change_loops(told_at=turn.now)
@@ -163,13 +172,14 @@ def _record(turn: Turn, stage: str, checkpoint: pb.Checkpoint) -> None:
     if old and all(
         getattr(old, name) == getattr(new, name) for name in ("stage", "path", "step", "final", "fingerprint")
     ):
-        return
+        return orders.saved(turn, stage, new.path)
     seconds = new.save_seconds
     if seconds is None and told_at is not None and (new.fingerprint or OWN).startswith(OWN):
         seconds = turn.now - told_at
     turn.write(new := dataclasses.replace(new, save_seconds=seconds and timing.awake(turn.state, turn.now, seconds)))
     turn.change_loops(unsaved_since=turn.now)
     periodic.restart_clock(turn, stage)
+    orders.saved(turn, stage, new.path)
     if told_at is None:
         # Once a stop is due, the save that answers it follows.
         _not_saving(turn, turn.state.launch.loops.claims.get(stage))

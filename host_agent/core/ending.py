@@ -6,8 +6,8 @@ import dataclasses
 import math
 
 from host_agent import errors
+from host_agent.core import alerts, hangs, policy, records, recovery, stops, timing, unprotected
 from host_agent.core import events as e
-from host_agent.core import hangs, policy, records, recovery, stops, timing
 from host_agent.core.job import ENDED_BY_SLURM, PAST_REQUEUE, Cause, slurm_cause
 from host_agent.core.records import Outcome
 from host_agent.core.state import (
@@ -250,13 +250,17 @@ def finish(turn: Turn, end: Conclusion, final: bool = True) -> None:
     if isinstance(end, GiveUp):
         if checkpoint := run.last_checkpoint():
             line += f"; the last checkpoint is {checkpoint.path}"
-        line += f"; to go on, submit the script again with REQUEUE_BRIDGE_RUN_ID={run.id}"
+        resume = f"run `bridge-agent resume {run.id}`, or " * state.setup.can_resume
+        line += f"; to go on, {resume}submit the script again with REQUEUE_BRIDGE_RUN_ID={run.id}"
+    if end.outcome is Outcome.FINISHED:
+        unprotected.finished(turn)
     turn.say(line)
     if run.restarts_unasked(state.setup.job, state.setup.site) and end != policy.CANCELLED:
         turn.effects += [e.Do.KEEP_LOGS, e.Do.POINT_TO_LOGS]
     elif isinstance(end, GiveUp):
         turn.do(e.Do.COPY_LOGS)
     turn.do(e.Do.SYNC)
+    alerts.ended(turn, end)
     turn.change(plan=end)
     turn.enter(Phase.DONE)
 

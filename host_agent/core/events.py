@@ -23,6 +23,20 @@ SIGKILL, SIGTERM = 9, 15
 class Begun:
     logs: Mapping[str, str]
     version: str
+    # The run's owner stopped it while this job waited.
+    is_stopped: bool = False
+
+
+@dataclass(frozen=True)
+class StopOrder:
+    """From the run's owner: save, end the job, and do not continue."""
+
+
+@dataclass(frozen=True)
+class SaveOrder:
+    """From the run's owner: save, and train on. Each gets one `SaveAnswer`, unless the attempt ends first."""
+
+    name: str
 
 
 @dataclass(frozen=True)
@@ -99,6 +113,8 @@ class Answer:
     job: Job | None = None
     # Look: srun is running. AwaitPyxis: pyxis was at work. Examine: a rank is at work.
     busy: bool = False
+    # Prepare: all is kept that `bridge-agent resume` needs.
+    can_resume: bool = False
     # EndLaunch and Probe: None where nothing shows it.
     nodes_alive: bool | None = True
     # EndLaunch: srun's complaint about a step whose status the script has dropped.
@@ -223,8 +239,22 @@ class Say:
     line: str
 
 
+@dataclass(frozen=True)
+class SaveAnswer:
+    name: str
+    path: str = ""
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Alert:
+    """For `--alert`, as JSON."""
+
+    fields: Mapping[str, object]
+
+
 Call = Union[pb.GetStatusRequest, pb.RecordCheckpointRequest, pb.RequestRequeueRequest]
 Reply = Union[pb.Status, pb.RecordCheckpointResponse, pb.RequestRequeueResponse]
-Event = Union[Begun, Signal, Exited, LoopGone, Died, Beat, Suspended, Timer, Answer, Call]
+Event = Union[Begun, StopOrder, SaveOrder, Signal, Exited, LoopGone, Died, Beat, Suspended, Timer, Answer, Call]
 # A record is written to the ledger, and a reply goes to the call that was the event.
-Effect = Union[Task, Do, Say, Record, Reply]
+Effect = Union[Task, Do, Say, SaveAnswer, Alert, Record, Reply]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from bridge_client.claims import Work
+from host_agent.core import alerts
 from host_agent.core import events as e
 from host_agent.core.job import Cause
 from host_agent.core.records import Failure, Fault, seconds
@@ -116,7 +117,9 @@ def examined(turn: Turn, answer: e.Answer) -> None:
     rank, node = answer.behind or (None, "")
     behind = "" if rank is None else f"; rank {rank} on {node} fell behind"
     after = "" if pulse.step is None else f" after step {pulse.step}"
-    turn.say(f"warning: a hang: no progress for {spell(stood)}{after} (the limit is {spell(allowed)}){behind}")
+    what = f"no progress for {spell(stood)}{after} (the limit is {spell(allowed)}){behind}"
+    turn.say(f"warning: a hang: {what}")
+    alerts.send(turn, alerts.Kind.HUNG, what)
     for line in answer.lines or [f"no rank has given its stack{f' ({answer.error})' * bool(answer.error)}"]:
         turn.say(line)
     turn.change_pulse(is_hang=True)
@@ -131,6 +134,7 @@ def suspended(turn: Turn, away: float) -> None:
     # Stacks that were being gathered are of no use now.
     turn.change_pulse(since=pulse.since + away, look_at=math.inf if pulse.is_hang else 0.0)
     turn.change_launch(began_at=launch.began_at + away, shrunk_at=launch.shrunk_at + away)
+    turn.change_loops(courses={claim: one._replace(points=()) for claim, one in launch.loops.courses.items()})
 
 
 def _works(state: State) -> list[Work | None]:

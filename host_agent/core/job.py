@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 # SIGNALING shows for an instant while a warning signal is sent.
 RUNNING_STATES = frozenset({"RUNNING", "SIGNALING", "CONFIGURING", "RESIZING", "SUSPENDED", "STOPPED"})
+LIVE_STATES = RUNNING_STATES | {"PENDING", "COMPLETING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Job:
         return self.target.partition("_")[2]
 
     @property
+    def is_federated(self) -> bool:
+        """Then a requeue may take it to another of the federation's clusters."""
+        return self.ids[0].isdecimal() and int(self.ids[0]) >= 1 << 26
+
+    @property
     def deadline(self) -> float:
         return self.end or float("inf")
 
@@ -52,6 +58,7 @@ class Site:
     appends_logs: bool = False
     # After a preemption with grace, newer versions start the script once more when it has ended.
     restarts_after_grace: bool = False
+    cluster: str = ""
 
 
 class PathGuard(enum.Enum):
@@ -84,6 +91,7 @@ class Cause(enum.Enum):
 
     CLOCK = "the time limit is near"
     WARNING = "warning signal"
+    OWNER = "`bridge-agent stop`"
     REQUEST = "the workload asked"
     TASK_TERMINATED = "SIGTERM to a task"
     TERMINATED = "SIGTERM"

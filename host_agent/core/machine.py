@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent import errors
-from host_agent.core import clients, ending, hangs, policy, records, stops, timing
+from host_agent.core import alerts, clients, ending, hangs, news, orders, policy, records, stops, timing, unprotected
 from host_agent.core import events as e
 from host_agent.core.job import Cause, Job
 from host_agent.core.records import Outcome
@@ -16,7 +16,6 @@ from host_agent.core.run import Attempt, Run
 from host_agent.core.state import LAUNCHED, Asked, GiveUp, Phase, Requeue, State, Turn
 from host_agent.settings import spell
 
-_CLIENT_SECONDS = 300.0
 # For srun and its script to exit, once pyxis has let the step go.
 _AFTER_PYXIS_SECONDS = 3.0
 _AFTER_RELAUNCH_SECONDS = 5.0
@@ -44,8 +43,12 @@ def _begin(turn: Turn, event: e.Begun) -> None:
     number = run.next_number
     turn.change(run=run.after([Attempt(number)]))
     facts = job.target, job.name, job.restarts, event.logs, event.version, turn.state.setup.script.digest
-    turn.write(records.Start(turn.time, run.id, number, *facts, _cleanup_seconds(run, job)))
-    if problem := timing.too_short(timing.measured(turn.state), job.deadline - job.start, settings.min_margin):
+    place = job.queued_at or None, turn.state.setup.site.cluster, job.work_dir
+    turn.write(records.Start(turn.time, run.id, number, *facts, _cleanup_seconds(run, job), *place))
+    if event.is_stopped:
+        turn.change(setup=turn.state.setup._replace(can_resume=True))
+        ending.finish(turn, policy.STOPPED)
+    elif problem := timing.too_short(timing.measured(turn.state), job.deadline - job.start, settings.min_margin):
         ending.finish(turn, GiveUp(Outcome.NOT_STARTED, errors.UNFINISHED, problem))
     elif settings.via == "requeue" and not job.requeueable:
         problem = "requeue is off for this job; add `#SBATCH --requeue`, or use --via auto"
@@ -63,6 +66,7 @@ def _cleanup_seconds(run: Run, job: Job) -> float | None:
 
 def _prepared(turn: Turn, answer: e.Answer) -> None:
     """Says at the start how the run will go on, or that it cannot."""
+    turn.change(setup=turn.state.setup._replace(can_resume=answer.can_resume))
     state, setup, run = turn.state, turn.state.setup, turn.state.run
     way = "requeue" if policy.by_requeue(state) else "follow-up job"
     if answer.refused:
@@ -100,13 +104,14 @@ def _warnings(state: State) -> Iterator[str]:
 def _launched(turn: Turn, answer: e.Answer) -> None:
     if answer.error:
         return ending.finish(turn, GiveUp(Outcome.NOT_STARTED, answer.status or errors.OWN_FAILURE, answer.error))
-    client_by = turn.now + min(_CLIENT_SECONDS, (turn.state.job.deadline - turn.state.job.start) / 4)
+    client_by = turn.now + unprotected.patience(turn.state)
     # A grace time that began between two launches was announced to no task.
     poll_in = _AFTER_RELAUNCH_SECONDS if turn.state.launches[1:] else turn.state.setup.poll_seconds
     turn.change(poll_at=turn.now + poll_in, client_by=client_by)
     turn.change_launch(began_at=turn.now)
     turn.change_pulse(since=turn.now)
     turn.enter(Phase.RUNNING)
+    alerts.launched(turn)
 
 
 def _move_on(turn: Turn) -> None:
@@ -121,7 +126,8 @@ def _move_on(turn: Turn) -> None:
         turn.enter(Phase.STOPPING)
     # Another process's request must not cut short a fit() that has yet to save.
     saved = launch.asked is not Asked.NO and not launch.loops.open - {""}
-    if state.phase is not Phase.EXITING and (saved or launch.grace_from):
+    in_vain = state.is_stopped and orders.nobody_will_save(state)
+    if state.phase is not Phase.EXITING and (saved or in_vain or launch.grace_from):
         turn.change_launch(grace_from=launch.grace_from or turn.now)
         turn.enter(Phase.EXITING)
 
@@ -131,16 +137,9 @@ def _exited(turn: Turn, event: e.Exited) -> None:
         turn.change_launch(status=event.status, ended_at=turn.now)
 
 
-def _no_client(turn: Turn, _: e.Timer) -> None:
-    settings = turn.state.setup.settings
-    turn.change(client_by=math.inf)
-    if not (turn.state.run.attempts[-1].client or settings.notify_signal or settings.requeue_on_exit):
-        turn.say(
-            "warning: no client has connected, so nothing would be saved at the limit. Likely causes: "
-            "fit() has not begun; srun --export or ENROOT_CONFIG_PATH dropped the hook; "
-            "REQUEUE_BRIDGE_CALLBACK is off; the program needs Bridge or --notify-signal. "
-            "Run `bridge-requeue status` where the training runs"
-        )
+def _beat(turn: Turn, event: e.Beat) -> None:
+    hangs.beat(turn, event)
+    news.beat(turn, event)
 
 
 def _grace_over(turn: Turn, _: e.Timer) -> None:
@@ -218,7 +217,9 @@ _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     e.Answer: (_answered, _UNDECIDED),
     e.Exited: (_exited, _UNENDED),
     e.LoopGone: (clients.gone, _UNENDED),
-    e.Beat: (hangs.beat, _UNENDED),
+    e.Beat: (_beat, _UNENDED),
+    e.StopOrder: (orders.stop, _UNDECIDED),
+    e.SaveOrder: (orders.save, _UNDECIDED),
     e.Died: (clients.died, _UNENDED),
     pb.GetStatusRequest: (clients.called, _UNDECIDED),
     pb.RecordCheckpointRequest: (clients.called, _UNDECIDED),
@@ -227,7 +228,7 @@ _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     e.Timer.ANSWER: (lambda turn, _: stops.settle(turn), _UNDECIDED),
     # The limit may have been raised since the last look.
     e.Timer.MARGIN: (lambda turn, _: stops.suspect(turn, Cause.CLOCK), LAUNCHED),
-    e.Timer.NO_CLIENT: (_no_client, LAUNCHED),
+    e.Timer.NO_CLIENT: (unprotected.look, LAUNCHED),
     e.Timer.GRACE: (_grace_over, LAUNCHED),
     e.Timer.LAST_MOMENT: (_last_moment, LAUNCHED),
     e.Timer.RETRY: (ending.try_again, (Phase.CHECKING, Phase.PAUSING)),

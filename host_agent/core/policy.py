@@ -9,6 +9,7 @@ from host_agent.core.records import Outcome
 from host_agent.core.state import Asked, Conclusion, FollowUp, GiveUp, Recovery, Requeue, Standing, State
 
 CANCELLED = GiveUp(Outcome.CANCELLED, errors.UNFINISHED, "the job was cancelled")
+STOPPED = GiveUp(Outcome.STOPPED, errors.UNFINISHED, "its owner ran `bridge-agent stop`")
 # These blame the workload for what a dead node, or Slurm, may have done to it.
 BLAMING = (Outcome.FAILED, Outcome.TERMINATED, Outcome.UNFINISHED)
 # When one task fails, Slurm ends the others, and srun reports the highest status.
@@ -29,6 +30,8 @@ def decide(state: State) -> Conclusion | Recovery:
         return Conclusion(Outcome.FINISHED, 0, "the command exited with status 0")
     if cause is Cause.CANCELLED:
         return CANCELLED
+    if state.is_stopped:
+        return STOPPED
     if left_undone and cause is Cause.TASK_TERMINATED and launch.loops.death and launch.loops.death.left_running:
         # That SIGTERM was our own, and every attempt would end as early.
         return left_undone
@@ -75,7 +78,7 @@ def _finished(state: State) -> bool:
     if state.cause is None:
         return True
     # Much code exits with 0 when it is told to stop. A program that has a status for "continue me" does not.
-    told = state.cause not in (Cause.CLOCK, Cause.WARNING) or launch.notified
+    told = state.cause not in (Cause.CLOCK, Cause.WARNING, Cause.OWNER) or launch.notified
     meant = loops.standing is Standing.DONE or (launch.notified and bool(state.setup.settings.requeue_on_exit))
     return not (loops.open or loops.cut_short) and (meant or not told)
 

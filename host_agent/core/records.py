@@ -5,12 +5,16 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timezone
 
 
 def seconds(time: str) -> float:
     """A record's time, since 1970."""
     return datetime.fromisoformat(time.replace("Z", "+00:00")).timestamp()
+
+
+def time_of(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 class Outcome(enum.Enum):
@@ -20,6 +24,7 @@ class Outcome(enum.Enum):
     RELAUNCHED = "relaunched"
     FOLLOWED = "followed"
     CANCELLED = "cancelled"
+    STOPPED = "stopped"
     TERMINATED = "terminated"
     FAILED = "failed"
     UNFINISHED = "unfinished"
@@ -27,6 +32,10 @@ class Outcome(enum.Enum):
     STALLED = "stalled"
     NOT_STARTED = "not started"
     NOT_CONTINUED = "not continued"
+
+
+# After these, Slurm starts the next attempt.
+GOING_ON = (Outcome.REQUEUED, Outcome.FOLLOWED)
 
 
 class Progress(str, enum.Enum):
@@ -64,6 +73,11 @@ class Start(Record):
     script: str = ""
     # From the end of the attempt before until Slurm had put the job back in the queue.
     cleanup_seconds: float | None = None
+    # When the job entered the queue, in seconds since 1970.
+    queued_at: float | None = None
+    # These tell the job from another that has the same id.
+    cluster: str = ""
+    work_dir: str = ""
 
 
 @dataclass(frozen=True)
@@ -132,6 +146,14 @@ class Checkpoint(Record):
 class Batch(Record):
     stage: str
     next_batch: str
+
+
+@dataclass(frozen=True)
+class Best(Record):
+    """The checkpoint that the script itself holds to be the stage's best."""
+
+    stage: str
+    path: str
 
 
 @dataclass(frozen=True)

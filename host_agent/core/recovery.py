@@ -64,6 +64,8 @@ def decide(state: State, now: float) -> Conclusion | Recovery:
         return GiveUp(Outcome.FAILED, status, f"{failure}; that is deliberate, and not tried again") if status else plan
     if state.cause is Cause.CANCELLED:
         return policy.CANCELLED
+    if state.is_stopped:
+        return policy.STOPPED
     if why := _hopeless(state, failure):
         status = launch.status or (errors.UNFINISHED if failure.fault is Fault.HANG else errors.HIDDEN_FAILURE)
         return GiveUp(Outcome.FAILED, status, f"{why}: {failure}")

@@ -16,7 +16,7 @@ from host_agent.core.records import Checkpoint, Fit, Outcome, Progress
 _OFFERED = 64
 _RECENT_SAVES = 5
 # A job that has ended so is not taken up by a requeue, which may be the script's own and not the user's wish.
-_CLOSING = (Outcome.FINISHED, Outcome.CANCELLED, Outcome.TERMINATED)
+_CLOSING = (Outcome.FINISHED, Outcome.CANCELLED, Outcome.STOPPED, Outcome.TERMINATED)
 # Slurm has put a job back in the queue this long after its end at the latest. A later requeue is the user's.
 _CLEANUP_SECONDS = 300.0
 
@@ -35,6 +35,7 @@ class Stage(NamedTuple):
     # How many attempts had begun when its loop first trained, and when it last did without coming to an end; or 0.
     begun_in: int = 0
     cut_off_in: int = 0
+    best: str = ""
 
 
 class Attempt(NamedTuple):
@@ -126,6 +127,8 @@ class Run:
                 checkpoints={**stage.checkpoints, known.path: known}, newest=known
             )
             return attempt._replace(checkpoint=known) if attempt.checkpoint is newest else attempt
+        if isinstance(record, r.Best):
+            self.stages[record.stage] = self.stage(record.stage)._replace(best=record.path)
         if isinstance(record, r.Done):
             self.stages[record.stage] = self.stage(record.stage)._replace(cut_off_in=0)
         if isinstance(record, r.Training):
@@ -180,6 +183,11 @@ class Run:
     @property
     def next_number(self) -> int:
         return self.attempts[-1].number + 1 if self.attempts else 1
+
+    @property
+    def last_job(self) -> str:
+        """The one that has the run, or will next."""
+        return next((one.follow_up or one.job for one in reversed(self.attempts) if one.follow_up or one.job), "")
 
     @property
     def has_steps(self) -> bool:

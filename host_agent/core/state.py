@@ -6,14 +6,13 @@ import enum
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from bridge_client.claims import Work
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core.events import Died, Effect, Say, Task
 from host_agent.core.job import Cause, Job, Script, Site
-from host_agent.core.records import Failure, Outcome, Record
+from host_agent.core.records import Failure, Outcome, Record, time_of
 from host_agent.core.run import Run
 from host_agent.settings import Settings
 
@@ -115,6 +114,14 @@ class Standing(enum.Enum):
     UNPROTECTED = "it got no stage of its own, so another attempt would start it from zero"
 
 
+class Course(NamedTuple):
+    """How far a loop has come, and how fast."""
+
+    last_step: int | None = None
+    # Times and steps, oldest first. The speed is that from the first to the last.
+    points: tuple[tuple[float, int], ...] = ()
+
+
 class Loops(NamedTuple):
     """What a launch's clients have said. A loop is known by its claim; evaluations make none, and share ""."""
 
@@ -145,6 +152,14 @@ class Loops(NamedTuple):
     # An error from before this time was dealt with by the script.
     mended_at: float = 0.0
     has_outlived_a_death: bool = False
+    # One has done more than look at the run.
+    has_called: bool = False
+    # How often one has asked for news, but not whether to save; None once any has asked that.
+    deaf_calls: int | None = 0
+    # The stages that have yet to take up a save that the owner has ordered.
+    saves_owed: frozenset[str] = frozenset()
+    # By claim.
+    courses: Mapping[str, Course] = {}
 
 
 class Pulse(NamedTuple):
@@ -210,6 +225,7 @@ class Setup(NamedTuple):
     poll_seconds: float
     follow_up_problem: str = ""
     script: Script = Script()
+    can_resume: bool = False
 
 
 class State(NamedTuple):
@@ -230,6 +246,10 @@ class State(NamedTuple):
     retry_until: float = 0.0
     client_by: float = math.inf
     slurm_kills_at: float = math.inf
+    was_warned_of_no_client: bool = False
+    # The owner's orders. A stop holds whatever other cause comes. Each save has how often a loop took it up in vain.
+    is_stopped: bool = False
+    save_orders: Mapping[str, int] = {}
 
     @property
     def launch(self) -> Launch:
@@ -254,7 +274,7 @@ class Turn:
 
     @property
     def time(self) -> str:
-        return datetime.fromtimestamp(self.now, timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        return time_of(self.now)
 
     def change(self, **changes: Any) -> None:
         self.state = self.state._replace(**changes)

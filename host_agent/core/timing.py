@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from host_agent.core import hangs
 from host_agent.core.events import Timer
 from host_agent.core.job import PAST_REQUEUE, Cause
+from host_agent.core.records import GOING_ON
 from host_agent.core.state import LAUNCHED, Phase, State
 from host_agent.settings import Settings, spell
 
@@ -145,6 +146,13 @@ def can_wait(state: State, now: float) -> bool:
     """For pyxis, or a node. With room to spare: what that leaves can be made good, and a missed requeue cannot."""
     ended_by_slurm = state.slurm_kills_at < math.inf
     return now + RESERVE_SECONDS < (state.slurm_kills_at if ended_by_slurm else state.job.deadline - RESERVE_SECONDS)
+
+
+def time_for_alerts(state: State, now: float) -> float:
+    """At the agent's exit. A job that lingers may run into its limit, or lose its quick restart."""
+    end = state.run.attempts[-1].end
+    goes_on = end is not None and end.outcome in GOING_ON
+    return 1.0 if goes_on else max(1.0, min(state.job.deadline, state.slurm_kills_at) - now - ANSWER_SECONDS)
 
 
 def next_timer(state: State) -> tuple[float, Timer]:

@@ -16,7 +16,7 @@ from host_agent.core.job import PathGuard
 from host_agent.core.state import State
 from host_agent.delivery import kit, shell
 from host_agent.errors import AgentError
-from host_agent.scheduler import FOLLOWS
+from host_agent.scheduler import FOLLOWS, RESUMES
 from host_agent.settings import Settings
 
 # What the variables were before, for the agent of a job that this one submits.
@@ -43,7 +43,7 @@ def workload_environ(
     run_folder = reports.parent
     settings, run, environ = state.setup.settings, state.run, _without_outer_agent(os.environ)
     # A job that the workload submits is a run of its own.
-    for name in (FOLLOWS, "REQUEUE_BRIDGE_RUN_ID", environment.COMPARE):
+    for name in (FOLLOWS, RESUMES, "REQUEUE_BRIDGE_RUN_ID", environment.COMPARE):
         environ.pop(name, None)
     inherited = set(environ)
     if settings.notify_signal is None:

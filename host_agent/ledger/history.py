@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-from collections.abc import Iterable
-from datetime import datetime
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Callable
 
 from bridge_client.text import printable
 from host_agent import ledger
 from host_agent.core.records import Failure
 from host_agent.core.run import Attempt, Run
 from host_agent.errors import AgentError
-from host_agent.ledger import identity, places
-from host_agent.ledger.store import attempt_files, load
+from host_agent.ledger import disk, goodput
+from host_agent.ledger.goodput import Use
+from host_agent.ledger.store import load
+from host_agent.ledger.tables import Row, spell_bytes, table
 from host_agent.settings import spell
 
-Row = dict[str, Any]
+_NAMED_STAGES = 10
 _RUN_COLUMNS = ("run", "name", "job", "started", "attempts", "step", "state")
 _ATTEMPT_COLUMNS = (
     "attempt",
@@ -37,45 +36,7 @@ _ATTEMPT_COLUMNS = (
 _FAILURE_COLUMNS = ("attempt", "failed", "rank", "node", "step", "error")
 
 
-def show(state_dir: Path, wanted: str | None, as_json: bool) -> str:
-    folders = [folder for folder in (*places.stand_ins(state_dir), state_dir) if os.path.isdir(folder / "runs")]
-    if not folders:
-        raise AgentError(f"{state_dir} holds no runs; go to the job's working directory, or give --state-dir", 1)
-    if wanted is None:
-        return _list(((folder, name) for folder in folders for name in _names(folder)), as_json)
-    named = (folder for folder in folders if wanted.strip(".") and os.path.isdir(places.run_folder(folder, wanted)))
-    if folder := next(named, None):
-        return _one(load(folder, wanted), as_json)
-    # The markers may have been deleted, and then each attempt's first line must be read.
-    found = _of_job(folders, wanted, identity.marked_runs) or _of_job(folders, wanted, lambda folder, _: _names(folder))
-    if not found:
-        raise AgentError(f"{state_dir} has no run or job {wanted}; `bridge-agent history` lists them", 1)
-    # Slurm reuses its ids.
-    _, job, folder, name = max(found)
-    return _one(load(folder, name), as_json) if job == wanted else _list({one[2:] for one in found}, as_json)
-
-
-def _names(state_dir: Path) -> list[str]:
-    return [entry.name for entry in os.scandir(state_dir / "runs") if entry.is_dir()]
-
-
-def _of_job(
-    folders: list[Path], wanted: str, candidates: Callable[[Path, str], Iterable[str]]
-) -> list[tuple[str, str, Path, str]]:
-    """The time, job, state folder and run of each start of this job, or of a task of this array."""
-    found = []
-    for folder in folders:
-        for name in set(candidates(folder, wanted)):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                for _, path in attempt_files(places.run_folder(folder, name)):
-                    with open(path, "rb") as file:
-                        line = file.readline()
-                    if wanted.encode() in line and f"{(start := json.loads(line))['job']}_".startswith(f"{wanted}_"):
-                        found.append((start["time"], start["job"], folder, name))
-    return found
-
-
-def _list(runs: Iterable[tuple[Path, str]], as_json: bool) -> str:
+def of_runs(runs: Iterable[tuple[Path, str]], as_json: bool) -> str:
     rows = []
     for folder, name in runs:
         try:
@@ -84,19 +45,60 @@ def _list(runs: Iterable[tuple[Path, str]], as_json: bool) -> str:
             rows.append({**summary(Run(name)), "attempts": None, "state": "unreadable", "why": str(error)})
     rows.sort(key=lambda row: (row["started"] or "", row["run"]))
     notes = [printable(row["why"]) for row in rows if row["state"] == "unreadable"]
-    return json.dumps(rows, indent=2) if as_json else "\n".join([_table(_RUN_COLUMNS, rows), *notes])
+    return json.dumps(rows, indent=2) if as_json else "\n".join([table(_RUN_COLUMNS, rows), *notes])
 
 
-def _one(run: Run, as_json: bool) -> str:
-    whole = {**summary(run), "attempts": attempts(run)}
+def of_run(state_dir: Path, run_id: str, as_json: bool) -> str:
+    run = load(state_dir, run_id)
+    whole = {**summary(run), "attempts": attempts(run), **_results(state_dir, run)}
     if as_json:
         return json.dumps(whole, indent=2)
     lines = [f"run {run.id}: {whole['state']}" + (f" ({whole['why']})" if whole["why"] else "")]
     lines.append(f"checkpoint: {whole['checkpoint'] or 'none'}")
-    tables = [_table(_ATTEMPT_COLUMNS, whole["attempts"])]
+    tables = [table(_ATTEMPT_COLUMNS, whole["attempts"])]
     if failures := [{**one, "attempt": row["attempt"]} for row in whole["attempts"] for one in row["failures"]]:
-        tables += ["", _table(_FAILURE_COLUMNS, failures)]
-    return "\n".join([*map(printable, lines), "", *tables])
+        tables += ["", table(_FAILURE_COLUMNS, failures)]
+    return "\n".join([*map(printable, lines), "", *tables, "", *map(printable, _closing_lines(whole))])
+
+
+def _results(state_dir: Path, run: Run) -> Row:
+    spent, last = goodput.of(state_dir, run), run.last_checkpoint()
+    stages = [
+        {"stage": name or "main", "final_model": one.newest.path if run.is_finished(name) and one.newest else None}
+        | {"best_checkpoint": one.best or None}
+        for name, one in run.stages.items()
+        if run.is_finished(name) or one.best
+    ]
+    return {
+        "goodput": goodput.share(spent),
+        "seconds": {use.name.lower(): round(seconds, 3) for use, seconds in spent.items()},
+        "disk_bytes": sum(map(disk.size, disk.folders(state_dir, run))),
+        "final_model": last.path if last and last.final else None,
+        "best_checkpoint": (last and run.stage(last.stage).best) or None,
+        "stages": stages,
+    }
+
+
+def _closing_lines(whole: Row) -> Iterator[str]:
+    spent = {use: seconds for use in Use if (seconds := whole["seconds"][use.name.lower()]) >= 0.05}
+    total = sum(seconds for use, seconds in spent.items() if use is not Use.IDLE)
+    if whole["goodput"] is None:
+        yield "goodput: not known, since no loop has told of any training"
+    else:
+        yield f"goodput: {whole['goodput']:.0%} of {spell(total)} went into training that was kept"
+    for use, seconds in spent.items():
+        yield f"  {spell(seconds):>10}  {'' if use is Use.IDLE else f'{seconds / total:.0%}':>4}  {use.value}"
+    yield f"disk in use: {spell_bytes(whole['disk_bytes'])}, besides the script's own files"
+    if len(stages := whole["stages"]) > _NAMED_STAGES:
+        yield f"{len(stages) - _NAMED_STAGES} earlier stages are left out here; --json has all"
+    for key, absent in (("final_model", "none"), ("best_checkpoint", "none known")):
+        name, known = key.replace("_", " "), [one for one in stages[-_NAMED_STAGES:] if one[key]]
+        for one in known:
+            there = "://" in one[key] or os.path.exists(one[key])
+            where = f" of {one['stage']}" * (len(stages) > 1 or not whole[key])
+            yield f"{name}{where}{'' if there else ' (not found from here)'}: {one[key]}"
+        if not known:
+            yield f"{name}: {absent}"
 
 
 def summary(run: Run) -> Row:
@@ -153,18 +155,3 @@ def _lost(attempt: Attempt, following: Attempt) -> float | None:
     if not ((kept := attempt.checkpoint or began) and resumed):
         return None
     return round(ledger.seconds(vars(resumed)) - ledger.seconds(vars(kept)) + (vars(kept).get("save_seconds") or 0), 3)
-
-
-def _table(columns: tuple[str, ...], rows: list[Row]) -> str:
-    cells = [[name.removesuffix("_seconds").replace("_", " ").upper() for name in columns]]
-    cells += [[_cell(name, row[name]) for name in columns] for row in rows]
-    widths = [max(len(line[at]) for line in cells) for at in range(len(columns))]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
-
-
-def _cell(name: str, value: Any) -> str:
-    if value is None:
-        return "-"
-    if name in ("started", "ended", "failed"):
-        return datetime.fromtimestamp(ledger.seconds({"time": value})).strftime("%Y-%m-%d %H:%M:%S")
-    return spell(value) if name.endswith("_seconds") else printable(value)

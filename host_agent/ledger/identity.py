@@ -6,24 +6,23 @@ import contextlib
 import errno
 import json
 import os
+import re
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
 from host_agent import log
-from host_agent.core.job import RUNNING_STATES, Job, Site
+from host_agent.core.job import LIVE_STATES, Job, Site
 from host_agent.core.run import Run
 from host_agent.errors import UNFINISHED, AgentError
 from host_agent.ledger import logs, places, store
 from host_agent.ownership import require_own
-from host_agent.scheduler import FOLLOWS, Scheduler
+from host_agent.scheduler import FOLLOWS, RESUMES, Scheduler
 
 SECOND_AGENT = "this attempt has an agent already; start one for the whole script, with every srun inside it"
-# From here on an id is a federation's, and a requeue may take the job to another of its clusters.
-_FEDERATED_IDS = 1 << 26
 # For another agent that has made its attempt's file to write its first line.
 _FIRST_LINE_SECONDS = 20.0
 # Another job was quicker, or the file system has stumbled.
@@ -44,11 +43,12 @@ class Finder:
     ) -> None:
         self._job, self._site, self._scheduler, self._run_id = job, site, scheduler, run_id
         self._follows = environ.get(FOLLOWS, "").split()
-        self._starts = "jobs/" + quote(f"{environ.get('SLURM_CLUSTER_NAME', 'local')}-{job.target}", safe="")
+        self._resumes = environ.get(RESUMES, "")
+        self._starts = _starts(environ.get("SLURM_CLUSTER_NAME", "local"), job.target)
 
     def begin(self, state_dir: Path) -> Found:
         """Find the run, and begin its next attempt, which only one agent can do."""
-        names = [*self._follows[:1], *filter(None, [self._run_id])]
+        names = [*self._follows[:1], *filter(None, [self._resumes, self._run_id])]
         traces = [self._starts, *(f"runs/{name}{end}" for name in names for end in ("", f"_{self._job.array_index}"))]
         deadline = time.monotonic() + _PASSING_SECONDS
         while True:
@@ -64,7 +64,7 @@ class Finder:
         job, marker = self._job, self._folder / self._starts / f"{int(self._job.start):012}-{self._job.restarts:06}"
         if marker.exists():
             raise AgentError(SECOND_AGENT)
-        run = self._restarted() or self._followed() or self._named() or self._new()
+        run = self._restarted() or self._followed() or self._resumed() or self._named() or self._new()
         self._require_free(run)
         file = store.attempt_file(places.run_folder(self._folder, run.id), run.next_number)
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -99,8 +99,7 @@ class Finder:
         job = self._job
         if not job.restarts:
             return None
-        federated = job.ids[0].isdecimal() and int(job.ids[0]) >= _FEDERATED_IDS
-        markers = self._folder.glob(f"jobs/*-{job.target}/*-*" if federated else f"{self._starts}/*-*")
+        markers = self._folder.glob(f"jobs/*-{job.target}/*-*" if job.is_federated else f"{self._starts}/*-*")
         newest = max((path for path in markers if path.stat().st_size), key=lambda path: path.name, default=None)
         if newest is None:
             return None
@@ -139,12 +138,24 @@ class Finder:
             raise AgentError(f"job {parent}, which this one follows, was cancelled; so is run {run_id}", UNFINISHED)
         return run
 
+    def _resumed(self) -> Run | None:
+        """Before `--run-id`, which the script may make from its job's id or the date."""
+        if not self._resumes:
+            return None
+        if not (run := self._load(self._resumes)).attempts:
+            raise AgentError(
+                f"{self._folder} has no record of run {self._resumes}, which this job resumes; "
+                "keep --state-dir the same in every job of a run"
+            )
+        # A job that the script submits before it starts the agent inherits the variable.
+        return run if any(one.follow_up == self._job.target for one in run.attempts) else None
+
     def _named(self) -> Run | None:
         if self._run_id is None:
             return None
         run, index = self._load(self._run_id), self._job.array_index
         # Every task of an array is given the same name, and each is a run of its own.
-        return self._load(f"{run.id}_{index}") if index and _last_job(run).partition("_")[2] != index else run
+        return self._load(f"{run.id}_{index}") if index and run.last_job.partition("_")[2] != index else run
 
     def _new(self) -> Run:
         if self._job.restarts:
@@ -156,24 +167,32 @@ class Finder:
         return Run(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
 
     def _require_free(self, run: Run) -> None:
-        last = _last_job(run)
+        last = run.last_job
         if last in ("", self._job.target, *self._follows[1:]):
             return
-        if self._scheduler.state_of(last) in (*RUNNING_STATES, "PENDING", "COMPLETING", "REQUEUED"):
+        if self._scheduler.state_of(last) in LIVE_STATES:
             raise AgentError(
                 f"run {run.id} belongs to job {last}, which is still alive; "
                 f"cancel it, or submit with --dependency=afterany:{last}"
             )
 
 
-def marked_runs(state_dir: Path, wanted: str) -> Iterator[str]:
-    """The runs of this job, or of this array's tasks."""
+def _starts(cluster: str, job: str) -> str:
+    return "jobs/" + quote(f"{cluster}-{job}", safe="")
+
+
+def announce(state_dir: Path, cluster: str, job: str, run_id: str) -> None:
+    """So that a job which will continue a run leads to it while it still waits."""
+    with contextlib.suppress(OSError):
+        (folder := state_dir / _starts(cluster or "local", job)).mkdir(parents=True, exist_ok=True)
+        (folder / "continues").write_text(json.dumps({"run": run_id}))
+
+
+def marked_runs(state_dir: Path, wanted: Collection[str]) -> Iterator[str]:
+    """The runs of these jobs, or of these arrays' tasks."""
     for name in os.listdir(state_dir / "jobs") if (state_dir / "jobs").is_dir() else []:
-        if f"-{wanted}_" in f"{name}_":
-            for marker in (state_dir / "jobs" / name).glob("*-*"):
+        job = re.split("-(?=rehearsal|[0-9_]+$)", name, maxsplit=1)[-1]
+        if job in wanted or job.partition("_")[0] in wanted:
+            for marker in (state_dir / "jobs" / name).glob("*"):
                 with contextlib.suppress(OSError, ValueError):
                     yield json.loads(marker.read_text())["run"]
-
-
-def _last_job(run: Run) -> str:
-    return next((attempt.follow_up or attempt.job for attempt in reversed(run.attempts) if attempt.job), "")

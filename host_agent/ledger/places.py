@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -32,6 +33,22 @@ def stand_ins(state_dir: Path) -> list[Path]:
     beside, inside = state_dir.parent / f"{state_dir.name}-{uid}", state_dir / f"user-{uid}"
     # A folder that was named for its disk or its quota should hold what goes to it.
     return [beside, inside] if state_dir.name == DEFAULT_STATE_DIR else [inside, beside]
+
+
+def register(state_dir: Path) -> None:
+    """So that the commands on a login node find it from any directory. A node may not have the user's home."""
+    with contextlib.suppress(OSError):
+        _register().mkdir(0o700, parents=True, exist_ok=True)
+        (_register() / hashlib.sha256(os.fsencode(state_dir)).hexdigest()[:16]).symlink_to(state_dir)
+
+
+def registered() -> list[Path]:
+    return sorted(link.resolve() for link in _register().glob("*") if link.is_symlink())
+
+
+def _register() -> Path:
+    # Not under XDG_STATE_HOME, which on a cluster often names a node's own disk.
+    return Path(os.path.expanduser("~"), ".local/state/requeue-bridge")
 
 
 def choose(state_dir: Path, traces: Iterable[str]) -> Path:

@@ -18,7 +18,7 @@ from host_agent.ledger.places import run_folder
 FORMAT = 1
 _FILE = re.compile(r"attempt-(\d+)\.jsonl")
 _KINDS = (r.Start, r.Client, r.Training, r.Done, r.Claim, r.Rival, r.Fit, r.Checkpoint, r.Batch, r.Stop, r.Request)
-_ENDINGS = (r.Failure, r.Relaunch, r.Decision, r.End)
+_ENDINGS = (r.Best, r.Failure, r.Relaunch, r.Decision, r.End)
 _TYPES: dict[str, type[r.Record]] = {kind.__name__.lower(): kind for kind in (*_KINDS, *_ENDINGS)}
 _ENUMS = {"outcome": r.Outcome, "counts": r.Progress, "fault": r.Fault}
 
@@ -34,19 +34,28 @@ def attempt_files(folder: Path) -> list[tuple[int, Path]]:
 
 def load(state_dir: Path, run_id: str) -> Run:
     try:
-        return Run(run_id).after(_entries(run_folder(state_dir, run_id)))
+        return Run(run_id).after(entries(run_folder(state_dir, run_id)))
     except (TypeError, ValueError) as error:
         folder = run_folder(state_dir, run_id)
         raise AgentError(f"{folder} has a damaged record ({error}); restore its file or delete the line") from None
 
 
-def _entries(folder: Path) -> Iterator[Attempt | r.Record]:
+def entries(folder: Path) -> Iterator[Attempt | r.Record]:
     for number, path in attempt_files(folder):
         yield Attempt(number)
         try:
             yield from filter(None, map(decode, path.read_text("utf-8-sig", "replace").split("\n")))
         except AgentError as error:
             raise AgentError(f"{path} {error}") from None
+
+
+def append(path: Path, record: r.Record) -> None:
+    """To an attempt whose agent is gone, and may have left a torn line."""
+    with open(path, "a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        file.write(b"\n" * (file.read(1) not in b"\n") + f"{encode(record)}\n".encode())
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def encode(record: r.Record) -> str:

@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import queue
 import random
 import signal
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from bridge_client import environment
+from host_agent.core import alerts
 from host_agent.core.ending import OVERTIME_SECONDS
 from host_agent.core.events import Signal
 from host_agent.core.job import Job, Site
+from host_agent.core.records import time_of
+from host_agent.core.run import Run
 from host_agent.core.state import Setup, State
-from host_agent.errors import AgentError
+from host_agent.errors import OWN_FAILURE, AgentError
 from host_agent.ledger import identity, places
 from host_agent.runtime import private, script
+from host_agent.runtime.alerts import Alerts
 from host_agent.runtime.driver import Driver, Inbox
 from host_agent.scheduler import Refused, Scheduler, SchedulerError, retry
 from host_agent.settings import Settings
@@ -29,7 +35,7 @@ _HEARD = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.S
 
 def run_attempt(settings: Settings, scheduler: Scheduler, command: Sequence[str]) -> int:
     """Returns the agent's exit status."""
-    with _signals_heard(settings.warning_signal) as inbox, private.folder() as folder:
+    with _signals_heard(settings.warning_signal) as inbox, private.folder() as folder, _alerting(settings, folder):
         # A controller that is away when the job starts must not cost the job.
         deadline = time.time() + OVERTIME_SECONDS
         try:
@@ -45,6 +51,19 @@ def run_attempt(settings: Settings, scheduler: Scheduler, command: Sequence[str]
         except SchedulerError as error:
             raise AgentError(f"cannot read the job's record ({error}); submit it again when Slurm answers") from None
         return driver.run()
+
+
+@contextlib.contextmanager
+def _alerting(settings: Settings, folder: Path) -> Iterator[None]:
+    """A run also ends where the agent cannot begin an attempt, or fails in one."""
+    try:
+        yield
+    except Exception as error:
+        if settings.alert and getattr(error, "status", OWN_FAILURE) == OWN_FAILURE:
+            sender, job = Alerts(settings.alert, folder), os.environ.get("SLURM_JOB_ID", "")
+            sender.send(alerts.event(alerts.Kind.GAVE_UP, str(error), time_of(time.time()), job, Run("")))
+            sender.wait(math.inf)
+        raise
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from bridge_client.v1 import bridge_pb2 as pb
 from host_agent import log
 from host_agent.core import events as e
 from host_agent.core import machine, timing
-from host_agent.core.records import Record, Training
+from host_agent.core.records import Record, Successor, Training
 from host_agent.core.state import Conclusion, Phase, State
 from host_agent.delivery import containers
 from host_agent.delivery.pyxis import Pyxis
@@ -29,6 +29,8 @@ from host_agent.ledger.identity import Found
 from host_agent.ledger.logs import Logs
 from host_agent.ledger.writer import Writer, written
 from host_agent.runtime import last_words, private
+from host_agent.runtime.alerts import Alerts
+from host_agent.runtime.clerk import Clerk
 from host_agent.runtime.launch import Launcher
 from host_agent.runtime.reports import Paces
 from host_agent.runtime.server import Incoming, Server
@@ -66,6 +68,8 @@ class Driver:
         nodes = Nodes(slurm, state.job, self._socket)
         self._launcher = Launcher(lambda: self._state, nodes, self._pyxis, self._logs, self._run_folder, folder)
         self._server = Server(self._socket, state.job.ids, inbox.put)
+        self._clerk = Clerk(lambda: self._state, found.state_dir, inbox.put)
+        self._alerts = Alerts(self._settings.alert, folder)
         self._awake_at, self._paces_read_at = math.inf, 0.0
 
     def run(self) -> int:
@@ -73,7 +77,8 @@ class Driver:
         with contextlib.closing(self._ledger), contextlib.closing(self._server), contextlib.ExitStack() as on_error:
             on_error.callback(self._launcher.close_mailbox)
             on_error.callback(lambda: self._launcher.workload.kill(self._job.ids))
-            self._feed(e.Begun(self._logs.names, __version__))
+            self._feed(e.Begun(self._logs.names, __version__, self._clerk.is_stopped()))
+            self._clerk.start()
             self._ledger.remember_the_run()
             while self._state.phase is not Phase.DONE:
                 self._notice_a_suspension()
@@ -81,8 +86,10 @@ class Driver:
                 self._notice_a_suspension()
                 self._take(news)
             on_error.pop_all()
+            self._clerk.close()
         if self._follow_ups:
             self._follow_ups.discard_strays()
+        self._alerts.wait(timing.time_for_alerts(self._state, time.time()))
         assert isinstance(self._state.plan, Conclusion)
         return self._state.plan.status
 
@@ -95,6 +102,7 @@ class Driver:
     def _mend(self) -> None:
         containers.make_folders(self._settings, self._run_folder)
         self._launcher.make_folder()
+        self._clerk.mend()
 
     def _next(self) -> e.Event | Incoming | None:
         """A timer that is due comes first, so that no flood of calls can hold it up."""
@@ -142,6 +150,12 @@ class Driver:
                 self._ledger.append(effect)
                 if isinstance(effect, Training) and len(self._state.run.attempts[-1].training) == 1:
                     self._ledger.remember(self._run_folder.glob("starts/*/*"))
+                if isinstance(effect, Successor):
+                    self._clerk.announce(effect.follow_up)
+            elif isinstance(effect, e.SaveAnswer):
+                self._clerk.answer(effect, functools.partial(written, self._ledger.sync()))
+            elif isinstance(effect, e.Alert):
+                self._alerts.send(effect)
             elif isinstance(effect, e.Do):
                 self._do(effect)
             elif isinstance(effect, (e.Prepare, e.StartLaunch)):
@@ -193,9 +207,12 @@ class Driver:
             return {"job": self._scheduler.job(), "busy": self._launcher.workload.has_steps()}
         if isinstance(task, e.Prepare):
             self._pyxis.before_start()
+            self._alerts.check()
+            can_resume = bool(self._follow_ups and self._clerk.keep_submission(self._follow_ups))
             # A follow-up is itself the proof that this job can be rebuilt.
             if task.try_follow_up and self._follow_ups and FOLLOWS not in os.environ:
-                self._follow_ups.try_out(deadline)
+                self._follow_ups.try_out(time.time() + _TASK_SECONDS)
+            return {"can_resume": can_resume}
         elif isinstance(task, e.StartLaunch):
             self._start_launch()
         elif isinstance(task, e.Examine):

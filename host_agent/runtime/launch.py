@@ -22,8 +22,8 @@ from host_agent.runtime import first_error, reports, stacks
 from host_agent.runtime.mailbox import Answer, Mailbox
 from host_agent.runtime.processes import Workload
 from host_agent.scheduler import SchedulerError, srun_lines
+from host_agent.scheduler.cluster import TIMEOUT_SECONDS
 from host_agent.scheduler.nodes import Nodes
-from host_agent.scheduler.slurm import TIMEOUT_SECONDS
 
 
 class Launcher:

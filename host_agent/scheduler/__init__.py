@@ -12,6 +12,8 @@ from host_agent.core.job import Job, Site
 T = TypeVar("T")
 # "RUN PARENT", given to a follow-up job.
 FOLLOWS = "REQUEUE_BRIDGE_FOLLOWS"
+# "RUN", given to a job that `bridge-agent resume` submits.
+RESUMES = "REQUEUE_BRIDGE_RESUMES"
 _LONGEST_PAUSE_SECONDS = 20.0
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from bridge_client import environment
 from host_agent.core.job import Job
-from host_agent.scheduler.slurm import TIMEOUT_SECONDS, Slurm
+from host_agent.scheduler.cluster import TIMEOUT_SECONDS
+from host_agent.scheduler.slurm import Slurm
 
 # In bash: the agent's Python may not run on every node. A process is ours if it has the path of our socket, unless it
 # belongs to a job that was submitted from inside.

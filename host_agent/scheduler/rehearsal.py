@@ -9,6 +9,9 @@ import time
 
 from host_agent.core.job import Job, Site
 
+# Of its jobs' ids.
+PREFIX = "rehearsal-"
+
 
 class Rehearsal:
     """A scheduler with one job and no time limit."""
@@ -16,9 +19,7 @@ class Rehearsal:
     def __init__(self) -> None:
         # Inside an interactive allocation, the workload's job id is that allocation's.
         ids = (os.environ.get("SLURM_JOB_ID", "rehearsal"),)
-        self._job = Job(
-            f"rehearsal-{secrets.token_hex(3)}", ids, os.getuid(), os.getcwd(), time.time(), name="rehearsal"
-        )
+        self._job = Job(f"{PREFIX}{secrets.token_hex(3)}", ids, os.getuid(), os.getcwd(), time.time(), name="rehearsal")
 
     def job(self) -> Job:
         return self._job

@@ -5,8 +5,9 @@ import os
 import shutil
 
 import pytest
+from click.testing import CliRunner
 
-from host_agent.ledger import history
+from host_agent.owner import commands
 from tests.rig.agent import run
 
 
@@ -27,7 +28,8 @@ def state(tmp_path):
 
 
 def shown(state, wanted=None):
-    return json.loads(history.show(state, wanted, as_json=True))
+    words = ["--json", f"--state-dir={state}", *filter(None, [wanted])]
+    return json.loads(CliRunner().invoke(commands.history, words, catch_exceptions=False).output)
 
 
 @pytest.mark.parametrize("markers", [True, False])
@@ -43,7 +45,7 @@ def test_no_other_run_is_read_for_that(state, monkeypatch):
     listed, real = [], os.listdir
     monkeypatch.setattr(os, "listdir", lambda path: listed.append(path.name) or real(path))
     assert shown(state, "7")["run"] == "a"
-    assert set(listed) == {"jobs", "a"}
+    assert set(listed) == {"jobs", "a", "desk"}
 
 
 def test_a_run_of_a_newer_format_hides_no_other(state):

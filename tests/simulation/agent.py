@@ -41,7 +41,7 @@ class Agent:
             plan.settings, record, site, self.draw.uniform(60, 80), script=ScriptText(runs_on=plan.hides_status)
         )
         self.alive, self.state = True, State(setup, world.run, record)
-        self.feed(e.Begun({}, "simulated"))
+        self.feed(e.Begun({}, "simulated", is_stopped="stop" in world.happened))
 
     def signal(self, number, whole_job=False):
         self.feed(e.Signal(number))
@@ -89,7 +89,7 @@ class Agent:
                 Process(self.clock, self._perform(effect))
             elif effect is e.Do.TERMINATE and not self.world.plan.srun:
                 self.clock.after(0, self.script.signal, e.SIGTERM, True)
-            elif not isinstance(effect, (e.Do, e.Say)):
+            elif not isinstance(effect, (e.Do, e.Say, e.SaveAnswer, e.Alert)):
                 reply = effect
         if self.state.cause and not before.cause:
             self.clock.after(self.draw.uniform(0, 1.4), self.script.poll)

@@ -8,14 +8,14 @@ import pytest
 from host_agent.core.state import MOVES
 from tests.rig import tools
 from tests.rig.agent import run
-from tests.simulation.test_stories import refused_requeue
+from tests.simulation.test_stories import refused_follow_up, refused_requeue
 from tests.simulation.world import Broken, World
 
 SEEDS = 8000
 
 
 def test_no_seed_breaks_a_promise_and_every_move_is_made():
-    moves = refused_requeue().moves
+    moves = refused_requeue().moves | refused_follow_up().moves
     for seed in range(SEEDS):
         try:
             moves |= World(seed).play().moves
@@ -42,6 +42,7 @@ FAULTS = {
     ),
     "a cancel read as a time-out": ("core/job", "else Cause.CANCELLED\n\n\n", "else Cause.TIMED_OUT\n\n\n", "revived"),
     "a follow-up and a restart": ("core/run", " or own.follow_up or ", " or ", "revived|doubled"),
+    "a stop that is forgotten": ("core/policy", "    if state.is_stopped:\n", "    if False:\n", "revived"),
     "a second follow-up": ("core/ending", "elif held:", "elif held and cause is None:", "endless|lost|doubled"),
     "a node's failure read as a cancel": ("core/job", 'now.reason == "NodeDown"', "False", "lost"),
     "a dead node blamed on the workload": ("core/ending", "launch.nodes_alive is False", "False", "lost"),

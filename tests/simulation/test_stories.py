@@ -42,6 +42,24 @@ def test_a_requeue_that_is_refused_for_good_is_told_as_such():
     assert [attempt.outcome for attempt in world.run.attempts] == [Outcome.NOT_CONTINUED] and world.saved
 
 
+def refused_follow_up():
+    world = quiet(save=1, requeueable=False, settings=Settings())
+
+    def refuse(*arguments):
+        raise Refused("Invalid qos specification")
+
+    world.slurm.submit()
+    world.slurm.submit = refuse
+    world.clock.after(30, lambda: world.agents[0].signal(WARNING))
+    assert world.clock.run(1000)
+    return world
+
+
+def test_so_is_a_follow_up():
+    world = refused_follow_up()
+    assert [attempt.outcome for attempt in world.run.attempts] == [Outcome.NOT_CONTINUED] and world.saved
+
+
 def test_a_grace_time_that_begins_during_a_long_save_is_heard():
     world = quiet(save=50, requeueable=False, settings=Settings())
 

@@ -10,7 +10,7 @@ from host_agent.core import timing
 from host_agent.core.job import Cause
 from host_agent.core.records import Failure, Fault, Outcome
 from host_agent.core.run import Run
-from host_agent.core.state import LAUNCHED
+from host_agent.core.state import LAUNCHED, Phase
 from host_agent.settings import Settings
 from tests.simulation.agent import Agent
 from tests.simulation.clock import Clock
@@ -95,7 +95,7 @@ class World:
         """The user comes back to a crash, and runs `scontrol requeue`."""
         last, job = self.run.attempts[-1], self.slurm.jobs[-1]
         crashed = last.outcome is Outcome.FAILED and job.state == "FAILED" and job.target == last.job
-        if crashed and self.plan.is_mended and self.plan.requeueable and "cancel" not in self.happened:
+        if crashed and self.plan.is_mended and self.plan.requeueable and not {"cancel", "stop"} & self.happened:
             self.plan.crashes, self.plan.fails_to_start, self._mended_after = False, 0, len(self.run.attempts)
             self.happened -= {"crash", "SIGTERM"} | ({"killed"} if not self.plan.settings.recover else set())
             self.clock.skip(3600)
@@ -123,6 +123,8 @@ class World:
             fault = self.draw.choice(
                 [
                     self._cancel,
+                    self._stop,
+                    self._order_a_save,
                     self._preempt,
                     self._preempt,
                     self._fail_node,
@@ -146,6 +148,14 @@ class World:
     def _cancel(self, agent):
         if self.slurm.cancel(agent.job):
             self.happened.add("cancel")
+
+    def _stop(self, agent):
+        """As `bridge-agent stop` does it, where its scancel of a waiting job comes too late."""
+        self.happened.add("stop")
+        agent.feed(e.StopOrder())
+
+    def _order_a_save(self, agent):
+        agent.feed(e.SaveOrder(str(self._faults)))
 
     def _preempt(self, agent):
         self.slurm.preempt(agent.job, self.draw.choice([0, 20, 60]) if self.plan.srun else 0)
@@ -211,6 +221,8 @@ class World:
             self.say(f"{self.clock.now % 1e5:9.2f}  job {agent.job.target} {before.phase.name}: {_spelled(event)}")
             for effect in effects:
                 self.say(f"{'':14}{_spelled(effect)}")
+        if state.is_stopped and before.phase is Phase.DECIDING:
+            require(state.phase not in (Phase.CHECKING, Phase.LAUNCHING), "revived: a stopped run was continued")
         if state.phase is not before.phase:
             self.moves.add((before.phase, state.phase))
             # Most faults that matter fall into the instants between two of the agent's acts.
@@ -242,6 +254,7 @@ class World:
         if agent.launches:
             self._launched_again(agent)
         require("cancel" not in self.happened or agent.job.state != "RUNNING", "revived: a cancelled run was launched")
+        require("stop" not in self.happened, "revived: a stopped run was launched")
         over = [attempt.end for attempt in self.run.attempts[self._mended_after :] if attempt.end and attempt.end.final]
         # A requeue that befalls a job after its agent's last look cannot be told from the user's.
         earlier = [other for other in self.agents[:-1] if other.state]
@@ -292,6 +305,7 @@ class World:
         reasons = {
             Outcome.FAILED: "crash" in happened or "SIGTERM" in happened or self._beyond_recovery(),
             Outcome.TERMINATED: "SIGTERM" in happened,
+            Outcome.STOPPED: "stop" in happened,
             Outcome.CAPPED: requeues >= plan.settings.max_requeues,
             Outcome.STALLED: stalled + 1 >= plan.settings.max_stalled_attempts,
             Outcome.UNFINISHED: not self.saved or "crash" in happened,

@@ -1,0 +1,84 @@
+"""What an attempt tells `bridge-agent status`: what it is doing, how far it has come, and how fast."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from bridge_client.claims import Work
+from host_agent.core import events as e
+from host_agent.core import timing
+from host_agent.core.state import LAUNCHED, Course, Phase, State, Turn
+
+# The speed is that of the last one to two such spans, with the validations and saves that fell into them.
+_SPAN_SECONDS = 900.0
+_DOING = {Work.STARTING: "starting", Work.EVALUATION: "evaluating", Work.SAVE: "saving", Work.DONE: "running"}
+
+
+@dataclass(frozen=True)
+class News:
+    """Times are in seconds since 1970. Add a field only with a default."""
+
+    time: float
+    attempt: int
+    doing: str
+    stage: str | None = None
+    step: int | None = None
+    last_step: int | None = None
+    steps_per_second: float | None = None
+    progressed_at: float | None = None
+    unsaved_since: float | None = None
+    stop_at: float | None = None
+
+
+def beat(turn: Turn, event: e.Beat) -> None:
+    # The first step has the start-up in it.
+    if event.step is None or event.work is Work.STARTING or event.claim not in turn.state.launch.loops.open:
+        return
+    points = turn.state.launch.loops.courses.get(event.claim, Course()).points
+    if not points or event.step < points[-1][1]:
+        change(turn, event.claim, points=((turn.now, event.step),) * 3)
+    elif event.step > points[-1][1]:
+        first, middle, last = points
+        older = (middle, last) if last[0] - middle[0] >= _SPAN_SECONDS else (first, middle)
+        change(turn, event.claim, points=(*older, (turn.now, event.step)))
+
+
+def change(turn: Turn, claim: str, **fields: object) -> None:
+    loops = turn.state.launch.loops
+    courses = {other: course for other, course in loops.courses.items() if other in loops.open}
+    turn.change_loops(courses={**courses, claim: courses.get(claim, Course())._replace(**fields)})  # type: ignore[arg-type]
+
+
+def of(state: State, now: float) -> News:
+    loops, pulse, stop_at = state.launch.loops, state.launch.pulse, timing.stop_time(state)
+    stage = next((name for name, claim in reversed([*loops.claims.items()]) if claim in loops.open), None)
+    course = Course() if stage is None else loops.courses.get(loops.claims[stage], Course())
+    (began, first), *_, (ended, last) = course.points or ((0.0, 0),) * 2
+    return News(
+        now,
+        state.run.attempts[-1].number,
+        _doing(state, pulse.work.get("" if stage is None else loops.claims[stage])),
+        stage,
+        None if stage is None else last if course.points else pulse.step,
+        course.last_step,
+        (last - first) / (ended - began) if ended > began else None,
+        pulse.since if pulse.work and loops.open else None,
+        loops.unsaved_since if loops.unsaved_since < math.inf and (stage is not None or not loops.claims) else None,
+        stop_at if stop_at < math.inf else None,
+    )
+
+
+def _doing(state: State, work: Work | None) -> str:
+    loops = state.launch.loops
+    if state.phase not in LAUNCHED:
+        return "starting" if state.phase in (Phase.PREPARING, Phase.LAUNCHING) else "ending"
+    if state.launch.pulse.is_hang:
+        return "hung"
+    if state.phase is not Phase.RUNNING:
+        return "stopping"
+    if loops.open - {""}:
+        return "training" if work is None else _DOING.get(work, "training")
+    if loops.open:
+        return "evaluating"
+    return "running" if loops.has_called else "unprotected" if state.was_warned_of_no_client else "starting"

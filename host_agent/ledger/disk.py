@@ -1,0 +1,77 @@
+"""What a run keeps on disk, and which of that is no longer needed once it has ended. The script's own files are not."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from bridge_client import checkpoints
+from bridge_client._storage import folder as stage_folder
+from host_agent.core.run import Run, Stage
+from host_agent.ledger import places
+
+# What a launch that was killed leaves in the run's folder.
+_LEFTOVERS = ("reports-[0-9]*-[0-9]*", "mail-[0-9]*-[0-9]*")
+
+
+def size(path: Path) -> int:
+    """As far as it can be read. Links are not followed."""
+    inside = () if path.is_symlink() else os.walk(path)
+    total = 0
+    for name in (str(path), *(os.path.join(folder, name) for folder, _, names in inside for name in names)):
+        with contextlib.suppress(OSError):
+            total += 0 if os.path.isdir(name) else os.lstat(name).st_size
+    return total
+
+
+def folders(state_dir: Path, run: Run) -> list[Path]:
+    """All that is the run's, with its ledger last."""
+    own = places.checkpoint_folder(state_dir, run.id)
+    stages = {folder for stage in run.stages.values() for folder in _stage_folders(run, stage)}
+    elsewhere = sorted(folder for folder in stages if not folder.resolve().is_relative_to(own.resolve()))
+    signs = (Path(f"{folder}.run") for folder in elsewhere)
+    return [path for path in (*elsewhere, *signs, own, places.run_folder(state_dir, run.id)) if os.path.exists(path)]
+
+
+def superseded(state_dir: Path, run: Run) -> Iterator[Path]:
+    """Each stage keeps its final model, its best checkpoint, and the newest that a resume could use."""
+    for pattern in _LEFTOVERS:
+        yield from places.checkpoint_folder(state_dir, run.id).glob(pattern)
+    for stage in run.stages.values():
+        stored = [path for folder in _stage_folders(run, stage) for path in sorted(folder.iterdir())]
+        yield from (path for path in stored if path.name.startswith(stage_folder._PARTIAL))
+        if not (ours := [path for path in stored if stage_folder._NAME.fullmatch(path.name)]):
+            continue
+        recorded = [one for one in reversed([*stage.checkpoints.values()]) if Path(one.path) in ours]
+        good = next((one for one in recorded if not _is_damaged(one.path, one.fingerprint)), None)
+        if good is not None:
+            final = next((one for one in recorded if one.final), good)
+            # One that is newer than that was saved while the agent was away, or is damaged and may be mended.
+            earlier = {Path(one.path) for one in recorded[recorded.index(good) + 1 :]}
+            older = earlier.union(path for path in ours if path.name < Path(good.path).name) - {Path(final.path)}
+            yield from (path for path in sorted(older) if not Path(stage.best).is_relative_to(path))
+
+
+def _is_damaged(path: str, fingerprint: str) -> bool:
+    """Only its ends are read, since this runs on a login node."""
+    with contextlib.suppress(OSError):
+        return bool(checkpoints.examine(checkpoints.Checkpoint(path, fingerprint=fingerprint), thorough=False))
+    return True
+
+
+def _stage_folders(run: Run, stage: Stage) -> list[Path]:
+    """Those that the client has made, and signed for this run: `--run-id` can give two ledgers the same name."""
+    paths = (Path(path) for path in stage.checkpoints if not checkpoints.is_url(path))
+    found = {
+        path.parent for path in paths if stage_folder._NAME.fullmatch(path.name) and path.parent.parent.name == run.id
+    }
+    began = run.attempts[0].start.time if run.attempts and run.attempts[0].start else ""
+    return sorted(folder for folder in found if os.path.isdir(folder) and _signature(folder) in ("", began))
+
+
+def _signature(folder: Path) -> str:
+    with contextlib.suppress(OSError):
+        return Path(f"{folder}.run").read_text()
+    return ""

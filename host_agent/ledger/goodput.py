@@ -1,0 +1,144 @@
+"""Where a run's time went. Each second from its first start to its last word is counted once."""
+
+from __future__ import annotations
+
+import enum
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from host_agent.core import records as r
+from host_agent.core.run import Run
+from host_agent.ledger import places, store
+from host_agent.ledger.desk import FRESH_SECONDS, Desk
+
+
+class Use(enum.Enum):
+    TRAINING = "training that was kept"
+    SAVING = "saving"
+    LOST = "training that was lost"
+    RESTARTING = "shutting down and starting again"
+    QUEUED = "waiting in the queue"
+    SCRIPT = "the script's first start, and its work outside training"
+    IDLE = "ended, until someone took it up again; not counted"
+
+
+def of(state_dir: Path, run: Run) -> dict[Use, float]:
+    news, last = Desk(state_dir, run.id).news(), run.attempts[-1] if run.attempts else None
+    heard = news.time if news and last and not last.end and news.attempt == last.number else 0.0
+    entries = store.entries(places.run_folder(state_dir, run.id))
+    return account((one for one in entries if isinstance(one, r.Record)), heard, time.time() - heard < FRESH_SECONDS)
+
+
+def share(spent: Mapping[Use, float]) -> float | None:
+    total = sum(spent.values()) - spent[Use.IDLE]
+    return round(spent[Use.TRAINING] / total, 4) if spent[Use.TRAINING] or spent[Use.LOST] else None
+
+
+def lost(spent: Mapping[Use, float]) -> float:
+    """What a run that nothing disturbed would not have spent."""
+    return sum(spent[use] for use in (Use.SAVING, Use.LOST, Use.RESTARTING, Use.QUEUED))
+
+
+def account(records: Iterable[r.Record], heard: float = 0.0, is_alive: bool = False) -> dict[Use, float]:
+    """`heard` is the time of the last news of an attempt that has no end."""
+    books = _Books()
+    for record in records:
+        books.enter(record)
+    books.pass_time(heard)
+    books.end_launch(Use.TRAINING if is_alive else Use.LOST, Use.SCRIPT)
+    books.spent[Use.TRAINING] += sum(seconds for spans in books.kept.values() for _, seconds in spans)
+    return books.spent
+
+
+class _Books:
+    def __init__(self) -> None:
+        self.spent = dict.fromkeys(Use, 0.0)
+        # By stage: spans of training, each with the step of the checkpoint that holds it. A resume from an earlier
+        # step loses them after all.
+        self.kept: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+        # By open stage, the seconds that are in no checkpoint; and those in which no stage was open.
+        self._unsaved: dict[str, float] = {}
+        self._outside, self._outside_is = 0.0, Use.SCRIPT
+        self._now, self._job = math.inf, ""
+        self._end: r.End | None = None
+
+    def pass_time(self, until: float) -> None:
+        seconds, self._now = max(0.0, until - self._now), until if self._now == math.inf else max(self._now, until)
+        if self._unsaved:
+            self._unsaved[next(reversed(self._unsaved))] += seconds
+        else:
+            self._outside += seconds
+
+    def end_launch(self, unsaved_is: Use, outside_is: Use) -> None:
+        self.spent[unsaved_is] += sum(self._unsaved.values())
+        self._unsaved.clear()
+        self._book_outside(outside_is, then=Use.RESTARTING)
+
+    def enter(self, record: r.Record) -> None:
+        if isinstance(record, r.Start):
+            return self._start(record)
+        # What follows an attempt's end was added from a login node.
+        if self._end is None:
+            self.pass_time(r.seconds(record.time))
+        if isinstance(record, (r.Client, r.Claim)):
+            self._book_outside(self._outside_is, then=self._outside_is)
+        elif isinstance(record, r.Training):
+            self._book_outside(self._outside_is, then=Use.SCRIPT)
+            self._lose(record.stage, beyond=record.step)
+            self._unsaved.setdefault(record.stage, 0.0)
+        elif isinstance(record, r.Checkpoint):
+            self._saved(record)
+        elif isinstance(record, r.Done) and record.stage in self._unsaved:
+            self.kept[record.stage].append((math.inf, self._unsaved.pop(record.stage)))
+        elif isinstance(record, r.Request):
+            self._book_outside(self._outside_is, then=Use.RESTARTING)
+            self.spent[Use.RESTARTING] += self._unsaved.pop(record.stage, 0.0)
+        elif isinstance(record, r.Failure):
+            # A loop that raises is noted as done.
+            self._lose(record.stage, beyond=1e300)
+            self._outside_is = Use.RESTARTING
+        elif isinstance(record, r.Decision):
+            finished = record.outcome is r.Outcome.FINISHED
+            self.end_launch(Use.TRAINING if finished else Use.LOST, Use.SCRIPT if finished else self._outside_is)
+        elif isinstance(record, r.End):
+            self._book_outside(Use.SCRIPT if record.outcome is r.Outcome.FINISHED else Use.RESTARTING, Use.RESTARTING)
+            self._end = record
+
+    def _start(self, start: r.Start) -> None:
+        began, is_first = r.seconds(start.time), not self._job
+        goes_on = self._end.outcome in r.GOING_ON if self._end else start.job == self._job
+        if self._end is None and goes_on:
+            # It was killed, and trained for nothing until Slurm put it back in the queue.
+            self.pass_time(min(began, start.queued_at or 0.0))
+        self.end_launch(Use.LOST, Use.RESTARTING)
+        # The ledger of an earlier release does not say when the job was submitted.
+        self.pass_time(min(began, start.queued_at or (0.0 if goes_on else began)) if not is_first else began)
+        # Slurm's clean-up, or the wait for a person.
+        is_ours = goes_on and (start.job == self._job or not start.queued_at or self._outside < 60)
+        self._book_outside(Use.RESTARTING if is_ours else Use.IDLE, then=Use.QUEUED)
+        self.pass_time(began)
+        self._book_outside(Use.QUEUED, then=Use.SCRIPT if is_first else Use.RESTARTING)
+        self._job, self._end = start.job, None
+
+    def _saved(self, checkpoint: r.Checkpoint) -> None:
+        seconds = self._unsaved.get(checkpoint.stage)
+        if seconds is None:
+            # A shell script does not say when its training begins, so that counts from its first call.
+            seconds, self._outside, self._outside_is = self._outside, 0.0, Use.SCRIPT
+        saving = min(seconds, checkpoint.save_seconds or 0.0)
+        self.spent[Use.SAVING] += saving
+        self.kept[checkpoint.stage].append((checkpoint.step or 0, seconds - saving))
+        self._unsaved[checkpoint.stage] = 0.0
+        if checkpoint.final:
+            del self._unsaved[checkpoint.stage]
+
+    def _lose(self, stage: str, beyond: float) -> None:
+        self.spent[Use.LOST] += sum(seconds for step, seconds in self.kept[stage] if step > beyond)
+        self.kept[stage] = [span for span in self.kept[stage] if span[0] <= beyond]
+
+    def _book_outside(self, use: Use, then: Use) -> None:
+        self.spent[use] += self._outside
+        self._outside, self._outside_is = 0.0, then

@@ -1,0 +1,102 @@
+"""The options that several commands of `bridge-agent` share."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import click
+
+from bridge_client.signals import parse_signal
+from host_agent import settings as spellings
+
+
+def option(name: str, parse: Any, metavar: str, default: Any, description: str) -> Callable[[Any], Any]:
+    variable = "REQUEUE_BRIDGE_" + name.upper().replace("-", "_")
+    shown = default is not None
+    return click.option(
+        f"--{name}", type=parse, metavar=metavar, default=default, show_default=shown, envvar=variable, help=description
+    )
+
+
+def _via(value: str) -> str:
+    way = {"followup": "follow-up", "follow_up": "follow-up"}.get(value.strip().lower(), value.strip().lower())
+    if way not in ("auto", "requeue", "follow-up"):
+        raise ValueError(f"{value!r} is no way to continue; choose auto, requeue or follow-up")
+    return way
+
+
+state_dir = option(
+    "state-dir",
+    str,
+    "DIR",
+    None,
+    "The folder for the run's records and checkpoints, shared by all nodes.  [default: .requeue-bridge]",
+)
+
+
+def of_the_agent(function: Any) -> Any:
+    duration, count = spellings.parse_duration, click.IntRange
+    for add in reversed(
+        [
+            click.option(
+                "--recover/--no-recover",
+                default=False,
+                envvar="REQUEUE_BRIDGE_RECOVER",
+                help="Go on after a crash or a hang.  [default: off]",
+            ),
+            option("save-every", spellings.parse_period, "DURATION", "auto", "Save and train on; or off."),
+            option(
+                "hang-timeout",
+                spellings.parse_period,
+                "DURATION",
+                "auto",
+                "After this long without progress, log every rank's stack; or off. Only --recover ends anything.",
+            ),
+            option(
+                "alert",
+                str,
+                "COMMAND",
+                None,
+                "Run this with sh when the run finishes, gives up, recovers or hangs. It gets JSON on standard input.",
+            ),
+            option("warning-signal", parse_signal, "SIGNAL", "USR1", "The signal that asks for a stop."),
+            option("min-margin", duration, "DURATION", "0s", "Stop at least this long before the time limit."),
+            option("exit-grace", duration, "DURATION", "30s", "How long a workload that has stopped may take to exit."),
+            option("max-requeues", count(0), "N", 100, "Give up after this many."),
+            option("max-stalled-attempts", count(1), "N", 3, "Give up after this many in a row without progress."),
+            option("via", _via, "WAY", "auto", "How to continue: auto, requeue or follow-up."),
+            option(
+                "restart-delay",
+                spellings.parse_restart_delay,
+                "DURATION",
+                "10s",
+                "The wait after a requeue; off leaves Slurm's.",
+            ),
+            option(
+                "requeue-on-exit",
+                spellings.parse_statuses,
+                "STATUSES",
+                None,
+                "Continue after these statuses, as in 3,99.",
+            ),
+            option("notify-signal", parse_signal, "SIGNAL", None, "Send this to the workload when a stop falls due."),
+            option(
+                "on-change",
+                spellings.parse_on_change,
+                "WHAT",
+                "fresh",
+                "What a fit does that differs from its checkpoint: fresh, resume or fail.",
+            ),
+            option("run-id", spellings.parse_run_id, "ID", None, "Continue this run, or start it under this name."),
+            state_dir,
+            click.option(
+                "--hooks/--no-hooks",
+                default=True,
+                envvar="REQUEUE_BRIDGE_HOOKS",
+                help="Bring the client to the workload.  [default: on]",
+            ),
+            click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED),
+        ]
+    ):
+        function = add(function)
+    return function

@@ -1,0 +1,60 @@
+"""`bridge-agent clean`: frees the disk that ended runs hold, after showing what would go."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Callable
+
+from bridge_client.text import printable
+from host_agent.errors import REFUSED, USAGE, AgentError
+from host_agent.ledger import disk, places
+from host_agent.ledger.lookup import Place
+from host_agent.ledger.tables import spell_bytes
+from host_agent.owner.runs import Life, Runs, Seen
+from host_agent.ownership import is_own
+
+
+def clean(
+    runs: Runs, wanted: Sequence[str], everything: bool, agrees: Callable[[], bool], show: Callable[[str], None]
+) -> None:
+    """Nothing is deleted but what was shown, and only once the user `agrees`."""
+    if everything and not wanted:
+        raise AgentError("--everything also deletes final models, so name each run or job that it is for", USAGE)
+    named = [place for one in wanted for place in runs.own(one).places]
+    plans: dict[Place, tuple[Seen, list[Path]]] = {}
+    for place in dict.fromkeys(named or (one for one in runs.all() if is_own(places.run_folder(*one)))):
+        try:
+            seen = _ended(runs, place)
+        except AgentError as error:
+            if wanted:
+                raise
+            show(printable(f"left alone: {error}"))
+            continue
+        if paths := list(dict.fromkeys((disk.folders if everything else disk.superseded)(place.state_dir, seen.run))):
+            plans[place] = seen, paths
+    sizes = {path: disk.size(path) for _, paths in plans.values() for path in paths}
+    for seen, paths in plans.values():
+        show(printable(f"run {seen.run.id} ({seen.ending[0]}):"))
+        show("\n".join(printable(f"  {spell_bytes(sizes[path]):>9}  {path}") for path in paths))
+    stays = "" if everything else "; each stage keeps its final model and its newest checkpoint, unless --everything"
+    show((f"{spell_bytes(sum(sizes.values()))} would be freed" if plans else "there is nothing to free") + stays)
+    if plans and not agrees():
+        return show("nothing was deleted; add --yes to delete these")
+    runs.forget_the_queue()
+    for place, (seen, paths) in plans.items():
+        # The question may have stood for hours.
+        if _ended(runs, place).run != seen.run:
+            raise AgentError(f"run {place.run_id} has gone on meanwhile; give the command again", REFUSED)
+        for path in paths:
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+    if plans:
+        show(f"freed {spell_bytes(sum(sizes.values()))}")
+
+
+def _ended(runs: Runs, place: Place) -> Seen:
+    (seen := runs.see(place)).require_reach()
+    if seen.life is not Life.ENDED:
+        raise AgentError(f"run {place.run_id} is alive; `bridge-agent stop {place.run_id}` would end it", REFUSED)
+    return seen

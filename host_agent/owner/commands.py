@@ -1,0 +1,139 @@
+"""The commands for a login node. Each imports its work late, since `bridge-agent run` must start quickly."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from bridge_client.text import printable
+from host_agent import options
+
+if TYPE_CHECKING:
+    from host_agent.owner.runs import Runs
+
+_json = click.option("--json", "as_json", is_flag=True, help="For scripts.")
+_job = click.argument("job")
+
+
+def _runs(state_dir: str | None) -> Runs:
+    from host_agent.owner.runs import Runs
+
+    return Runs(state_dir)
+
+
+@click.command()
+@click.argument("job", required=False)
+@_json
+@options.state_dir
+def status(job: str | None, as_json: bool, state_dir: str | None) -> None:
+    """Show how a run is doing: its speed, its end, and what a crash would lose.
+
+    JOB is a job id or a run id. Without one, each of your live runs gets a line.
+
+    \b
+    Example:
+      bridge-agent status 4711
+    """
+    from host_agent.owner.status import show
+
+    click.echo(show(_runs(state_dir), job, as_json))
+
+
+@click.command()
+@_job
+@options.state_dir
+def save(job: str, state_dir: str | None) -> None:
+    """Have a run save now, and train on.
+
+    JOB is a job id or a run id. This waits for the save, and its last word is the checkpoint's path.
+
+    \b
+    Example:
+      bridge-agent save 4711
+    """
+    from host_agent.owner import orders
+
+    click.echo(printable(orders.save(_runs(state_dir), job)))
+
+
+@click.command()
+@_job
+@options.state_dir
+def stop(job: str, state_dir: str | None) -> None:
+    """Have a run save, end its job, and not continue.
+
+    JOB is a job id or a run id. This waits until the job has ended. `bridge-agent resume` takes the run up again.
+
+    \b
+    Example:
+      bridge-agent stop 4711
+    """
+    from host_agent.owner import orders
+
+    click.echo(printable(orders.stop(_runs(state_dir), job)))
+
+
+@click.command()
+@_job
+@options.state_dir
+def resume(job: str, state_dir: str | None) -> None:
+    """Submit a stopped, failed or cancelled run again, as it was submitted.
+
+    JOB is the id of the run, or of any job that it has had. The last word is the new job's id.
+
+    \b
+    Example:
+      bridge-agent resume 4711
+    """
+    from host_agent.owner import orders
+
+    click.echo(orders.resume(_runs(state_dir), job))
+
+
+@click.command()
+@click.argument("run_or_job", metavar="[RUN]", required=False)
+@_json
+@options.state_dir
+def history(run_or_job: str | None, as_json: bool, state_dir: str | None) -> None:
+    """List the runs; or show one run's attempts, where its time went, and its final model.
+
+    A job id also names its run, and an array's id its tasks' runs.
+
+    \b
+    Example:
+      bridge-agent history 4711
+    """
+    from host_agent.ledger.history import of_run, of_runs
+
+    runs = _runs(state_dir)
+    found, is_list = (runs.all(), True) if run_or_job is None else runs.matching(run_or_job)
+    click.echo(of_runs(found, as_json) if is_list else of_run(*found[0], as_json))
+
+
+@click.command()
+@click.argument("jobs", metavar="[JOB]...", nargs=-1)
+@click.option("--everything", is_flag=True, help="Also delete the named runs' final models and records.")
+@click.option("--yes", "-y", is_flag=True, help="Delete without asking.")
+@options.state_dir
+def clean(jobs: tuple[str, ...], everything: bool, yes: bool, state_dir: str | None) -> None:
+    """Free the disk that ended runs hold. It shows what it would delete, and asks.
+
+    JOB is a job id or a run id; without one, the runs that `history` lists are meant. Each keeps its final model and
+    its newest checkpoint. Checkpoints that your script wrote elsewhere by itself are never deleted.
+
+    \b
+    Examples:
+      bridge-agent clean
+      bridge-agent clean --everything 4711
+    """
+    from host_agent.owner.clean import clean
+
+    def agrees() -> bool:
+        return yes or (sys.stdin.isatty() and click.confirm("Delete these?"))
+
+    clean(_runs(state_dir), jobs, everything, agrees, click.echo)
+
+
+ALL = (status, save, stop, resume, history, clean)

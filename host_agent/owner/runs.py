@@ -1,0 +1,216 @@
+"""Finds the run that the user means, from any directory, and asks Slurm whether it is alive."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import re
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from host_agent import log
+from host_agent.core import records
+from host_agent.core.job import LIVE_STATES, RUNNING_STATES, Job
+from host_agent.core.records import Outcome
+from host_agent.core.run import Attempt, Run
+from host_agent.errors import REFUSED, AgentError
+from host_agent.ledger import identity, lookup, places, store
+from host_agent.ledger.desk import FRESH_SECONDS, Desk
+from host_agent.ledger.lookup import Matches, Place
+from host_agent.ownership import is_own
+from host_agent.scheduler import SchedulerError, rehearsal
+from host_agent.scheduler.cluster import Cluster
+
+# Between two attempts of a rehearsal.
+_TURN_SECONDS = 3.0
+_JOB_ID = re.compile(r"[0-9]{1,10}(_[0-9]{1,10})?")
+
+
+class Life(enum.Enum):
+    RUNNING = enum.auto()
+    QUEUED = enum.auto()
+    # Its agent has left, and Slurm is cleaning up.
+    ENDING = enum.auto()
+    ENDED = enum.auto()
+    # Its cluster cannot be asked from here, or not now.
+    ELSEWHERE = enum.auto()
+
+
+class NotStarted(AgentError):
+    def __init__(self, job: Job) -> None:
+        super().__init__(
+            f"job {job.target} has not started yet, so it has no run; wait for it, or `scancel {job.target}`", REFUSED
+        )
+        self.job = job
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A run, as the ledger and Slurm showed it at one time."""
+
+    place: Place
+    run: Run
+    life: Life
+    job: Job | None = None
+
+    @property
+    def desk(self) -> Desk:
+        return Desk(*self.place)
+
+    @property
+    def last(self) -> Attempt:
+        return self.run.attempts[-1] if self.run.attempts else Attempt(0)
+
+    @property
+    def ending(self) -> tuple[str, str]:
+        """How and why it ended, once it has."""
+        if self.last.end and self.last.outcome not in records.GOING_ON:
+            return self.last.end.outcome.value, self.last.end.why
+        if self.last.job.startswith(rehearsal.PREFIX) and self.last.end:
+            return "ended", "the rehearsal is over"
+        if self.last.end:
+            return "cancelled", f"job {self.run.last_job} left the queue without starting the agent"
+        return "killed", "its agent ended without a word; see the job's log, and `sacct`"
+
+    def require_reach(self) -> None:
+        if self.life is Life.ELSEWHERE:
+            cluster = f"cluster {self.last.start.cluster}" if self.last.start and self.last.start.cluster else "Slurm"
+            raise AgentError(f"run {self.run.id} is in {cluster}'s hands; give this command on its login node", REFUSED)
+
+
+class Runs:
+    """`state_dir` is the option, which is looked at first."""
+
+    def __init__(self, state_dir: str | None) -> None:
+        self._given = given = places.given(state_dir)
+        self._is_given = state_dir is not None
+        self._near = lookup.with_runs([*places.stand_ins(given), given])
+        self.slurm = Cluster(os.environ) if shutil.which("squeue") else None
+
+    def all(self) -> list[Place]:
+        """Those of this directory; where it has none, those of all others."""
+        if not (folders := self._near or ([] if self._is_given else lookup.with_runs(places.registered()))):
+            raise AgentError(f"{self._given} holds no runs; go to the job's working directory, or give --state-dir", 1)
+        return lookup.every_run(folders)
+
+    def live(self) -> list[Place]:
+        """Those that the user's jobs lead to, and those with fresh news, such as this directory's rehearsals."""
+        work_dirs = (places.given(None, job.work_dir) for job in self._queue.values())
+        guesses = [folder for one in set(work_dirs) for folder in (*places.stand_ins(one), one)]
+        folders = lookup.with_runs([*self._near, *places.registered(), *guesses])
+        found = {Place(folder, name) for folder in folders for name in identity.marked_runs(folder, self._queue)}
+        found.update(
+            place for place in lookup.every_run(self._near if self.slurm else folders) if _has_fresh_news(place)
+        )
+        return sorted(place for place in found if is_own(places.run_folder(*place)))
+
+    def matching(self, wanted: str) -> Matches:
+        wanted = re.sub(r"^([0-9]+)\+[0-9]+$", r"\1", wanted.strip())
+        if named := lookup.named(self._near, wanted):
+            return Matches(named[:1])
+        if (found := lookup.of_job(self._near, wanted, thorough=True)).places:
+            return found
+        known = lookup.with_runs(places.registered())
+        if (found := lookup.of_job(known, wanted, thorough=False)).places:
+            return found
+        if len(named := lookup.named(known, wanted)) > 1:
+            where = " and ".join(str(place.state_dir) for place in named)
+            raise AgentError(f"{where} each have a run {wanted}; choose one with --state-dir", REFUSED)
+        return Matches(named) if named else self._by_slurm(wanted, known)
+
+    def own(self, wanted: str) -> Matches:
+        for place in (found := self.matching(wanted)).places:
+            if not is_own(places.run_folder(*place)):
+                raise AgentError(f"run {place.run_id} belongs to another user, and only they may do this", REFUSED)
+        return found
+
+    def one(self, wanted: str) -> Seen:
+        if (found := self.own(wanted)).is_array:
+            task = store.load(*found.places[0]).last_job
+            raise AgentError(f"job {wanted} is an array, and each task is a run; name one, such as {task}", REFUSED)
+        (seen := self.see(found.places[0])).require_reach()
+        return seen
+
+    def do_without_a_silent_slurm(self) -> None:
+        """For a command that only looks."""
+        try:
+            self._queue  # noqa: B018
+        except SchedulerError as error:
+            log.say(f"warning: Slurm does not answer ({error}), so this is only what the runs themselves have written")
+            self.slurm = None
+
+    def forget_the_queue(self) -> None:
+        vars(self).pop("_queue", None)
+
+    def see(self, place: Place) -> Seen:
+        # Slurm first: a follow-up is in the ledger before the job that it follows has left the queue.
+        is_rehearsal = store.load(*place).last_job.startswith(rehearsal.PREFIX)
+        queue = {} if is_rehearsal else self._queue
+        run = store.load(*place)
+        last = run.attempts[-1] if run.attempts else Attempt(0)
+        if is_rehearsal or not (start := next((one.start for one in reversed(run.attempts) if one.start), None)):
+            return Seen(place, run, Life.RUNNING if _is_rehearsing(place, last) else Life.ENDED)
+        jobs = (queue.get(target) for target in (start.job, run.last_job))
+        # Slurm reuses its ids, and clusters that share a file system have the same ones.
+        job = next((job for job in jobs if job and start.work_dir in ("", job.work_dir)), None)
+        if self.slurm is None or (start.cluster and not (job and job.is_federated) and start.cluster != self._cluster):
+            is_over = last.end and last.end.final and not last.follow_up
+            return Seen(place, run, Life.ENDED if is_over else Life.ELSEWHERE)
+        if job is None:
+            return Seen(place, run, Life.ENDED)
+        if last.end and job.target == start.job and job.restarts <= start.restarts:
+            is_the_same = job.state != "PENDING" and job.start <= records.seconds(last.end.time) + FRESH_SECONDS
+            return Seen(place, run, Life.ENDING, job) if is_the_same else Seen(place, run, Life.ENDED)
+        has_left = job.state == "COMPLETING" and job.target == start.job and job.restarts <= start.restarts
+        return Seen(place, run, Life.RUNNING if job.state in RUNNING_STATES or has_left else Life.QUEUED, job)
+
+    @functools.cached_property
+    def _queue(self) -> dict[str, Job]:
+        jobs = self.slurm.jobs(f"--user={os.getuid()}") if self.slurm else []
+        return {job.target: job for job in jobs if job.state in LIVE_STATES}
+
+    @functools.cached_property
+    def _cluster(self) -> str:
+        return self.slurm.site().cluster if self.slurm else ""
+
+    def _by_slurm(self, wanted: str, known: list[Path]) -> Matches:
+        """The job's node may not have had the user's home, and a task of an array has a second id."""
+        try:
+            jobs = self.slurm.jobs(f"--jobs={wanted}") if self.slurm and _JOB_ID.fullmatch(wanted) else []
+        except SchedulerError as error:
+            raise AgentError(f"no run of job {wanted} is known here, and {error}; try again later", REFUSED) from None
+        if not jobs:
+            raise AgentError(
+                f"{self._given} has no run or job {wanted}, and nor has any other folder that your jobs have used; "
+                "`bridge-agent history` lists them, and --state-dir names another",
+                REFUSED,
+            )
+        if (job := jobs[0]).uid != os.getuid():
+            raise AgentError(f"job {wanted} belongs to another user, and only they may do this", REFUSED)
+        usual = places.given(None, job.work_dir)
+        folders = lookup.with_runs([*places.stand_ins(usual), usual, *known])
+        for target in dict.fromkeys([wanted, job.target]):
+            if (found := lookup.of_job(folders, target, thorough=False)).places:
+                return found
+        if job.state == "PENDING":
+            raise NotStarted(job)
+        raise AgentError(
+            f"job {wanted} has no run that can be found: it has only just started, does not use bridge-agent, or "
+            "keeps its state elsewhere; try again, or give its --state-dir",
+            REFUSED,
+        )
+
+
+def _has_fresh_news(place: Place) -> bool:
+    return (news := Desk(*place).news()) is not None and time.time() - news.time < FRESH_SECONDS
+
+
+def _is_rehearsing(place: Place, last: Attempt) -> bool:
+    """No Slurm knows of it."""
+    if last.end:
+        return last.outcome is Outcome.REQUEUED and time.time() - records.seconds(last.end.time) < _TURN_SECONDS
+    began = records.seconds(last.start.time) if last.start else places.run_folder(*place).stat().st_mtime
+    return time.time() - began < FRESH_SECONDS or _has_fresh_news(place)

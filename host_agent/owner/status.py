@@ -1,0 +1,180 @@
+"""`bridge-agent status`: is it training, how fast, when will it finish, and what would a crash lose now."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from datetime import datetime
+
+from bridge_client.text import printable
+from host_agent.core import records
+from host_agent.core.news import News
+from host_agent.core.records import GOING_ON
+from host_agent.errors import AgentError
+from host_agent.ledger import goodput, store
+from host_agent.ledger.desk import FRESH_SECONDS
+from host_agent.ledger.tables import Row, table
+from host_agent.owner.runs import Life, NotStarted, Runs, Seen
+from host_agent.scheduler import rehearsal
+from host_agent.settings import spell
+
+_COLUMNS = ("job", "run", "name", "state", "step", "speed", "finish_seconds", "unsaved_seconds", "news_age_seconds")
+_EXPLAINED = {
+    "starting": "no step has ended yet",
+    "running": "the script is outside its training loop, or does not report its steps",
+    "unprotected": "no training loop has called the agent, so nothing is saved; the log has the lines that fix it",
+    "hung": "the log has each rank's stack",
+}
+
+
+def show(runs: Runs, wanted: str | None, as_json: bool) -> str:
+    if wanted is None:
+        runs.do_without_a_silent_slurm()
+        return _list(_live(runs), as_json)
+    try:
+        found = runs.own(wanted)
+    except NotStarted as waiting:
+        why = f"it has not started yet ({waiting.job.reason})"
+        row = {"job": wanted, "run": None, "name": waiting.job.name, "state": "queued", "why": why, "step": None}
+        return json.dumps(row, indent=2) if as_json else printable(f"job {wanted}: queued; {why}")
+    if not store.load(*found.places[0]).last_job.startswith(rehearsal.PREFIX):
+        runs.do_without_a_silent_slurm()
+    rows = [facts(runs.see(place)) for place in found.places]
+    if found.is_array:
+        return _list(rows, as_json)
+    return json.dumps(rows[0], indent=2) if as_json else "\n".join(map(printable, _lines(rows[0])))
+
+
+def _live(runs: Runs) -> list[Row]:
+    rows = []
+    for place in runs.live():
+        # `history` shows a run that cannot be read.
+        with contextlib.suppress(AgentError):
+            if (seen := runs.see(place)).life not in (Life.ENDING, Life.ENDED):
+                rows.append(facts(seen))
+    return rows
+
+
+def facts(seen: Seen) -> Row:
+    run, last, now, told = seen.run, seen.last, time.time(), seen.desk.news()
+    may_run = seen.life in (Life.RUNNING, Life.ELSEWHERE)
+    is_current = may_run and told is not None and told.attempt == last.number and not last.end
+    news = told if told and is_current else News(0.0, last.number, "")
+    saved = run.last_checkpoint() if news.stage is None else run.newest(news.stage)
+    saved_step = saved.step if saved else None
+    stage = saved.stage if saved and news.stage is None else news.stage
+    words = (one.time for one in (last.start, last.checkpoint, last.decision, last.end) if one)
+    heard = max([news.time, *map(records.seconds, words)])
+    state, why = _state(seen, news, now - heard)
+    # The ledger may be ahead of the news.
+    is_ahead = saved is not None and saved_step is not None and records.seconds(saved.time) > news.time
+    step = saved_step if news.step is None or is_ahead else news.step
+    speed = news.steps_per_second if state not in ("hung", "silent", "suspended") else None
+    unsaved_since = news.unsaved_since and max(news.unsaved_since, records.seconds(saved.time) if saved else 0.0)
+    spent = goodput.of(seen.place.state_dir, run)
+    spent[goodput.Use.QUEUED] += max(0.0, now - heard) if seen.life is Life.QUEUED and not _is_over(seen) else 0.0
+    return {
+        "run": run.id,
+        "job": seen.job.target if seen.job else run.last_job or None,
+        "name": last.start and last.start.name,
+        "state": state,
+        "why": why,
+        "attempt": last.number,
+        "stage": None if stage is None else stage or "main",
+        "step": step,
+        "last_step": news.last_step,
+        "steps_per_second": speed and float(f"{speed:.4g}"),
+        "finish_seconds": round(max(0, news.last_step - step) / speed) if news.last_step and step and speed else None,
+        "checkpoint": saved and saved.path,
+        "checkpoint_step": saved_step,
+        "checkpoint_age_seconds": saved and _since(records.seconds(saved.time), now),
+        "unsaved_steps": None if news.step is None or step is None else max(0, step - (saved_step or 0)),
+        "unsaved_seconds": _since(unsaved_since, now),
+        "last_progress_seconds": _since(news.progressed_at, now),
+        "next_stop_seconds": news.stop_at and round(max(0.0, news.stop_at - now)),
+        "lost_seconds": round(goodput.lost(spent), 1),
+        "news_age_seconds": _since(heard, now),
+        "log": next(iter(last.start.logs if last.start else ()), None),
+    }
+
+
+def _is_over(seen: Seen) -> bool:
+    return bool(seen.last.end and seen.last.end.final)
+
+
+def _state(seen: Seen, news: News, silence: float) -> tuple[str, str | None]:
+    job = seen.job
+    if seen.life is Life.ELSEWHERE and (silence > FRESH_SECONDS or not news.doing):
+        return "unknown", "it sends no news, and its cluster's Slurm cannot be asked"
+    if seen.life is Life.QUEUED or (seen.life is Life.ENDING and seen.last.outcome in GOING_ON):
+        return "queued", f"Slurm's reason: {job.reason}" if job and job.reason not in ("", "None") else None
+    if seen.life in (Life.ENDING, Life.ENDED):
+        return seen.ending
+    if job and job.state in ("SUSPENDED", "STOPPED"):
+        return "suspended", "Slurm has paused the job"
+    if seen.last.end or (job and seen.last.start and job.restarts > seen.last.start.restarts):
+        return "starting", "Slurm has started the job, and its agent has yet to begin"
+    if seen.last.start and not seen.last.start.work_dir:
+        return "running", "its agent is of an older release, which sends no news"
+    if silence > FRESH_SECONDS:
+        return "silent", "Slurm says that the job runs, but its agent has stopped writing; check its node and its disk"
+    return news.doing or "starting", _EXPLAINED.get(news.doing)
+
+
+def _since(then: float | None, now: float) -> float | None:
+    return round(max(0.0, now - then), 1) if then else None
+
+
+def _list(rows: list[Row], as_json: bool) -> str:
+    if as_json:
+        return json.dumps(rows, indent=2)
+    shown = [{**row, "speed": _speed(row)} for row in rows]
+    return table(_COLUMNS, shown) if rows else "no run of yours is alive; `bridge-agent history` lists those that ended"
+
+
+def _speed(row: Row) -> str | None:
+    speed = row["steps_per_second"]
+    return speed and (
+        f"{speed:,.{(speed < 100) + (speed < 10)}f} steps/s" if speed >= 1 else f"{spell(1 / speed)} a step"
+    )
+
+
+def _lines(row: Row) -> Iterator[str]:
+    yield f"run {row['run']}, job {row['job']} ({row['name']}): {row['state']}" + f"; {row['why']}" * bool(row["why"])
+    for name, text in _details(row):
+        yield f"{name + ':':<20}{text}"
+
+
+def _details(row: Row) -> Iterator[tuple[str, str]]:
+    if row["step"] is not None:
+        total = f" of {row['last_step']}" * bool(row["last_step"])
+        yield "step", f"{row['step']}{total}, in stage {row['stage']}, attempt {row['attempt']}"
+    if speed := _speed(row):
+        # Beyond what the age of the news explains.
+        idle = (row["last_progress_seconds"] or 0) - row["news_age_seconds"]
+        is_late = idle > max(10.0, 5 / row["steps_per_second"])
+        yield "speed", speed + f", but no progress for {spell(idle)}" * is_late
+        left = row["finish_seconds"]
+        known = left is not None and f"in {_ahead(left)}, plus any waits in the queue"
+        yield "stage ends", known or "not known, since the loop has not said how many steps it has"
+    step = "" if row["checkpoint_step"] is None else f"step {row['checkpoint_step']}, "
+    age = row["checkpoint"] and f"{step}{spell(row['checkpoint_age_seconds'])} ago: {row['checkpoint']}"
+    yield "newest checkpoint", age or "none"
+    if row["unsaved_seconds"] is not None:
+        steps = "" if row["unsaved_steps"] is None else f"{row['unsaved_steps']} steps, "
+        yield "a crash would lose", f"{steps}{spell(row['unsaved_seconds'])}"
+    if row["next_stop_seconds"] is not None:
+        yield "next stop", f"in {_ahead(row['next_stop_seconds'])}, to save before the time limit"
+    yield "time lost so far", spell(row["lost_seconds"])
+    if row["log"]:
+        yield "log", row["log"]
+    if row["news_age_seconds"] is not None:
+        yield "age of this news", spell(row["news_age_seconds"])
+
+
+def _ahead(seconds: float) -> str:
+    """With its date, if that is within some months."""
+    date = seconds < 1e7 and f" ({datetime.fromtimestamp(time.time() + seconds):%a %d %b %H:%M})"
+    return spell(seconds) + (date or "")

@@ -1,0 +1,141 @@
+"""What it takes to submit a job again, and how to tell that the new one has all that the old one had."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from host_agent.core.job import Job
+from host_agent.scheduler import FOLLOWS, RESUMES, Refused
+from host_agent.scheduler.cluster import Cluster
+
+# The fields of a job's record that are given to sbatch as they are.
+_OPTIONS = {
+    "Name": "--job-name",
+    "WorkDir": "--chdir",
+    "Partition": "--partition",
+    "Account": "--account",
+    "QOS": "--qos",
+    "TimeLimit": "--time",
+    "NumNodes": "--nodes",
+    "Feature": "--constraint",
+    "Reservation": "--reservation",
+    "Licenses": "--licenses",
+    "ReqNodes": "--nodelist",
+    "ExcNodes": "--exclude",
+    "Comment": "--comment",
+    "MinTmpDisk": "--tmp",
+    "Nice": "--nice",
+    "NTPerNode": "--ntasks-per-node",
+    "tres-per-node": "--gres",
+}
+# The record cannot tell these from Slurm's defaults, but the job's environment can.
+_VARIABLES = {
+    "SLURM_NTASKS": "--ntasks",
+    "SLURM_CPUS_PER_TASK": "--cpus-per-task",
+    "SLURM_MEM_PER_NODE": "--mem",
+    "SLURM_MEM_PER_CPU": "--mem-per-cpu",
+    "SLURM_MEM_PER_GPU": "--mem-per-gpu",
+    "SLURM_GPUS": "--gpus",
+    "SLURM_GPUS_PER_NODE": "--gpus-per-node",
+    "SLURM_GPUS_PER_TASK": "--gpus-per-task",
+    "SLURM_CPUS_PER_GPU": "--cpus-per-gpu",
+}
+_COMPARED = (
+    *_OPTIONS,
+    *("NumTasks", "cpus-per-task", "MinMemory", "OverSubscribe", "Contiguous", "CoreSpec", "NTPerCore", "NTPerSocket"),
+    *("tres-per-job", "tres-per-task", "tres-per-socket", "cpus-per-tres", "mem-per-tres"),
+)
+_LOGS = {"STDOUT": "--output", "STDERR": "--error"}
+_UNSET = ("", "(null)", "N/A", "0")
+# These describe this allocation. A stale SLURM_MEM_PER_CPU, for one, would kill the follow-up's srun.
+_STALE = re.compile(
+    "(SLURM_(?!CONF|EXPORT_ENV|DISTRIBUTION|HINT|TIME_FORMAT).*|SLURMD_.*|SRUN_CPUS_PER_TASK|.*_VISIBLE_DEVICES"
+    "|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|TMPDIR|HOSTNAME|ENVIRONMENT)"
+)
+# These belong to a node or a login, so those of the shell that resumes count.
+_OF_THE_SESSION = re.compile("SLURM_(CONF.*|JWT)|KRB5CCNAME|SSH_AUTH_SOCK")
+
+
+@dataclass(frozen=True)
+class Submission:
+    """Kept for `bridge-agent resume`. Add a field only with a default."""
+
+    script: str = ""
+    arguments: list[str] = field(default_factory=list)
+    options: list[str] = field(default_factory=list)
+    environ: dict[str, str] = field(default_factory=dict)
+    directory: str = ""
+    # What the new job's record must show.
+    record: dict[str, str] = field(default_factory=dict)
+    # Why there is none of that.
+    problem: str = ""
+
+    def submit_held(self, slurm: Cluster, run_id: str, script: Path) -> str:
+        """Returns the job's id. `script` is written first."""
+        script.write_bytes(os.fsencode(self.script))
+        environ = {name: value for name, value in self.environ.items() if not _OF_THE_SESSION.fullmatch(name)}
+        environ.update({name: value for name, value in os.environ.items() if _OF_THE_SESSION.fullmatch(name)})
+        # What the first job waited for is long over, and Slurm refuses to wait for a job that it has forgotten.
+        words = ["--parsable", "--dependency=", *self.options, str(script), *self.arguments]
+        answer = slurm.submit_held(words, {**environ, RESUMES: run_id}, self.directory)
+        index = "".join(f"_{option[8:]}" for option in self.options if option.startswith("--array="))
+        return answer.split()[-1].partition(";")[0] + index
+
+
+def lasting_environ() -> dict[str, str]:
+    return {
+        name: value for name, value in os.environ.items() if not (_STALE.fullmatch(name) or name in (FOLLOWS, RESUMES))
+    }
+
+
+def record(slurm: Cluster, target: str) -> dict[str, str]:
+    newer = ("Exclusive",) if slurm.version >= (26, 5) else ()
+    rows = slurm.records((*_COMPARED, *newer, *_LOGS), f"--jobs={target}")
+    if not rows:
+        raise Refused(f"Slurm has no job {target}")
+    return {**rows[0], "ExcNodes": ",".join(slurm.names_in(slurm.excluded_nodes(target)))}
+
+
+def options(own: Mapping[str, str], job: Job) -> list[str]:
+    """For sbatch, from the record of the job that this process runs in."""
+    values = {name: _plain(name, own[name]) for name in _OPTIONS}
+    if "SLURM_GPUS_PER_NODE" in os.environ:
+        # The record shows those among the --gres, and newer versions refuse both options together.
+        others = (one for one in values["tres-per-node"].split(",") if not re.match(r"gpu\b", one))
+        values["tres-per-node"] = ",".join(others)
+    options = [f"{flag}={values[name]}" for name, flag in _OPTIONS.items() if values[name] not in _UNSET]
+    options += [f"{flag}={os.environ[name]}" for name, flag in _VARIABLES.items() if name in os.environ]
+    # Slurm spells out the default log, which must get the new job's id.
+    default = re.compile(rf".*/slurm-({job.ids[0]}|{job.target})\.out")
+    for name, flag in _LOGS.items():
+        if own[name] not in _UNSET and not default.fullmatch(own[name]):
+            options.append(f"{flag}={own[name]}")
+    options += _sharing(own)
+    if job.array_index:
+        options.append(f"--array={job.array_index}")
+    requeue = "--requeue" if job.requeueable else "--no-requeue"
+    return [*options, requeue, "--export=ALL", "--open-mode=append", "--begin=now", "--kill-on-invalid-dep=yes"]
+
+
+def require_same(own: Mapping[str, str], new: Mapping[str, str]) -> None:
+    compared = [name for name in own if name in new and name not in _LOGS]
+    if lost := [f"{name}={own[name]}" for name in compared if _plain(name, own[name]) != _plain(name, new[name])]:
+        raise Refused(f"it would not get {', '.join(lost)}; write those options as #SBATCH lines in the script")
+
+
+def _sharing(own: Mapping[str, str]) -> list[str]:
+    """Until `Exclusive` had a field of its own, OverSubscribe=NO meant whole nodes."""
+    exclusive = own.get("Exclusive") or own["OverSubscribe"].replace("NO", "NODE")
+    flags = {"NODE": "--exclusive", **{kind: f"--exclusive={kind.lower()}" for kind in ("USER", "MCS", "TOPO")}}
+    return [flags[exclusive]] if exclusive in flags else ["--oversubscribe"] * (own["OverSubscribe"] == "YES")
+
+
+def _plain(name: str, value: str) -> str:
+    """One spelling for a running job's field and a pending job's."""
+    if name == "NumNodes":
+        return value.partition("-")[0]
+    return ",".join(sorted(re.sub(r"\bgres[:/]", "", value).split(","))) if name.startswith("tres-") else value

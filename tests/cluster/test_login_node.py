@@ -1,0 +1,153 @@
+"""The owner's commands, given on the login node from another directory."""
+
+import json
+
+import pytest
+
+from tests.cluster.jobs import follow_up_of
+from tests.rig.cluster import VERSIONS
+from tests.rig.wait import until
+
+WEEK = 'srun python "$WORKLOADS/week.py" "$@"'
+
+
+def tell(cluster, *words, check=True, **where):
+    return cluster.run("bridge-agent", *words, check=check, **where)
+
+
+def status(cluster, *job):
+    return json.loads(tell(cluster, "status", "--json", *job).stdout)
+
+
+def refusal(cluster, *words, **where):
+    done = tell(cluster, *words, check=False, **where)
+    assert (done.returncode, done.stdout) == (1, ""), done
+    return done.stderr
+
+
+def resumed(job):
+    return job.cluster.job(tell(job.cluster, "resume", job.id).stdout.split()[-1], job.dir)
+
+
+@pytest.mark.parametrize("flavor", VERSIONS)
+def test_a_run_is_saved_stopped_and_resumed_as_it_was_submitted(start_cluster, flavor):
+    cluster = start_cluster(flavor)
+    before = cluster.submit("#!/bin/sh\n")
+    options = ("--time=30", "--cpus-per-task=2", "--mem=300M", "--job-name=a $(b)", "--exclude=" + cluster.nodes[0])
+    agent = f"--state-dir={cluster.folder()}/state --alert 'cat >> alerts'"
+    body = f"#SBATCH --dependency=afterok:{before.id}\n{WEEK}"
+    job = cluster.start(body, *options, agent=agent, args=["one word", "$x"], env={"RATE": "0.1"})
+    job.wait_for("training from 0 with ['one word', '$x'] and 0.1")
+    first = until(lambda: (row := status(cluster, job.id))["steps_per_second"] and row, 60, lambda: job.log)
+    assert first["state"] == "training" and 0 < first["next_stop_seconds"] < 1800
+    assert [(row["job"], row["run"]) for row in status(cluster)] == [(job.id, first["run"])]
+    assert "is alive" in refusal(cluster, "resume", first["run"])
+    for order in ("status", "save", "stop", "resume", "clean"):
+        assert "belongs to another user" in refusal(cluster, order, job.id, user="bob")
+        assert "belongs to another user" in refusal(cluster, order, first["run"], agent.split()[0], user="bob")
+
+    with open(tell(cluster, "save", job.id).stdout.split()[-1]) as file:
+        assert int(file.read()) >= first["step"]
+    with open(tell(cluster, "stop", first["run"]).stdout.split()[-1]) as file:
+        step = int(file.read())
+    assert job.ending() == ("FAILED", 124, 0) and status(cluster) == []
+    assert status(cluster, job.id)["state"] == "stopped"
+
+    # The script's file may be gone, or be another's by now.
+    (job.dir / "job.sh").write_text("#!/bin/sh\nexit 9\n")
+    again = resumed(job)
+    assert "is alive" in refusal(cluster, "resume", job.id)
+    again.wait_for(f"training from {step} with ['one word', '$x'] and 0.1")
+    same = ("JobName", "TimeLimit", "CPUs/Task", "MinMemoryNode", "ExcNodeList", "WorkDir")
+    assert [again.record()[name] for name in same] == [job.record()[name] for name in same]
+    (job.dir / "finish").touch()
+    assert again.ending() == ("COMPLETED", 0, 0)
+    assert "has finished" in refusal(cluster, "resume", again.id)
+    assert json.loads((job.dir / "alerts").read_text())["event"] == "finished"
+    whole = json.loads(tell(cluster, "history", "--json", job.id).stdout)
+    assert [one["outcome"] for one in whole["attempts"]] == ["stopped", "finished"] and whole["seconds"]["idle"] > 0
+    assert not list(cluster.shared.glob("*/state/runs/*/desk/submission.json"))
+
+
+@pytest.mark.parametrize("via", ["requeue", "follow-up"])
+def test_a_run_that_waits_in_the_queue_is_stopped_too(cluster, via):
+    # Without a home, the job's record alone leads to the run.
+    job = cluster.start(WEEK, agent=f"--via={via} --restart-delay=1h", env={"HOME": "/nowhere"})
+    job.wait_for("training from")
+    cluster.run("scontrol", "update", "PartitionName=main", "State=DOWN", user="root")
+    job.signal("USR1", "--batch")
+    waiting = job if via == "requeue" else follow_up_of(job)
+    row = until(lambda: (row := status(cluster, waiting.id))["state"] == "queued" and row, 60, lambda: job.log)
+    assert tell(cluster, "save", job.id).stdout.split()[-1] == row["checkpoint"]
+    assert "is alive" in refusal(cluster, "clean", "--yes", job.id)
+    tell(cluster, "stop", job.id)
+    assert waiting.ending()[0] == "CANCELLED" and job.outcomes()[-1] == "stopped"
+
+    again = resumed(job)
+    assert status(cluster, again.id)["state"] == "queued" and [one["job"] for one in status(cluster)] == [again.id]
+    # As if the stop's scancel had come too late.
+    (job.dir / f".requeue-bridge/runs/{row['run']}/desk/stop-{again.id}").touch()
+    cluster.run("chown", "-R", "alice", job.dir, user="root")
+    cluster.run("scontrol", "update", "PartitionName=main", "State=UP", user="root")
+    assert again.ending() == ("FAILED", 124, 0) and "training from" not in again.log
+    resumed(again).wait_for(f"training from {row['checkpoint_step']}")
+
+
+def test_a_run_is_resumed_after_slurm_has_forgotten_it(start_cluster):
+    cluster = start_cluster(conf={"MinJobAge": 2})
+    job = cluster.submit('#!/bin/bash\nexec bridge-agent run --run-id "$SLURM_JOB_ID-a" -- python $WORKLOADS/week.py\n')
+    job.wait_for("training from")
+    saved = tell(cluster, "save", job.id).stdout.split()[-1]
+    job.cancel()
+    until(lambda: not cluster.run("squeue", "-h", "-t", "all").stdout, 180, lambda: "Slurm to forget the job")
+    assert status(cluster, job.id)["state"] == "cancelled"
+    with open(saved) as file:
+        resumed(job).wait_for(f"training from {file.read()}")
+
+
+def test_one_task_of_an_array_is_stopped_and_resumed(cluster):
+    array = cluster.start(WEEK, "--array=0-1")
+    tasks = [cluster.job(f"{array.id}_{index}", array.dir) for index in range(2)]
+    for task in tasks:
+        task.wait_for("training from")
+    assert sorted(row["job"] for row in status(cluster, array.id)) == [task.id for task in tasks]
+    assert "name one" in refusal(cluster, "stop", array.id)
+    run = status(cluster, tasks[0].record()["JobId"])["run"]
+    tell(cluster, "stop", tasks[1].id)
+    again = resumed(tasks[1])
+    again.wait_for("training from")
+    assert again.id.endswith("_1") and "training from 0 " not in again.log
+    assert sorted(row["job"] for row in status(cluster)) == sorted([tasks[0].id, again.id])
+    assert status(cluster, run)["attempt"] == 1
+
+
+def test_jobs_that_have_no_run_and_runs_that_cannot_be_submitted_again(cluster):
+    held = cluster.start(WEEK, "--hold")
+    assert status(cluster, held.id)["state"] == "queued" and "not started yet" in refusal(cluster, "stop", held.id)
+    assert "no run or job 999" in refusal(cluster, "status", "999")
+    job = cluster.submit('#!/bin/bash\nexec bridge-agent run -- false "$@"\n', args=["unknown"])
+    assert job.ending() == ("FAILED", 1, 0) and "bridge-agent resume" not in job.log
+    assert "arguments are unknown" in refusal(cluster, "resume", job.id)
+
+
+def test_status_goes_by_the_disk_when_slurm_is_away(start_cluster):
+    cluster = start_cluster(conf={"MessageTimeout": 2})
+    job = cluster.start(WEEK)
+    until(lambda: "training from" in job.log and status(cluster, job.id)["step"], 60, lambda: job.log)
+    cluster.stop_controller()
+    assert status(cluster, job.id)["state"] == status(cluster)[0]["state"] == "training"
+    assert "Slurm does not answer" in tell(cluster, "clean", "--everything", "-y", job.id, check=False).stderr
+    assert job.ledger("start")
+
+
+def test_a_dead_first_node_is_an_alert_and_so_is_a_lost_ledger(cluster):
+    job = cluster.start(WEEK, agent="--alert 'cat >> alerts'")
+    job.wait_for("training from")
+    tell(cluster, "save", job.id)
+    cluster.fail_node(job.record()["BatchHost"])
+    alerts = job.dir / "alerts"
+    until(lambda: alerts.exists() and alerts.read_text(), 180, lambda: job.log)
+    assert json.loads(alerts.read_text())["event"] == "recovered"
+    broken = cluster.start(WEEK, agent="--state-dir=/proc/state --alert 'cat >> alerts'")
+    assert broken.ending() == ("FAILED", 125, 0)
+    assert "cannot keep the run's state" in json.loads((broken.dir / "alerts").read_text())["why"]
