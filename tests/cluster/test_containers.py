@@ -42,7 +42,31 @@ def test_the_two_node_example_ends_with_the_weights_of_an_undisturbed_run(cluste
     assert 20 < step < 100
     assert re.search(f"resumed at step {step} from .*, exactly", job.log)
     assert nothing_is_left(cluster)
+    assert undisturbed_result(cluster) in job.log
 
+
+def test_so_it_does_when_its_owner_saves_stops_and_resumes_it(cluster, runtime):
+    (folder := cluster.folder()).joinpath("pace").write_text("2")
+    train = 'python3 "$EXAMPLES/train.py" --steps=100 --step-seconds="$(cat pace)"'
+    job = cluster.start(in_container(cluster, runtime, train, "bare"), "-N2", "--ntasks-per-node=1", cwd=folder)
+    job.wait_for("step 0:")
+
+    def tell(*words):
+        return cluster.run("bridge-agent", *words, job.id).stdout
+
+    row = until(lambda: (row := json.loads(tell("status", "--json")))["finish_seconds"] and row, 90, lambda: job.log)
+    assert row["last_step"] == 100 and row["finish_seconds"] == pytest.approx(
+        (100 - row["step"]) / row["steps_per_second"], abs=1
+    )
+    assert tell("save").split()[-1] == job.ledger("checkpoint")[0]["path"]
+    assert tell("stop").split()[-1] == job.ledger("checkpoint")[-1]["path"] and nothing_is_left(cluster)
+    (folder / "pace").write_text("0")
+    again = cluster.job(tell("resume").split()[-1], folder)
+    assert (again.ending(), job.outcomes()) == (("COMPLETED", 0, 0), ["stopped", "finished"]), again.log
+    assert undisturbed_result(cluster) in again.log
+
+
+def undisturbed_result(cluster):
     def undisturbed(folder):
         command = f'srun {tools.VENV}/bin/python "$EXAMPLES/train.py" --steps=100 --step-seconds=0'
         (folder / "log").write_text(
@@ -50,7 +74,7 @@ def test_the_two_node_example_ends_with_the_weights_of_an_undisturbed_run(cluste
         )
 
     reference = tools.cached("undisturbed", (tools.CHECKOUT / "examples/train.py").read_text(), undisturbed)
-    assert re.search("finished at .*", (reference / "log").read_text())[0] in job.log
+    return re.search("finished at .*", (reference / "log").read_text())[0]
 
 
 def test_the_client_is_brought_along_under_every_option(cluster, runtime):

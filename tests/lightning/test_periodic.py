@@ -9,6 +9,7 @@ import torch
 
 from bridge_client._watch import Watch
 from tests.lightning.fits import PLAIN, Killed, kill, trainer, undisturbed
+from tests.rig.agent import run
 from tests.workloads.models import CONFIGURATIONS, At, Fit, Model, loader, pl
 
 
@@ -58,6 +59,18 @@ def test_the_users_checkpoints_are_the_same_ones(agent, always_due, tmp_path):
     assert Fit(PLAIN, tmp_path / "ours", 0, **options).run().outcome() == undisturbed(PLAIN, tmp_path, **options)[0]
     ours, theirs = (sorted(path.name for path in (tmp_path / one).rglob("*.ckpt")) for one in ("ours", "undisturbed"))
     assert ours == theirs != []
+
+
+def test_history_names_the_users_best_checkpoint_and_clean_leaves_it(agent, always_due, tmp_path):
+    fit = Fit(PLAIN, tmp_path / "out", 0, checkpointing={"monitor": "val", "mode": "max", "save_last": True}).run()
+    run_id, best = agent.environ["REQUEUE_BRIDGE_RUN"], fit.trainer.checkpoint_callback.best_model_path
+    assert agent.finish() == 0
+    assert run("bridge-agent", "history", run_id).stdout.splitlines()[-1] == f"best checkpoint: {best}"
+    theirs = sorted((tmp_path / "out").glob("*/*/checkpoints/*"))
+    assert run("bridge-agent", "clean", "--yes").returncode == 0
+    assert list(map(str, tmp_path.glob(".requeue-bridge/**/*.ckpt"))) == [agent.records("checkpoint")[-1]["path"]]
+    assert run("bridge-agent", "clean", "--yes", "--everything", run_id).returncode == 0
+    assert theirs and all(path.exists() for path in theirs)
 
 
 class Unpicklable(pl.Callback):
