@@ -91,7 +91,7 @@ class Cause(enum.Enum):
 
     CLOCK = "the time limit is near"
     WARNING = "warning signal"
-    OWNER = "`bridge-agent stop`"
+    OWNER = "its owner's order"
     REQUEST = "the workload asked"
     TASK_TERMINATED = "SIGTERM to a task"
     TERMINATED = "SIGTERM"

@@ -12,7 +12,7 @@ from host_agent import ledger
 from host_agent.core.records import Failure
 from host_agent.core.run import Attempt, Run
 from host_agent.errors import AgentError
-from host_agent.ledger import disk, goodput
+from host_agent.ledger import disk, goodput, logs
 from host_agent.ledger.goodput import Use
 from host_agent.ledger.store import load
 from host_agent.ledger.tables import Row, spell_bytes, table
@@ -121,7 +121,6 @@ def attempts(run: Run) -> list[Row]:
     rows, whole = [], run.whole_attempts()
     for attempt, following in zip(whole, [*whole[1:], None]):
         checkpoint, last_word = attempt.checkpoint, attempt.end or attempt.decision
-        path, kept = next(iter(attempt.start.logs.items() if attempt.start else []), (None, None))
         rows.append(
             {
                 "attempt": attempt.number,
@@ -136,7 +135,7 @@ def attempts(run: Run) -> list[Row]:
                 "lost_seconds": following and _lost(attempt, following),
                 "outcome": last_word.outcome.value if last_word else "killed" if following else "running or killed",
                 "status": attempt.end and attempt.end.status,
-                "log": kept if kept and os.path.exists(kept) else path,
+                "log": logs.where(attempt),
                 "launches": attempt.launch,
                 "failures": list(map(_failure, attempt.failures)),
             }

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bridge_client import text
 from host_agent import log
-from host_agent.core.run import Run
+from host_agent.core.run import Attempt, Run
 
 _TAIL_BYTES = 1 << 20
 _COPY_BYTES = 8 << 20
@@ -68,6 +68,12 @@ class Logs:
         # Under a name such as `%x.log`, an earlier run has had the same log.
         usual = f"{path}.attempt-{self._attempt}"
         return f"{usual}.{self._folder.name}" if os.path.lexists(usual) else usual
+
+
+def where(attempt: Attempt) -> str | None:
+    """Its standard output, which may have been moved aside."""
+    path, kept = next(iter(attempt.start.logs.items() if attempt.start else []), (None, None))
+    return kept if kept and os.path.exists(kept) else path
 
 
 def bring_back(run: Run, run_folder: Path) -> None:

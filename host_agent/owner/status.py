@@ -13,7 +13,7 @@ from host_agent.core import records
 from host_agent.core.news import News
 from host_agent.core.records import GOING_ON
 from host_agent.errors import AgentError
-from host_agent.ledger import goodput, store
+from host_agent.ledger import goodput, logs, store
 from host_agent.ledger.desk import FRESH_SECONDS
 from host_agent.ledger.tables import Row, table
 from host_agent.owner.runs import Life, NotStarted, Runs, Seen
@@ -96,7 +96,7 @@ def facts(seen: Seen) -> Row:
         "next_stop_seconds": news.stop_at and round(max(0.0, news.stop_at - now)),
         "lost_seconds": round(goodput.lost(spent), 1),
         "news_age_seconds": _since(heard, now),
-        "log": next(iter(last.start.logs if last.start else ()), None),
+        "log": logs.where(last),
     }
 
 
