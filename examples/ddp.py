@@ -13,6 +13,7 @@ dist.init_process_group("gloo")
 torch.manual_seed(0)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 1))
 optimizer = torch.optim.Adam(model.parameters())
+torch.manual_seed(dist.get_rank())  # each rank draws batches of its own
 step, steps = 0, int(sys.argv[1])
 
 
@@ -21,19 +22,19 @@ def save(path):
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
 
 
-with DistributedBridge() as bridge:
+with DistributedBridge(total_steps=steps) as bridge:
     if checkpoint := bridge.resume_checkpoint():
         state, step = torch.load(checkpoint.path), checkpoint.step
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
+    bridge.keep_random_state()
     while step < steps:
         if bridge.stop_requested():
             bridge.request_requeue(bridge.save_checkpoint(save, step), step)
             raise Interrupted
         if bridge.save_requested():
             bridge.save_checkpoint(save, step)
-        # The step decides the batch, so the checkpoint needs no loader's state.
-        inputs = torch.randn(8, 16, generator=torch.Generator().manual_seed(step * 1000 + dist.get_rank()))
+        inputs = torch.randn(8, 16)
         optimizer.zero_grad()
         (model(inputs) - inputs.sum(1, keepdim=True)).pow(2).mean().backward()
         optimizer.step()

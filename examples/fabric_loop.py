@@ -15,20 +15,21 @@ torch.manual_seed(0)
 model = torch.nn.Linear(16, 1)
 model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters()))
 state = {"model": model, "optimizer": optimizer}
+batches = torch.Generator().manual_seed(fabric.global_rank)
 step, steps = 0, int(sys.argv[1])
 
-with DistributedBridge() as bridge:
+with DistributedBridge(total_steps=steps) as bridge:
     if checkpoint := bridge.resume_checkpoint():
         fabric.load(checkpoint.path, state)
         step = checkpoint.step
+    bridge.keep_random_state(batches)
     while step < steps:
         if bridge.stop_requested():
             bridge.request_requeue(bridge.save_checkpoint(lambda path: fabric.save(path, state), step), step)
             raise Interrupted
         if bridge.save_requested():
             bridge.save_checkpoint(lambda path: fabric.save(path, state), step)
-        # The step decides the batch, so the checkpoint needs no loader's state.
-        inputs = torch.randn(8, 16, generator=torch.Generator().manual_seed(step * 1000 + fabric.global_rank))
+        inputs = torch.randn(8, 16, generator=batches)
         optimizer.zero_grad()
         fabric.backward((model(inputs) - inputs.sum(1, keepdim=True)).pow(2).mean())
         optimizer.step()

@@ -1,28 +1,32 @@
-"""Any loop in one process. With no agent around, it just runs."""
+"""Any loop in one process, here a random walk: `python loop.py STEPS [SEED]`. With no agent around, it just runs."""
 
+import random
 import sys
 import time
 from pathlib import Path
 
 from bridge_client import Bridge, Interrupted
 
-steps = int(sys.argv[1])
+random.seed(sys.argv[2] if sys.argv[2:] else "0")
+step, steps, position = 0, int(sys.argv[1]), 0.0
 
 
 def save(path):
-    Path(path).write_text(str(step))
+    Path(path).write_text(str(position))
 
 
-with Bridge() as bridge:
-    checkpoint = bridge.resume_checkpoint()
-    step = int(Path(checkpoint.path).read_text()) if checkpoint else 0
+with Bridge(total_steps=steps) as bridge:
+    if checkpoint := bridge.resume_checkpoint():
+        step, position = checkpoint.step, float(Path(checkpoint.path).read_text())
     print(f"starting at step {step}", flush=True)
+    bridge.keep_random_state()
     while step < steps:
         if bridge.stop_requested():
             bridge.request_requeue(bridge.save_checkpoint(save, step), step)
             raise Interrupted
         if bridge.save_requested():
             bridge.save_checkpoint(save, step)
-        time.sleep(0.05)  # the work
+        position += random.gauss(0, 1)
+        time.sleep(0.05)  # in place of real work
         step += 1
-print(f"finished at step {step}")
+print(f"finished at step {step}: position {position:.6f}")

@@ -160,3 +160,9 @@ def test_a_loop_saves_although_its_shell_died_before_the_agent_heard_the_signal(
     os.killpg(int((agent.folder / "group").read_text()), signal.SIGUSR1)
     assert agent.wait() == 0
     assert f"counted to {agent.records('checkpoint')[0]['step']}\n" in agent.log
+
+
+@pytest.mark.parametrize("wrong", ["100", -1, float("inf"), float("nan")])
+def test_total_steps_must_be_a_number_of_steps(wrong):
+    with pytest.raises(ValueError, match="is no number of steps"):
+        Bridge(total_steps=wrong)

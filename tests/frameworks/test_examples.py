@@ -14,7 +14,7 @@ WITH_EXTRAS = {"PYTHONPATH": str(tools.EXTRAS), "HF_HUB_OFFLINE": "1"}
 COMMANDS = {
     "ddp": (*TORCHRUN, EXAMPLES / "ddp.py", 80),
     "fabric": (sys.executable, EXAMPLES / "fabric_loop.py", 80),
-    "hugging face": (sys.executable, EXAMPLES / "hf_trainer.py", 80),
+    "loop": (sys.executable, EXAMPLES / "loop.py", 80),
 }
 
 
@@ -28,10 +28,24 @@ def rehearse(folder, *command, env=None, stop="0.5s"):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_it_ends_with_the_weights_of_an_undisturbed_run(tmp_path, name):
-    tools.installed(tools.EXTRAS)
-    env = WITH_EXTRAS if name == "hugging face" else None
-    expected = re.search("finished at step 80.*", run(*OFFLINE, *COMMANDS[name], cwd=tmp_path, env=env).stdout)[0]
-    assert expected in rehearse(tmp_path, *COMMANDS[name], env=env).stdout
+    expected = re.search("finished at step 80.*", run(*OFFLINE, *COMMANDS[name], cwd=tmp_path).stdout)[0]
+    assert expected in rehearse(tmp_path, *COMMANDS[name]).stdout
+
+
+def test_a_loop_that_fetches_ahead_ends_as_it_did_before_it_was_changed(tmp_path):
+    """As in nanoGPT, each batch was fetched during the one before, and evaluation draws from the same generator."""
+    before = (example := EXAMPLES / "prefetch.py").read_text()
+    fetch = "inputs, targets = get_batch()\n"
+    for new, old in {
+        f"        {fetch}        if step % 10": "        if step % 10",
+        "if part + 1 < PARTS:": "if True:",
+        "    bridge.keep_random_state()\n": f"    {fetch}",
+    }.items():
+        assert before.count(new) == 1
+        before = before.replace(new, old)
+    expected = run(sys.executable, "-c", before, 80, check=True).stdout
+    assert len(expected.splitlines()) == 9
+    assert rehearse(tmp_path, sys.executable, example, 80).stdout == expected
 
 
 def test_the_callback_adds_itself_behind_wrappers(tmp_path):
@@ -44,6 +58,7 @@ def test_the_callback_adds_itself_behind_wrappers(tmp_path):
 
 
 def test_mlflow_and_wandb_continue_the_same_run(tmp_path):
+    tools.installed(tools.EXTRAS)
     env = {**WITH_EXTRAS, "MLFLOW_ALLOW_FILE_STORE": "true", "HOME": str(tmp_path)}
     done = rehearse(tmp_path, sys.executable, tools.CHECKOUT / "tests/workloads/trackers.py", env=env, stop="never")
     assert [sorted(steps) for steps in json.loads(re.search(r"^\[\[.*", done.stdout, re.M)[0])] == [list(range(10))]

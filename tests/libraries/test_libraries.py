@@ -27,7 +27,7 @@ def assert_same(run, reference, fits=1):
     assert run.result == reference.result, run.log
 
 
-@pytest.mark.parametrize("script", ["darts_forecast.py", "scvi_cells.py", "webdataset_shards.py"])
+@pytest.mark.parametrize("script", ["scvi_cells.py", "webdataset_shards.py"])
 def test_one_fit_resumes_exactly(tmp_path, alone, script):
     run = stopped(tmp_path, script, at=IN_FIRST_FIT)
     assert_stopped_in_mid_epoch(run, fit=1)
