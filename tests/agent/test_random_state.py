@@ -191,7 +191,9 @@ def test_it_imports_only_what_was_in_use_and_covers_numpys_unseeded_generators(t
 
 def test_each_rank_gets_its_own_back_and_more_ranks_share_no_stream(agent):
     def attempt(ranks):
-        done = run(*OFFLINE, sys.executable, tools.CHECKOUT / "tests/workloads/drawing_ranks.py", ranks, env=agent.environ)
+        done = run(
+            *OFFLINE, sys.executable, tools.CHECKOUT / "tests/workloads/drawing_ranks.py", ranks, env=agent.environ
+        )
         assert done.returncode == 0, done.stderr
         agent.next_attempt(99)
         return [json.loads(Path(f"rank-{rank}.json").read_text()) for rank in range(ranks)], done.stderr

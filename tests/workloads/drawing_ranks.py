@@ -26,7 +26,9 @@ def main(rank, ranks):
             torch.manual_seed(rank + 1)
         bridge.keep_random_state(shared)
         before = draw()
-        bridge.save_checkpoint(lambda path: rank or Path(path).write_text("whole"), checkpoint.step + 1 if checkpoint else 1)
+        bridge.save_checkpoint(
+            lambda path: rank or Path(path).write_text("whole"), checkpoint.step + 1 if checkpoint else 1
+        )
     Path(f"rank-{rank}.json").write_text(json.dumps({"before": before, "after": draw()}))
 
 
