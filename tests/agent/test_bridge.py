@@ -1,5 +1,6 @@
 """`Bridge` against the real agent."""
 
+import json
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from bridge_client import Bridge, BridgeError
+from tests.rig import tools
 from tests.rig.agent import run
 from tests.rig.wait import until
 
@@ -166,3 +168,12 @@ def test_a_loop_saves_although_its_shell_died_before_the_agent_heard_the_signal(
 def test_total_steps_must_be_a_number_of_steps(wrong):
     with pytest.raises(ValueError, match="is no number of steps"):
         Bridge(total_steps=wrong)
+
+
+def test_total_steps_lets_status_say_when_training_will_finish(start_agent):
+    agent = start_agent(command=(sys.executable, tools.CHECKOUT / "examples/loop.py", 100_000))
+    agent.wait_for("starting at step 0")
+    status = ("bridge-agent", "status", agent.records("start")[0]["run"], "--json")
+    row = until(lambda: (row := json.loads(run(*status).stdout))["finish_seconds"] and row, 120, "a speed")
+    # A step takes at least 0.05 s.
+    assert row["last_step"] == 100_000 and row["finish_seconds"] > 2_000

@@ -38,7 +38,6 @@ def test_the_options_in_the_first_line_bring_saves_a_recovery_and_alerts(cluster
     assert last_line(300, "0") in job.log and job.log.count("starting at step 0\n") == 1
     alerts = map(json.loads, (job.dir / "alerts.jsonl").read_text().splitlines())
     assert [alert["event"] for alert in alerts] == ["recovered", "finished"]
-    print(job.log, (job.dir / "alerts.jsonl").read_text())  # TEMP
 
 
 def test_one_task_of_an_array_is_requeued_and_each_ends_with_its_own_result(cluster):
