@@ -44,7 +44,10 @@ class Periodic:
         met = group.meet(topic, patience) if self.points == named[1] else group.settle(topic, False)
         self._misses = 0 if met else self._misses + 1
         if self._misses == _MISSES:
-            group.say("warning: a periodic save is left out, since the ranks do not come to the same step together")
+            group.say(
+                "warning: a periodic save is left out, since the ranks do not come to the same step together; "
+                "see to it that every rank takes the same number of steps"
+            )
         if met or self._misses == _MISSES:
             self._met_at, self._misses, self.taken = self.points, 0, True
         self._over = named[0]

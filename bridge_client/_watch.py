@@ -143,7 +143,10 @@ class Watch:
             self._failure = failure
         except Exception as error:
             if not self._closing:
-                say(f"warning: lost touch with the other ranks ({error}); no stop can be agreed any more")
+                say(
+                    f"warning: lost touch with the other ranks ({error}), so the loop cannot save at a stop; "
+                    "look for another rank's error in the log"
+                )
         finally:
             self._agreed.set()
 

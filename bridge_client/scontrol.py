@@ -38,7 +38,7 @@ def _requeue(job: str) -> None:
     wire = cli.connect()
     target = wire.get_status().job_id
     if job not in (target, *os.environ.get(environment.JOB_IDS, "").split(",")):
-        raise BridgeError(f"the stand-in requeues only its own job, {target}, and not {job}")
+        raise BridgeError(f"the stand-in requeues only its own job, {target}, and not {job}; pass $SLURM_JOB_ID")
     reply = wire.request_requeue(environment.stage_name(None), {})
     if not reply.accepted:
         raise BridgeError(f"no requeue: {reply.message}")

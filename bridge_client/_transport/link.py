@@ -103,4 +103,7 @@ class Link:
     def _warn(self, error: BridgeError) -> None:
         if not self._warned:
             self._warned = True
-            say(f"warning: {error}; training goes on, and a warning signal still gets a checkpoint")
+            say(
+                f"warning: {error}; training goes on, and a warning signal still gets a checkpoint. "
+                "See the agent's lines in the log"
+            )

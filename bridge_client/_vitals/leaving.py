@@ -66,7 +66,7 @@ class Leaving:
 
 
 def leave(status: int, why: str) -> NoReturn:
-    say(f"warning: process {os.getpid()} has {why}, so it is ended with status {status}; its stacks follow")
+    say(f"warning: process {os.getpid()} has {why}, so it is ended with status {status}; its stacks show where to look")
     with contextlib.suppress(OSError, ValueError):
         faulthandler.dump_traceback(2)
     # Scripts freeze their objects before they fork, and frozen ones are not listed.
@@ -85,7 +85,7 @@ def interrupter() -> Callable[[str], None]:
         raise TimeoutError("requeue-bridge has ended this wait")
 
     def interrupt(why: str) -> None:
-        say(f"warning: process {os.getpid()} has {why}, so its wait is interrupted")
+        say(f"warning: process {os.getpid()} has {why}, so its wait is interrupted; the error shows where")
         # Only now, since the agent may send that signal for another rank's stack.
         armed.set()
         signal.pthread_kill(threading.main_thread().ident or 0, STACK_SIGNAL)

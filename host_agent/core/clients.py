@@ -70,7 +70,7 @@ def _after_a_death(turn: Turn, claim: str) -> None:
         return turn.change_loops(mended_at=turn.now)
     # torchrun starts the same loop again.
     if claim == death.claim or not turn.state.setup.script.drops_statuses:
-        turn.say(f"warning: a training process {death.how}, and the script has gone on")
+        turn.say(f"warning: a training process {death.how}, and the script has gone on; check that you meant that")
         turn.change_loops(death=None, mended_at=turn.now, has_outlived_a_death=True)
 
 
@@ -159,7 +159,10 @@ def _learn_waits(turn: Turn, request: pb.GetStatusRequest) -> None:
     # An older client tells only its longest wait, ended or not, and that may be a hang.
     waits = {wait if request.waits else min(wait, timing.DOUBTED_WAIT_SECONDS) for wait in awake.values()}
     if timing.DOUBTED_WAIT_SECONDS in waits - {*loops.waits}:
-        turn.say("warning: a wait of over 5m between safe points is taken for a hang; if it is none, set --min-margin")
+        turn.say(
+            "warning: the loop has gone for over 5m without a chance to save, which is taken for a hang; "
+            "if that is usual for it, set --min-margin to that time plus a save"
+        )
     if new:
         false_waits = loops.false_waits | {wait for wait in new if awake[wait] != wait}
         turn.change_loops(waits=timing.longest(filter(None, [*loops.waits, *waits])), false_waits=false_waits)

@@ -32,6 +32,7 @@ _LEAST_RETRY_SECONDS, _UNLIMITED_RETRY_SECONDS = 10.0, 3600.0
 OVERTIME_SECONDS = 86400.0
 _PLACING_SECONDS = 20.0
 _SILENCE_SECONDS = 5.0
+_REPORT_IT = "if the failures go on, tell your administrators"
 
 
 def may_be_a_nodes_fault(state: State) -> bool:
@@ -89,7 +90,7 @@ def placed(turn: Turn, answer: e.Answer) -> None:
     assert isinstance(answer.task, e.Place)
     if not answer.excluded:
         why = answer.error or "too few other nodes are left"
-        turn.say(f"warning: node {answer.task.node} seems to be at fault, but is not excluded: {why}")
+        turn.say(f"warning: node {answer.task.node} seems to be at fault, but is not excluded: {why}; {_REPORT_IT}")
     turn.change_launch(excluded=answer.excluded)
     decide_again(turn)
 
@@ -124,10 +125,14 @@ def _mourn(turn: Turn, plan: Conclusion | Recovery) -> None:
     lost = timing.awake(turn.state, launch.ended_at, launch.ended_at - loops.unsaved_since)
     unsaved = launch.asked is Asked.NO and (loops.open - {""} or loops.standing is Standing.BROKEN)
     if unsaved and lost and getattr(plan, "outcome", None) not in (Outcome.FINISHED, Outcome.CANCELLED):
-        turn.say(f"warning: a loop ended without a save, so up to {spell(lost)} of work was lost")
+        remedy = "a shorter --save-every would lose less"
+        turn.say(f"warning: a loop ended without a save, so up to {spell(lost)} of work was lost; {remedy}")
     for name in turn.state.run.left_waiting() if getattr(plan, "outcome", None) is Outcome.FINISHED else ():
         if name not in loops.claims:
-            turn.say(f"warning: stage {name or 'main'} was stopped and never finished; later work has taken its place")
+            turn.say(
+                f"warning: stage {name or 'main'} was stopped and never finished; later work has taken its place. "
+                "If you need its result, have the script run that fit again"
+            )
 
 
 def _decision(turn: Turn, plan: Conclusion | Recovery) -> records.Decision:
@@ -213,9 +218,8 @@ def settled(turn: Turn, answer: e.Answer) -> None:
     assert isinstance(plan, Conclusion)
     if isinstance(answer.task, e.Exclude):
         nodes = answer.task.nodes
-        turn.say(
-            f"warning: cannot exclude {nodes}: {answer.error}" if answer.error else f"excluded from now on: {nodes}"
-        )
+        problem = f"warning: cannot exclude {nodes}, so the job may start there again: {answer.error}; {_REPORT_IT}"
+        turn.say(problem if answer.error else f"excluded from now on: {nodes}")
         return _conclude(turn, plan, _wait(state))
     if isinstance(answer.task, e.SetWait) and not answer.error:
         usual = spell(state.setup.site.requeue_wait)

@@ -76,7 +76,10 @@ def _prepared(turn: Turn, answer: e.Answer) -> None:
         turn.change(setup=setup._replace(follow_up_problem=problem))
         turn.say(f"warning: requeue is off, and {problem}; or add `#SBATCH --requeue`")
     elif answer.error:
-        turn.say(f"warning: could not try out a follow-up job: {answer.error}")
+        turn.say(
+            f"warning: could not try out a follow-up job: {answer.error}; it is tried again at the stop, "
+            "and `#SBATCH --requeue` would need none"
+        )
     turn.say(f"run {run.id}, attempt {run.attempts[-1].number}, job {state.job.target}; continues by {way}")
     if any(earlier.outcome is Outcome.FINISHED for earlier in run.attempts[-2:]):
         turn.say(f"run {run.id} had finished; it goes on only where the script has more to train")

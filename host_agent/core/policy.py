@@ -46,7 +46,11 @@ def decide(state: State) -> Conclusion | Recovery:
     # Where a task has exited with a listed status, the others' SIGTERM came from srun.
     from_outside = cause is Cause.TASK_TERMINATED and stopped and not (hidden and status in listed) and not left_undone
     if launch.asked is not Asked.ACCEPTED and (cause is Cause.TERMINATED or from_outside):
-        return _give_up(Outcome.TERMINATED, "a SIGTERM came that was neither a warning nor a preemption")
+        return _give_up(
+            Outcome.TERMINATED,
+            "a SIGTERM came that was neither a warning nor a preemption; "
+            "if it is meant as a warning, use --warning-signal TERM",
+        )
 
     # A task that has no handler yet dies of the warning.
     ended_with_it = cause is Cause.WARNING and status in _ENDED_WITH_ANOTHER
@@ -63,11 +67,19 @@ def decide(state: State) -> Conclusion | Recovery:
             Outcome.FAILED, status or errors.UNFINISHED, f"the command exited with status {status}"
         )
     elif launch.loops.standing is Standing.UNPROTECTED:
-        return _give_up(Outcome.UNFINISHED, "the running loop has no stage of its own, and so no checkpoint")
+        return _give_up(
+            Outcome.UNFINISHED,
+            "the running loop has no stage of its own, and so no checkpoint; "
+            "give each loop its own name with stage= or REQUEUE_BRIDGE_STAGE",
+        )
     elif state.run.last_checkpoint() or launch.notified or save_cut_off or died_of_warning:
         why = f"{(cause or Cause.WARNING).value}, and the workload stopped without a request"
     else:
-        return _give_up(Outcome.UNFINISHED, "a stop was due, and there is no checkpoint to continue from")
+        return _give_up(
+            Outcome.UNFINISHED,
+            "a stop was due, and there is no checkpoint to continue from; "
+            "see to it that training calls the agent, and that --time leaves room for its start and a save",
+        )
     return within_limits(state, why, answered=asked or status in listed or (launch.notified and status is not None))
 
 
@@ -112,7 +124,8 @@ def within_limits(state: State, why: str, answered: bool) -> GiveUp | Recovery:
     stalled = would_show and not run.whole_attempts()[-1].progressed and state.cause not in PREEMPTIONS
     if state.launch.asked is not Asked.ACCEPTED:
         if requeues >= settings.max_requeues:
-            return _give_up(Outcome.CAPPED, f"the run has used all of --max-requeues={settings.max_requeues}")
+            why = f"the run has used all of --max-requeues={settings.max_requeues}; raise that, or --time"
+            return _give_up(Outcome.CAPPED, why)
         if stalled and in_a_row + 1 >= settings.max_stalled_attempts:
             why = f"{in_a_row + 1} attempts in a row made no progress; if start-up eats the time limit, raise --time"
             return _give_up(Outcome.STALLED, why)

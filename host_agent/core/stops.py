@@ -17,6 +17,7 @@ _POLL_SECONDS = {
     **dict.fromkeys((Phase.EXITING, Phase.REPRIEVED, Phase.ENDING, Phase.PAUSING), 5.0),
 }
 _SUSPENSIONS = 64
+_GOES_ON = "; the job goes on, and if this keeps coming, ask your administrators about Slurm's controller"
 
 
 def signalled(turn: Turn, event: e.Signal) -> None:
@@ -77,7 +78,7 @@ def poll_in_time(turn: Turn) -> None:
 def answered(turn: Turn, answer: e.Answer) -> None:
     state, job, task = turn.state, answer.job, answer.task
     if answer.error:
-        turn.say("warning: " + "cannot read the job's record: " * isinstance(task, e.Look) + answer.error)
+        turn.say("warning: " + "cannot read the job's record: " * isinstance(task, e.Look) + answer.error + _GOES_ON)
     if job is not None:
         cause = slurm_cause(state.setup.job, job, state.cause)
         if cause in (None, Cause.PREEMPTED) and job.end != state.job.end:

@@ -135,7 +135,11 @@ class Finder:
                 f"{self._folder} has no record of run {run_id}; keep --state-dir on a file system that all nodes share"
             )
         if self._scheduler.state_of(parent) == "CANCELLED":
-            raise AgentError(f"job {parent}, which this one follows, was cancelled; so is run {run_id}", UNFINISHED)
+            raise AgentError(
+                f"job {parent}, which this one follows, was cancelled; so is run {run_id}, "
+                f"and `bridge-agent resume {run_id}` would go on",
+                UNFINISHED,
+            )
         return run
 
     def _resumed(self) -> Run | None:

@@ -92,7 +92,10 @@ class Writer:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             deleted, self._descriptor = self._descriptor, os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
             self._unwritten = zlib.decompress(self._packed + self._packer.copy().flush())
-            log.say(f"warning: {self._path.parent} was deleted in mid-run; the agent has written it again")
+            log.say(
+                f"warning: {self._path.parent} was deleted in mid-run; the agent has written it again, but not its "
+                "checkpoints. Give --state-dir a folder that nothing clears"
+            )
             with contextlib.suppress(OSError):
                 os.close(deleted)
             self._mend()

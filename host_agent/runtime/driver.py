@@ -196,7 +196,7 @@ class Driver:
             return e.Answer(task, str(error), refused=isinstance(error, Refused))
         except Exception as error:
             # The machine waits for an answer, and may still keep the job.
-            log.say(f"warning: {type(task).__name__} failed: {error!r}")
+            log.say(f"warning: {type(task).__name__} failed inside the agent: {error!r}; please report this as a bug")
             return e.Answer(task, repr(error))
 
     def _work(self, task: e.Task) -> dict[str, Any] | None:

@@ -139,7 +139,9 @@ class Launcher:
                 self._nodes.probe()
                 return {}
             for left in (stuck := self._nodes.clear()):
-                log.say(f"warning: {left} outlives SIGKILL")
+                log.say(
+                    f"warning: {left} outlives SIGKILL, so it is stuck in a disk or a driver; tell your administrators"
+                )
         except SchedulerError as error:
             dead = srun_lines.dead_node(str(error))
             return {"nodes_alive": False, "dead_node": dead} if dead else {"nodes_alive": None}
