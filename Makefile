@@ -7,7 +7,7 @@ WORKERS ?= 8
 # What `make quick` runs of the Lightning tier.
 QUICK := tests/lightning/test_callback.py tests/lightning/test_patches.py tests/lightning/test_format_1.py
 
-.PHONY: demo quick test simulation lint stubs diagram benchmarks scale campaign goodput tools
+.PHONY: demo quick test simulation lint stubs diagram benchmarks scale campaign goodput plot tools
 
 demo:
 	scripts/install-test-tools --venv-only
@@ -55,6 +55,9 @@ campaign: tools
 
 goodput: tools
 	python -m benchmarks.goodput $(GOODPUT)
+
+plot:
+	python3 -m benchmarks.goodput.plot
 
 tools:
 	scripts/install-test-tools

@@ -1,9 +1,11 @@
 """The docs show only what the tests run, and name all that the commands take."""
 
 import re
+from xml.etree import ElementTree
 
 import pytest
 
+from benchmarks.goodput import plot
 from host_agent.cli import agent
 from tests.rig.tools import CHECKOUT
 
@@ -23,10 +25,11 @@ def test_each_example_is_from_a_file_that_the_tests_run(page):
 
 @each_page
 def test_each_link_leads_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
-        assert (page.parent / target).exists()
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.M)
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
@@ -36,3 +39,11 @@ def test_the_reference_has_every_command_and_option():
         assert re.search(rf"(`|bridge-agent ){name}\b", reference)
         for option in (word for parameter in command.params for word in parameter.opts if word.startswith("--")):
             assert option in reference
+
+
+def test_the_goodput_plot_shows_the_figures_of_the_table():
+    page, picture = ((CHECKOUT / "docs" / name).read_text() for name in ("benchmarks.md", "goodput.svg"))
+    assert picture == plot.draw(page), "run `make plot`"
+    bars = [shape for shape in ElementTree.fromstring(picture) if shape.get("fill") in (plot.BLUE, plot.GREY)]
+    shown = [f"{100 * float(bar.get('width')) / plot.FULL:.0f}" for bar in bars]
+    assert shown == re.findall(r"\| (\d+) % \|", page.partition("## Goodput")[2])
