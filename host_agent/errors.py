@@ -18,3 +18,7 @@ class AgentError(Exception):
     def __init__(self, message: str, status: int = OWN_FAILURE) -> None:
         super().__init__(message)
         self.status = status
+
+
+class Superfluous(AgentError):
+    """Another agent has the run, which comes to no harm."""

@@ -182,6 +182,7 @@ def _record(turn: Turn, stage: str, checkpoint: pb.Checkpoint) -> None:
     turn.write(new := dataclasses.replace(new, save_seconds=seconds and timing.awake(turn.state, turn.now, seconds)))
     turn.change_loops(unsaved_since=turn.now)
     periodic.restart_clock(turn, stage)
+    news.saved(turn, stage, new.step)
     orders.saved(turn, stage, new.path)
     if told_at is None:
         # Once a stop is due, the save that answers it follows.

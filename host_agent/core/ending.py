@@ -254,8 +254,8 @@ def finish(turn: Turn, end: Conclusion, final: bool = True) -> None:
     if isinstance(end, GiveUp):
         if checkpoint := run.last_checkpoint():
             line += f"; the last checkpoint is {checkpoint.path}"
-        resume = f"run `bridge-agent resume {run.id}`, or " * state.setup.can_resume
-        line += f"; to go on, {resume}submit the script again with REQUEUE_BRIDGE_RUN_ID={run.id}"
+        line += f"; to go on, submit the script again with REQUEUE_BRIDGE_RUN_ID={run.id}"
+        line += f" or run `bridge-agent resume {run.id}`" * state.setup.can_resume
     if end.outcome is Outcome.FINISHED:
         unprotected.finished(turn)
     turn.say(line)

@@ -25,6 +25,7 @@ class Begun:
     version: str
     # The run's owner stopped it while this job waited.
     is_stopped: bool = False
+    state_dir: str = ""
 
 
 @dataclass(frozen=True)

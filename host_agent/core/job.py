@@ -44,6 +44,10 @@ class Job:
         return self.ids[0].isdecimal() and int(self.ids[0]) >= 1 << 26
 
     @property
+    def is_suspended(self) -> bool:
+        return self.state in ("SUSPENDED", "STOPPED")
+
+    @property
     def deadline(self) -> float:
         return self.end or float("inf")
 

@@ -43,7 +43,7 @@ def _begin(turn: Turn, event: e.Begun) -> None:
     number = run.next_number
     turn.change(run=run.after([Attempt(number)]))
     facts = job.target, job.name, job.restarts, event.logs, event.version, turn.state.setup.script.digest
-    place = job.queued_at or None, turn.state.setup.site.cluster, job.work_dir
+    place = job.queued_at or None, turn.state.setup.site.cluster, job.work_dir, event.state_dir
     turn.write(records.Start(turn.time, run.id, number, *facts, _cleanup_seconds(run, job), *place))
     if event.is_stopped:
         turn.change(setup=turn.state.setup._replace(can_resume=True))
@@ -119,6 +119,7 @@ def _launched(turn: Turn, answer: e.Answer) -> None:
 
 def _move_on(turn: Turn) -> None:
     """The moves that follow from what is known, whichever event made it known."""
+    orders.answer_in_vain(turn)
     state, launch = turn.state, turn.state.launch
     if launch.status is not None:
         # A signal to the whole job kills the script, while the loop that it started is still saving.

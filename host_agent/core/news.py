@@ -37,11 +37,24 @@ def beat(turn: Turn, event: e.Beat) -> None:
         return
     points = turn.state.launch.loops.courses.get(event.claim, Course()).points
     if not points or event.step < points[-1][1]:
-        change(turn, event.claim, points=((turn.now, event.step),) * 3)
+        change(turn, event.claim, points=((turn.now, event.step),) * 3, is_counted=event.work is Work.LOOP)
     elif event.step > points[-1][1]:
         first, middle, last = points
         older = (middle, last) if last[0] - middle[0] >= _SPAN_SECONDS else (first, middle)
         change(turn, event.claim, points=(*older, (turn.now, event.step)))
+
+
+def saved(turn: Turn, stage: str, step: int | None) -> None:
+    loops = turn.state.launch.loops
+    course = loops.courses.get(claim := loops.claims.get(stage, ""))
+    if step is None or course is None or not course.points or not course.is_counted:
+        return
+    first = began.step if (began := turn.state.run.attempts[-1].training.get(stage)) else 0
+    count, (earlier, real, scale) = course.points[-1][1], course.anchor or (first, first, 1.0)
+    if count > earlier and step > real:
+        # The count may lag a little, and that must not make a loop that calls once in each step look slower.
+        scale = 1.0 if 0.9 < (ratio := (step - real) / (count - earlier)) < 1.5 else ratio
+    change(turn, claim, anchor=(count, step, scale))
 
 
 def change(turn: Turn, claim: str, **fields: object) -> None:
@@ -55,14 +68,15 @@ def of(state: State, now: float) -> News:
     stage = next((name for name, claim in reversed([*loops.claims.items()]) if claim in loops.open), None)
     course = Course() if stage is None else loops.courses.get(loops.claims[stage], Course())
     (began, first), *_, (ended, last) = course.points or ((0.0, 0),) * 2
+    count, real, scale = course.anchor or (0, 0, 1.0)
     return News(
         now,
         state.run.attempts[-1].number,
         _doing(state, pulse.work.get("" if stage is None else loops.claims[stage])),
         stage,
-        None if stage is None else last if course.points else pulse.step,
+        None if stage is None else real + round((last - count) * scale) if course.points else pulse.step,
         course.last_step,
-        (last - first) / (ended - began) if ended > began else None,
+        scale * (last - first) / (ended - began) if ended > began else None,
         pulse.since if pulse.work and loops.open else None,
         loops.unsaved_since if loops.unsaved_since < math.inf and (stage is not None or not loops.claims) else None,
         stop_at if stop_at < math.inf else None,

@@ -29,7 +29,7 @@ def nobody_will_save(state: State) -> bool:
     """A shell script has no loop to announce, and saves when it next asks."""
     client, launch = state.run.attempts[-1].client, state.launch
     may_ask = launch.loops.has_called and client is not None and not client.loop
-    return not (launch.loops.open or launch.notified or may_ask)
+    return launch.pulse.is_hang or not (launch.loops.open or launch.notified or may_ask)
 
 
 def save(turn: Turn, order: e.SaveOrder) -> None:
@@ -37,7 +37,6 @@ def save(turn: Turn, order: e.SaveOrder) -> None:
     turn.say("the run's owner asks for a save")
     turn.change(save_orders={**turn.state.save_orders, order.name: 0})
     turn.change_loops(saves_owed=frozenset(stage for stage, claim in loops.claims.items() if claim in loops.open))
-    refuse_in_vain(turn)
 
 
 def wants_a_save(state: State, stage: str) -> bool:
@@ -56,7 +55,6 @@ def called(turn: Turn, request: pb.GetStatusRequest, stage: str) -> None:
         # Loops that run side by side take the same order up.
         if not turn.state.launch.loops.saves_owed & {*turn.state.launch.loops.save_clocks}:
             turn.change(save_orders={name: tries + 1 for name, tries in turn.state.save_orders.items()})
-    refuse_in_vain(turn)
 
 
 def saved(turn: Turn, stage: str, path: str) -> None:
@@ -64,13 +62,19 @@ def saved(turn: Turn, stage: str, path: str) -> None:
     _answer(turn, path=path)
 
 
-def refuse_in_vain(turn: Turn) -> None:
+def answer_in_vain(turn: Turn) -> None:
     """Nobody should wait for a save that will not come."""
     state, loops = turn.state, turn.state.launch.loops
     if not state.save_orders:
         return
     if max(state.save_orders.values()) >= _TRIES:
         _answer(turn, problem="the loop has tried, but recorded no checkpoint; the job's log says why")
+    elif state.launch.pulse.is_hang:
+        _answer(turn, problem="the loop hangs; the job's log has its stacks, and `bridge-agent stop` would end it")
+    elif loops.claims and not loops.open - {""}:
+        newest = state.run.last_checkpoint()
+        path = newest.path if newest and newest.final else ""
+        _answer(turn, path, "" if path else "the script is outside its training loop; try again when it trains")
     elif (loops.deaf_calls or 0) >= _DEAF_CALLS:
         _answer(turn, problem=_DEAF)
     elif not loops.has_called and (state.was_warned_of_no_client or state.setup.settings.notify_signal):

@@ -78,6 +78,8 @@ class Start(Record):
     # These tell the job from another that has the same id.
     cluster: str = ""
     work_dir: str = ""
+    # Tells the ledger from a copy of it.
+    state_dir: str = ""
 
 
 @dataclass(frozen=True)

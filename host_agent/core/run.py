@@ -57,6 +57,8 @@ class Attempt(NamedTuple):
     end: r.End | None = None
     launch: int = 1
     failures: tuple[r.Failure, ...] = ()
+    # Its follow-up was submitted after its end, by the run's owner.
+    was_resumed: bool = False
 
     @property
     def job(self) -> str:
@@ -139,14 +141,16 @@ class Run:
         if isinstance(record, r.Stop):
             return attempt._replace(stop=record, maybe_grace=attempt.maybe_grace or record.maybe_grace)
         if isinstance(record, r.Successor):
-            return attempt._replace(follow_up=record.follow_up)
+            return attempt._replace(follow_up=record.follow_up, was_resumed=attempt.end is not None)
+        if isinstance(record, r.End):
+            return attempt._replace(end=record, was_resumed=False)
         if isinstance(record, r.Failure):
             return attempt._replace(failures=(record,))
         if isinstance(record, r.Decision):
             if record.cut_off is not None:
                 self.stages[record.cut_off] = self.stage(record.cut_off)._replace(cut_off_in=len(self.attempts))
             return attempt._replace(decision=record)
-        if isinstance(record, (r.Start, r.Client, r.End)):
+        if isinstance(record, (r.Start, r.Client)):
             return attempt._replace(**{type(record).__name__.lower(): record})  # type: ignore[arg-type]
         return attempt
 

@@ -120,6 +120,10 @@ class Course(NamedTuple):
     last_step: int | None = None
     # Times and steps, oldest first. The speed is that from the first to the last.
     points: tuple[tuple[float, int], ...] = ()
+    # A plain loop's steps are counted by its calls, and it may take several between two. Its checkpoints tell: here
+    # are a count, the real step at that count, and the steps to a count.
+    is_counted: bool = False
+    anchor: tuple[int, int, float] | None = None
 
 
 class Loops(NamedTuple):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from host_agent.core import events as e
-from host_agent.core import orders
 from host_agent.core.state import State, Turn
 from host_agent.settings import spell
 
@@ -19,7 +18,9 @@ _REMEDIES = (
     "      from bridge_client import Bridge, Interrupted",
     "      with Bridge() as bridge:  # for several ranks: bridge_client.distributed.DistributedBridge",
     "          checkpoint = bridge.resume_checkpoint()",
-    "          for step in range(load(checkpoint.path) if checkpoint else 0, steps):",
+    "          first = load(checkpoint.path) if checkpoint else 0",
+    "          bridge.keep_random_state()",
+    "          for step in range(first, steps):",
     "              if bridge.stop_requested():",
     "                  bridge.request_requeue(bridge.save_checkpoint(save, step), step)",
     "                  raise Interrupted",
@@ -38,14 +39,14 @@ def patience(state: State) -> float:
 def look(turn: Turn, _: e.Timer) -> None:
     turn.change(client_by=math.inf)
     waited = spell(round(turn.now - turn.state.launch.began_at))
-    _warn(turn, f"no client has connected in {waited}, so a stop or a crash would lose all its work")
-    orders.refuse_in_vain(turn)
+    why = f"no client has connected in {waited}, so a stop or a crash would lose all its work"
+    _warn(turn, f"warning: this job is NOT protected: {why}")
 
 
 def finished(turn: Turn) -> None:
     """A short trial is over before the timer, and the week-long run is submitted next."""
     if not _was_protected(turn.state):
-        _warn(turn, "it has finished, but no client connected, so a longer run would save nothing")
+        _warn(turn, "note: this job was NOT protected: no client connected, so a longer run would save nothing")
 
 
 def called(turn: Turn) -> None:
@@ -60,11 +61,11 @@ def _was_protected(state: State) -> bool:
     return bool(state.run.stages)
 
 
-def _warn(turn: Turn, why: str) -> None:
+def _warn(turn: Turn, line: str) -> None:
     state, settings = turn.state, turn.state.setup.settings
     if state.launch.loops.has_called or state.was_warned_of_no_client or settings.notify_signal:
         return
     # Such a program keeps its own time and checkpoints.
     if not settings.requeue_on_exit:
         turn.change(was_warned_of_no_client=True)
-        turn.effects += map(e.Say, [f"warning: this job is NOT protected: {why}", *_REMEDIES])
+        turn.effects += map(e.Say, [line, *_REMEDIES])

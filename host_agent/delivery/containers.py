@@ -16,7 +16,7 @@ from host_agent.core.job import PathGuard
 from host_agent.core.state import State
 from host_agent.delivery import kit, shell
 from host_agent.errors import AgentError
-from host_agent.scheduler import FOLLOWS, RESUMES
+from host_agent.scheduler import FOLLOWS, KEPT, RESUMES
 from host_agent.settings import Settings
 
 # What the variables were before, for the agent of a job that this one submits.
@@ -45,6 +45,7 @@ def workload_environ(
     # A job that the workload submits is a run of its own.
     for name in (FOLLOWS, RESUMES, "REQUEUE_BRIDGE_RUN_ID", environment.COMPARE):
         environ.pop(name, None)
+    environ.update({name.removeprefix(KEPT): environ.pop(name) for name in list(environ) if name.startswith(KEPT)})
     inherited = set(environ)
     if settings.notify_signal is None:
         # One rank's death would leave the others in a collective. Programs that we notify exit one by one as they save.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bridge_client import checkpoints
 from bridge_client._storage import folder as stage_folder
+from bridge_client.checkpoints import Checkpoint
 from host_agent.core.run import Run, Stage
 from host_agent.ledger import places
 
@@ -42,23 +43,18 @@ def superseded(state_dir: Path, run: Run) -> Iterator[Path]:
     for stage in run.stages.values():
         stored = [path for folder in _stage_folders(run, stage) for path in sorted(folder.iterdir())]
         yield from (path for path in stored if path.name.startswith(stage_folder._PARTIAL))
-        if not (ours := [path for path in stored if stage_folder._NAME.fullmatch(path.name)]):
+        if len(ours := [path for path in stored if stage_folder._NAME.fullmatch(path.name)]) < 2:
             continue
         recorded = [one for one in reversed([*stage.checkpoints.values()]) if Path(one.path) in ours]
-        good = next((one for one in recorded if not _is_damaged(one.path, one.fingerprint)), None)
+        # It is read whole, as a resume would: there will be nothing to fall back on.
+        sound = (one for one in recorded if not checkpoints.damage(Checkpoint(one.path, fingerprint=one.fingerprint)))
+        good = next(sound, None)
         if good is not None:
             final = next((one for one in recorded if one.final), good)
             # One that is newer than that was saved while the agent was away, or is damaged and may be mended.
             earlier = {Path(one.path) for one in recorded[recorded.index(good) + 1 :]}
             older = earlier.union(path for path in ours if path.name < Path(good.path).name) - {Path(final.path)}
             yield from (path for path in sorted(older) if not Path(stage.best).is_relative_to(path))
-
-
-def _is_damaged(path: str, fingerprint: str) -> bool:
-    """Only its ends are read, since this runs on a login node."""
-    with contextlib.suppress(OSError):
-        return bool(checkpoints.examine(checkpoints.Checkpoint(path, fingerprint=fingerprint), thorough=False))
-    return True
 
 
 def _stage_folders(run: Run, stage: Stage) -> list[Path]:

@@ -28,8 +28,11 @@ class Use(enum.Enum):
 def of(state_dir: Path, run: Run) -> dict[Use, float]:
     news, last = Desk(state_dir, run.id).news(), run.attempts[-1] if run.attempts else None
     heard = news.time if news and last and not last.end and news.attempt == last.number else 0.0
+    hung = heard - news.progressed_at if heard and news and news.doing == "hung" and news.progressed_at else 0.0
     entries = store.entries(places.run_folder(state_dir, run.id))
-    return account((one for one in entries if isinstance(one, r.Record)), heard, time.time() - heard < FRESH_SECONDS)
+    records = (one for one in entries if isinstance(one, r.Record))
+    spent = account(records, heard - hung, is_alive=time.time() - heard < FRESH_SECONDS)
+    return {**spent, Use.LOST: spent[Use.LOST] + hung}
 
 
 def share(spent: Mapping[Use, float]) -> float | None:
@@ -64,6 +67,7 @@ class _Books:
         self._outside, self._outside_is = 0.0, Use.SCRIPT
         self._now, self._job = math.inf, ""
         self._end: r.End | None = None
+        self._is_stopping = False
 
     def pass_time(self, until: float) -> None:
         seconds, self._now = max(0.0, until - self._now), until if self._now == math.inf else max(self._now, until)
@@ -74,7 +78,7 @@ class _Books:
 
     def end_launch(self, unsaved_is: Use, outside_is: Use) -> None:
         self.spent[unsaved_is] += sum(self._unsaved.values())
-        self._unsaved.clear()
+        self._unsaved, self._is_stopping = {}, False
         self._book_outside(outside_is, then=Use.RESTARTING)
 
     def enter(self, record: r.Record) -> None:
@@ -91,7 +95,10 @@ class _Books:
             self._unsaved.setdefault(record.stage, 0.0)
         elif isinstance(record, r.Checkpoint):
             self._saved(record)
-        elif isinstance(record, r.Done) and record.stage in self._unsaved:
+        elif isinstance(record, r.Stop):
+            self._is_stopping = True
+        # At a stop, a loop that ends without a save has most likely failed in it.
+        elif isinstance(record, r.Done) and record.stage in self._unsaved and not self._is_stopping:
             self.kept[record.stage].append((math.inf, self._unsaved.pop(record.stage)))
         elif isinstance(record, r.Request):
             self._book_outside(self._outside_is, then=Use.RESTARTING)

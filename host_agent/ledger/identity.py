@@ -16,8 +16,9 @@ from urllib.parse import quote
 
 from host_agent import log
 from host_agent.core.job import LIVE_STATES, Job, Site
+from host_agent.core.records import Outcome, seconds
 from host_agent.core.run import Run
-from host_agent.errors import UNFINISHED, AgentError
+from host_agent.errors import UNFINISHED, AgentError, Superfluous
 from host_agent.ledger import logs, places, store
 from host_agent.ownership import require_own
 from host_agent.scheduler import FOLLOWS, RESUMES, Scheduler
@@ -43,12 +44,13 @@ class Finder:
     ) -> None:
         self._job, self._site, self._scheduler, self._run_id = job, site, scheduler, run_id
         self._follows = environ.get(FOLLOWS, "").split()
-        self._resumes = environ.get(RESUMES, "")
+        self._resumes = _resumed_by(job, environ.get(RESUMES, ""))
         self._starts = _starts(environ.get("SLURM_CLUSTER_NAME", "local"), job.target)
 
     def begin(self, state_dir: Path) -> Found:
         """Find the run, and begin its next attempt, which only one agent can do."""
-        names = [*self._follows[:1], *filter(None, [self._resumes, self._run_id])]
+        state_dir = self._resumes.parents[1] if self._resumes else state_dir
+        names = [*self._follows[:1], *filter(None, [self._run_id])]
         traces = [self._starts, *(f"runs/{name}{end}" for name in names for end in ("", f"_{self._job.array_index}"))]
         deadline = time.monotonic() + _PASSING_SECONDS
         while True:
@@ -63,7 +65,7 @@ class Finder:
     def _begin(self) -> Found:
         job, marker = self._job, self._folder / self._starts / f"{int(self._job.start):012}-{self._job.restarts:06}"
         if marker.exists():
-            raise AgentError(SECOND_AGENT)
+            raise Superfluous(SECOND_AGENT)
         run = self._restarted() or self._followed() or self._resumed() or self._named() or self._new()
         self._require_free(run)
         file = store.attempt_file(places.run_folder(self._folder, run.id), run.next_number)
@@ -143,16 +145,7 @@ class Finder:
         return run
 
     def _resumed(self) -> Run | None:
-        """Before `--run-id`, which the script may make from its job's id or the date."""
-        if not self._resumes:
-            return None
-        if not (run := self._load(self._resumes)).attempts:
-            raise AgentError(
-                f"{self._folder} has no record of run {self._resumes}, which this job resumes; "
-                "keep --state-dir the same in every job of a run"
-            )
-        # A job that the script submits before it starts the agent inherits the variable.
-        return run if any(one.follow_up == self._job.target for one in run.attempts) else None
+        return self._load(self._resumes.name) if self._resumes else None
 
     def _named(self) -> Run | None:
         if self._run_id is None:
@@ -174,11 +167,30 @@ class Finder:
         last = run.last_job
         if last in ("", self._job.target, *self._follows[1:]):
             return
-        if self._scheduler.state_of(last) in LIVE_STATES:
+        end = run.attempts[-1].end
+        # Slurm counts in whole seconds.
+        if end and end.outcome is Outcome.STOPPED and 0 < self._job.queued_at <= seconds(end.time) - 1:
             raise AgentError(
+                f"run {run.id} was stopped after this job had been submitted, so it stays stopped; "
+                f"`bridge-agent resume {run.id}` goes on",
+                UNFINISHED,
+            )
+        if self._scheduler.state_of(last) in LIVE_STATES:
+            raise Superfluous(
                 f"run {run.id} belongs to job {last}, which is still alive; "
                 f"cancel it, or submit with --dependency=afterany:{last}"
             )
+
+
+def _resumed_by(job: Job, given: str) -> Path | None:
+    """It goes before `--run-id` and `--state-dir`, which the script may make from its job's id or the date."""
+    if not given:
+        return None
+    folder = Path(given)
+    if not (run := store.load(folder.parents[1], folder.name)).attempts:
+        raise AgentError(f"{folder}, which this job resumes, is gone; keep --state-dir on a disk that all nodes share")
+    # A job that the script submits before it starts the agent inherits the variable.
+    return folder if any(one.follow_up == job.target for one in run.attempts) else None
 
 
 def _starts(cluster: str, job: str) -> str:

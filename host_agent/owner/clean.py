@@ -55,6 +55,7 @@ def clean(
 
 def _ended(runs: Runs, place: Place) -> Seen:
     (seen := runs.see(place)).require_reach()
+    seen.require_the_original(seen.run.attempts)
     if seen.life is not Life.ENDED:
         raise AgentError(f"run {place.run_id} is alive; `bridge-agent stop {place.run_id}` would end it", REFUSED)
     return seen

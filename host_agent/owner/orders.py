@@ -11,9 +11,9 @@ from host_agent import log
 from host_agent.core import policy, records
 from host_agent.core.records import Outcome
 from host_agent.errors import REFUSED, AgentError
-from host_agent.ledger import identity, places, store
+from host_agent.ledger import goodput, identity, places, store
 from host_agent.owner.runs import Life, Runs, Seen
-from host_agent.scheduler import SchedulerError, submission
+from host_agent.scheduler import Refused, SchedulerError, submission
 from host_agent.settings import spell
 
 _TICK_SECONDS = 0.2
@@ -25,6 +25,8 @@ def save(runs: Runs, wanted: str) -> str:
     seen = runs.one(wanted)
     if seen.life is Life.RUNNING:
         _require_a_listener(seen)
+        if seen.job and seen.job.is_suspended:
+            raise AgentError(f"Slurm has suspended job {seen.job.target}; try again when it runs", REFUSED)
         name = seen.desk.order_save()
         log.say("waiting for the loop to save at its next safe point")
         try:
@@ -51,6 +53,11 @@ def stop(runs: Runs, wanted: str) -> str:
     if seen.life is Life.RUNNING:
         _require_a_listener(seen)
         log.say("waiting for the loop to save, and for the job to end; Ctrl-C ends only this wait")
+    if seen.job and seen.job.is_suspended:
+        log.say(
+            f"Slurm has suspended the job, so that waits until it runs; `scancel {seen.job.target}` ends it unsaved"
+        )
+    lost_before = _lost(seen)
     ordered: set[str] = set()
     for now in _watched(runs, seen):
         if (seen := now).life is Life.ENDED:
@@ -64,9 +71,13 @@ def stop(runs: Runs, wanted: str) -> str:
                 runs.slurm.cancel_pending(seen.job.target)
     if seen.last.outcome is Outcome.FINISHED:
         return f"run {seen.run.id} has finished meanwhile; {_newest(seen)}"
-    if not (seen.last.end and seen.last.end.final):
+    if seen.last.was_resumed or not (seen.last.end and seen.last.end.final):
         _note(seen, records.End(records.time_of(time.time()), **vars(policy.STOPPED), final=True))
-    return f"run {seen.run.id} is stopped, and `bridge-agent resume {seen.run.id}` goes on; {_newest(seen)}"
+    outlook = f"`bridge-agent resume {seen.run.id}` goes on; {_newest(seen)}"
+    if (lost := _lost(seen) - lost_before) >= _TICK_SECONDS:
+        what = f"it did not save, so {spell(lost)} of training was lost (the job's log says why)"
+        raise AgentError(f"run {seen.run.id} is stopped, but {what}; {outlook}", REFUSED)
+    return f"run {seen.run.id} is stopped, and {outlook}"
 
 
 def resume(runs: Runs, wanted: str) -> str:
@@ -99,17 +110,28 @@ def _submit(runs: Runs, seen: Seen) -> str:
         raise AgentError(f"cannot submit run {run.id} again: {why}. For now, {by_hand}", REFUSED)
     try:
         with contextlib.ExitStack() as on_error:
-            job = kept.submit_held(runs.slurm, run.id, seen.desk.folder / "job.sh")
-            on_error.callback(runs.slurm.cancel_pending, job)
+            where = runs.slurm, places.run_folder(*seen.place), seen.desk.folder / "job.sh"
+            on_error.callback(runs.slurm.cancel_pending, job := kept.submit_held(*where))
+            if more := submission.amends(kept.record, submission.record(runs.slurm, job)):
+                on_error.close()
+                on_error.callback(runs.slurm.cancel_pending, job := kept.submit_held(*where, *more))
             submission.require_same(kept.record, submission.record(runs.slurm, job))
             # Before it can start: this is how the job knows that the run is its own.
             _note(seen, records.Successor(records.time_of(time.time()), job))
             identity.announce(seen.place.state_dir, seen.last.start.cluster if seen.last.start else "", job, run.id)
             runs.slurm.release(job)
             on_error.pop_all()
+    except Refused as error:
+        raise AgentError(f"cannot submit run {run.id} again: {error}. For now, {by_hand}", REFUSED) from None
     except SchedulerError as error:
-        raise AgentError(f"cannot submit run {run.id} again: {error}. Try again later, or {by_hand}", REFUSED) from None
+        raise AgentError(
+            f"cannot submit run {run.id} again: {error}; cancel any held job of it, and try again"
+        ) from None
     return job
+
+
+def _lost(seen: Seen) -> float:
+    return goodput.of(seen.place.state_dir, seen.run)[goodput.Use.LOST]
 
 
 def _note(seen: Seen, record: records.Record) -> None:

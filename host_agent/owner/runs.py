@@ -21,7 +21,7 @@ from host_agent.ledger import identity, lookup, places, store
 from host_agent.ledger.desk import FRESH_SECONDS, Desk
 from host_agent.ledger.lookup import Matches, Place
 from host_agent.ownership import is_own
-from host_agent.scheduler import SchedulerError, rehearsal
+from host_agent.scheduler import Refused, SchedulerError, rehearsal
 from host_agent.scheduler.cluster import Cluster
 
 # Between two attempts of a rehearsal.
@@ -67,13 +67,27 @@ class Seen:
     @property
     def ending(self) -> tuple[str, str]:
         """How and why it ended, once it has."""
-        if self.last.end and self.last.outcome not in records.GOING_ON:
+        if self.last.end and self.last.outcome not in records.GOING_ON and not self.last.was_resumed:
             return self.last.end.outcome.value, self.last.end.why
         if self.last.job.startswith(rehearsal.PREFIX) and self.last.end:
             return "ended", "the rehearsal is over"
         if self.last.end:
-            return "cancelled", f"job {self.run.last_job} left the queue without starting the agent"
+            return (
+                "not continued",
+                f"job {self.run.last_job} was cancelled in the queue, or failed at once; see its log",
+            )
         return "killed", "its agent ended without a word; see the job's log, and `sacct`"
+
+    def require_the_original(self, attempts: list[Attempt]) -> None:
+        """A copy of a ledger names the checkpoints and the directory of the original."""
+        for start in filter(None, (attempt.start for attempt in attempts)):
+            original = places.run_folder(Path(start.state_dir), self.run.id)
+            if start.state_dir and original.exists() and not original.samefile(places.run_folder(*self.place)):
+                raise AgentError(
+                    f"{self.place.state_dir} has only a copy of run {self.run.id}, whose checkpoints are the "
+                    f"original's; for that one, give --state-dir {start.state_dir}",
+                    REFUSED,
+                )
 
     def require_reach(self) -> None:
         if self.life is Life.ELSEWHERE:
@@ -132,6 +146,7 @@ class Runs:
             task = store.load(*found.places[0]).last_job
             raise AgentError(f"job {wanted} is an array, and each task is a run; name one, such as {task}", REFUSED)
         (seen := self.see(found.places[0])).require_reach()
+        seen.require_the_original([seen.last])
         return seen
 
     def do_without_a_silent_slurm(self) -> None:
@@ -180,6 +195,9 @@ class Runs:
         """The job's node may not have had the user's home, and a task of an array has a second id."""
         try:
             jobs = self.slurm.jobs(f"--jobs={wanted}") if self.slurm and _JOB_ID.fullmatch(wanted) else []
+        except Refused:
+            # Slurm forgets a job some minutes after its end.
+            jobs = []
         except SchedulerError as error:
             raise AgentError(f"no run of job {wanted} is known here, and {error}; try again later", REFUSED) from None
         if not jobs:

@@ -112,7 +112,7 @@ def _state(seen: Seen, news: News, silence: float) -> tuple[str, str | None]:
         return "queued", f"Slurm's reason: {job.reason}" if job and job.reason not in ("", "None") else None
     if seen.life in (Life.ENDING, Life.ENDED):
         return seen.ending
-    if job and job.state in ("SUSPENDED", "STOPPED"):
+    if job and job.is_suspended:
         return "suspended", "Slurm has paused the job"
     if seen.last.end or (job and seen.last.start and job.restarts > seen.last.start.restarts):
         return "starting", "Slurm has started the job, and its agent has yet to begin"

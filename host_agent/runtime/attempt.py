@@ -21,7 +21,7 @@ from host_agent.core.job import Job, Site
 from host_agent.core.records import time_of
 from host_agent.core.run import Run
 from host_agent.core.state import Setup, State
-from host_agent.errors import OWN_FAILURE, AgentError
+from host_agent.errors import OWN_FAILURE, AgentError, Superfluous
 from host_agent.ledger import identity, places
 from host_agent.runtime import private, script
 from host_agent.runtime.alerts import Alerts
@@ -58,6 +58,8 @@ def _alerting(settings: Settings, folder: Path) -> Iterator[None]:
     """A run also ends where the agent cannot begin an attempt, or fails in one."""
     try:
         yield
+    except Superfluous:
+        raise
     except Exception as error:
         if settings.alert and getattr(error, "status", OWN_FAILURE) == OWN_FAILURE:
             sender, job = Alerts(settings.alert, folder), os.environ.get("SLURM_JOB_ID", "")
@@ -107,4 +109,4 @@ def _check(job: Job) -> None:
             "Slurm cannot requeue a job made by salloc or srun; use sbatch, or try it here with `bridge-agent rehearse`"
         )
     if os.environ.get(environment.SOCKET) and job.ids[0] in os.environ.get(environment.JOB_IDS, "").split(","):
-        raise AgentError(identity.SECOND_AGENT)
+        raise Superfluous(identity.SECOND_AGENT)

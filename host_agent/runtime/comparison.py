@@ -13,7 +13,7 @@ Step = dict[str, Any]
 _NAMED_WEIGHTS = 3
 _KERNELS = (
     "the batches agree, so either the model keeps state that no checkpoint holds, or its kernels are not "
-    "deterministic: try Trainer(deterministic=True)"
+    "deterministic: try Trainer(deterministic=True), or Hugging Face's full_determinism=True"
 )
 
 
@@ -21,7 +21,9 @@ def report(folder: Path, saved: int, resumed: int, steps: int) -> bool:
     """Whether they agree. `saved` and `resumed` are the numbers of the two attempts."""
     before, after = _read(folder / str(saved)), _read(folder / str(resumed))
     if not any(trace[1:] for trace in before.values()):
-        log.say("nothing was compared: --compare needs a Lightning fit() that trains on after the stop")
+        log.say(
+            "nothing was compared: --compare needs a Lightning or Hugging Face Trainer that trains on after the stop"
+        )
         return False
     partings = []
     for rank in sorted({*before, *after}):

@@ -57,7 +57,7 @@ class Driver:
         self, state: State, scheduler: Scheduler, command: Sequence[str], found: Found, folder: Path, inbox: Inbox
     ) -> None:
         self._state, self._scheduler, self._command, self._inbox = state, scheduler, command, inbox
-        self._settings, self._job = state.setup.settings, state.job
+        self._settings, self._job, self._state_dir = state.setup.settings, state.job, found.state_dir
         self._run_folder = places.checkpoint_folder(found.state_dir, state.run.id)
         self._ledger = Writer(found.file, found.marker, self._mend)
         self._logs = Logs(found.file.parent, state.run.next_number)
@@ -77,7 +77,7 @@ class Driver:
         with contextlib.closing(self._ledger), contextlib.closing(self._server), contextlib.ExitStack() as on_error:
             on_error.callback(self._launcher.close_mailbox)
             on_error.callback(lambda: self._launcher.workload.kill(self._job.ids))
-            self._feed(e.Begun(self._logs.names, __version__, self._clerk.is_stopped()))
+            self._feed(e.Begun(self._logs.names, __version__, self._clerk.is_stopped(), str(self._state_dir)))
             self._clerk.start()
             self._ledger.remember_the_run()
             while self._state.phase is not Phase.DONE:

@@ -45,7 +45,7 @@ def rehearse(settings: Settings, command: Sequence[str], stop_after: float, fini
     if not (stop_after or compare):
         return status
     run = store.load(state_dir, run_id)
-    passed = _report(run, count) and status in (0, errors.REQUEUED)
+    passed = _report(run, count, bool(compare)) and status in (0, errors.REQUEUED)
     if compare and count > 1:
         first, folder = run.whole_attempts()[-count].number, places.checkpoint_folder(state_dir, run_id) / "compare"
         passed &= comparison.report(folder, first, first + 1, compare)
@@ -86,7 +86,7 @@ def _stopper(settings: Settings, state_dir: Path, run_id: str, stop_after: float
         thread.join()
 
 
-def _report(run: Run, count: int) -> bool:
+def _report(run: Run, count: int, compares: bool) -> bool:
     first, *later = history.attempts(run)[-count:]
     began = run.whole_attempts()[-count]
     if began.outcome is Outcome.NOT_STARTED:
@@ -104,7 +104,9 @@ def _report(run: Run, count: int) -> bool:
     log.say(f"saved at step {first['last_step']}{took}: {first['checkpoint']}")
     resumed = later[0]["first_step"]
     if resumed is None:
-        log.say("restarted; the command does not report the step at which it resumed")
+        # A start that is compared may be over before it has reported, and the comparison names its steps.
+        if not compares:
+            log.say("restarted; the command does not report the step at which it resumed")
         return True
     log.say(f"resumed at step {resumed}, {spell(first['lost_seconds'])} after the last step")
     return first["last_step"] in (None, resumed)

@@ -12,8 +12,10 @@ from host_agent.core.job import Job, Site
 T = TypeVar("T")
 # "RUN PARENT", given to a follow-up job.
 FOLLOWS = "REQUEUE_BRIDGE_FOLLOWS"
-# "RUN", given to a job that `bridge-agent resume` submits.
+# The run's folder in the ledger, given to a job that `bridge-agent resume` submits.
 RESUMES = "REQUEUE_BRIDGE_RESUMES"
+# Before the name of a variable of Slurm's that a later job of the run must see as the first one did.
+KEPT = "REQUEUE_BRIDGE_KEPT_"
 _LONGEST_PAUSE_SECONDS = 20.0
 
 

@@ -43,11 +43,8 @@ class Cluster:
         self._environ["SLURM_TIME_FORMAT"] = "%s"
 
     def jobs(self, which: str) -> list[Job]:
-        """`which` is a filter of squeue's. Slurm forgets a job some minutes after its end."""
-        try:
-            return [job_of([row]) for row in self.records(JOB_FIELDS, which)]
-        except Refused:
-            return []
+        """`which` is a filter of squeue's."""
+        return [job_of([row]) for row in self.records(JOB_FIELDS, which)]
 
     @functools.cached_property
     def version(self) -> tuple[int, ...]:

@@ -72,12 +72,11 @@ class FollowUpJobs:
         if self._job.has_time_min:
             # The record has only what Slurm has cut the limit to. With none given, the script's own counts.
             own["TimeLimit"], options = self._slurm.time_asked, (*options, f"--time-min={self._slurm.time_min}")
-        target, new = self._submit([*submission.options(own, self._job), *options], dependency, deadline)
-        if _seconds(new["TimeLimit"]) < _seconds(limit) and self._job.has_time_min:
+        target, new = self._submit(words := [*submission.options(own, self._job), *options], dependency, deadline)
+        is_cut = _seconds(new["TimeLimit"]) < _seconds(limit) and self._job.has_time_min
+        if more := [f"--time={limit}"] * is_cut + submission.amends(own, new):
             self.discard(target, deadline)
-            target, new = self._submit(
-                [*submission.options(own, self._job), *options, f"--time={limit}"], dependency, deadline
-            )
+            target, new = self._submit([*words, *more], dependency, deadline)
         try:
             submission.require_same(self._promised(own), new)
         except Refused:
@@ -142,6 +141,11 @@ class FollowUpJobs:
         if self._arguments is None and _USES_ARGUMENTS.search(script):
             raise Refused(
                 "the script's arguments are unknown; make its first line `#!/usr/bin/env -S bridge-agent run -- bash`"
+            )
+        if self._arguments is None and self._job.array_index and (shape := submission.ARRAY_SHAPE.search(script)):
+            raise Refused(
+                f"the script would read another {shape[0]} before the agent starts; "
+                "make its first line `#!/usr/bin/env -S bridge-agent run -- bash`"
             )
         return script
 

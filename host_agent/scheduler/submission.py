@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from host_agent.core.job import Job
-from host_agent.scheduler import FOLLOWS, RESUMES, Refused
+from host_agent.scheduler import FOLLOWS, KEPT, RESUMES, Refused
 from host_agent.scheduler.cluster import Cluster
 
 # The fields of a job's record that are given to sbatch as they are.
@@ -53,9 +53,11 @@ _LOGS = {"STDOUT": "--output", "STDERR": "--error"}
 _UNSET = ("", "(null)", "N/A", "0")
 # These describe this allocation. A stale SLURM_MEM_PER_CPU, for one, would kill the follow-up's srun.
 _STALE = re.compile(
-    "(SLURM_(?!CONF|EXPORT_ENV|DISTRIBUTION|HINT|TIME_FORMAT).*|SLURMD_.*|SRUN_CPUS_PER_TASK|.*_VISIBLE_DEVICES"
-    "|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|TMPDIR|HOSTNAME|ENVIRONMENT)"
+    "(SLURM_(?!CONF|EXPORT_ENV|DISTRIBUTION|HINT|TIME_FORMAT|MPI_TYPE).*|SLURMD_.*|SRUN_CPUS_PER_TASK"
+    "|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|TMPDIR|HOSTNAME|ENVIRONMENT)"
 )
+# One task that is submitted again would take itself for the whole array, and a script may split its data by that.
+ARRAY_SHAPE = re.compile("SLURM_ARRAY_TASK_(COUNT|MIN|MAX|STEP)")
 # These belong to a node or a login, so those of the shell that resumes count.
 _OF_THE_SESSION = re.compile("SLURM_(CONF.*|JWT)|KRB5CCNAME|SSH_AUTH_SOCK")
 
@@ -74,22 +76,22 @@ class Submission:
     # Why there is none of that.
     problem: str = ""
 
-    def submit_held(self, slurm: Cluster, run_id: str, script: Path) -> str:
-        """Returns the job's id. `script` is written first."""
+    def submit_held(self, slurm: Cluster, run_folder: Path, script: Path, *more: str) -> str:
+        """Returns the job's id. `script` is written first, and `more` are further options."""
         script.write_bytes(os.fsencode(self.script))
         environ = {name: value for name, value in self.environ.items() if not _OF_THE_SESSION.fullmatch(name)}
         environ.update({name: value for name, value in os.environ.items() if _OF_THE_SESSION.fullmatch(name)})
         # What the first job waited for is long over, and Slurm refuses to wait for a job that it has forgotten.
-        words = ["--parsable", "--dependency=", *self.options, str(script), *self.arguments]
-        answer = slurm.submit_held(words, {**environ, RESUMES: run_id}, self.directory)
+        words = ["--parsable", "--dependency=", *self.options, *more, str(script), *self.arguments]
+        answer = slurm.submit_held(words, {**environ, RESUMES: str(run_folder)}, self.directory)
         index = "".join(f"_{option[8:]}" for option in self.options if option.startswith("--array="))
         return answer.split()[-1].partition(";")[0] + index
 
 
 def lasting_environ() -> dict[str, str]:
-    return {
-        name: value for name, value in os.environ.items() if not (_STALE.fullmatch(name) or name in (FOLLOWS, RESUMES))
-    }
+    shape = {KEPT + name: value for name, value in os.environ.items() if ARRAY_SHAPE.fullmatch(name)}
+    lasting = (name for name in os.environ if not (_STALE.fullmatch(name) or name in (FOLLOWS, RESUMES)))
+    return {**shape, **{name: os.environ[name] for name in lasting}}
 
 
 def record(slurm: Cluster, target: str) -> dict[str, str]:
@@ -109,6 +111,10 @@ def options(own: Mapping[str, str], job: Job) -> list[str]:
         values["tres-per-node"] = ",".join(others)
     options = [f"{flag}={values[name]}" for name, flag in _OPTIONS.items() if values[name] not in _UNSET]
     options += [f"{flag}={os.environ[name]}" for name, flag in _VARIABLES.items() if name in os.environ]
+    if "SLURM_GPUS_PER_TASK" not in os.environ:
+        # Newer versions no longer set it.
+        gpus = re.findall(r"\bgpu[:=]([^,]+)", own["tres-per-task"])
+        options += [f"--gpus-per-task={one.replace('=', ':')}" for one in gpus[:1]]
     # Slurm spells out the default log, which must get the new job's id.
     default = re.compile(rf".*/slurm-({job.ids[0]}|{job.target})\.out")
     for name, flag in _LOGS.items():
@@ -121,8 +127,15 @@ def options(own: Mapping[str, str], job: Job) -> list[str]:
     return [*options, requeue, "--export=ALL", "--open-mode=append", "--begin=now", "--kill-on-invalid-dep=yes"]
 
 
+def amends(own: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """Options whose need shows only in the new job's record: all of a node's memory reads like none asked for."""
+    return ["--mem=0"] * (own["MinMemory"] == "0" != new["MinMemory"] and own["mem-per-tres"] in _UNSET)
+
+
 def require_same(own: Mapping[str, str], new: Mapping[str, str]) -> None:
-    compared = [name for name in own if name in new and name not in _LOGS]
+    # Of a job that waits, 22.05 only estimates the nodes, and shows a default beside --mem-per-gpu.
+    unsure = ["NumNodes", *["MinMemory"] * (own["mem-per-tres"] not in _UNSET)]
+    compared = [name for name in own if name in new and name not in (*_LOGS, *unsure)]
     if lost := [f"{name}={own[name]}" for name in compared if _plain(name, own[name]) != _plain(name, new[name])]:
         raise Refused(f"it would not get {', '.join(lost)}; write those options as #SBATCH lines in the script")
 

@@ -3,12 +3,15 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 
+from bridge_client import Bridge
 from host_agent import cli
 from tests.rig.agent import BIN, run
 from tests.rig.tools import CHECKOUT, need
@@ -84,8 +87,32 @@ def test_a_crash_during_a_stop_is_not_recovered_from(start):
     agent = start("--recover", "--hang-timeout=off")
     assert tell("save", "week").returncode == 0
     Path("no-room").touch()
-    assert tell("stop", "week").returncode == 0
+    done = tell("stop", "week")
+    assert done.returncode == 1 and "it did not save" in done.stderr and status_once(bool)["lost_seconds"] > 0.2
     assert (agent.wait(), agent.records("relaunch"), agent.records("end")[0]["outcome"]) == (124, [], "stopped")
+
+
+def test_a_run_that_hangs_cannot_save_but_can_be_stopped(start):
+    agent = start("--hang-timeout=3s", "--exit-grace=0s")
+    assert tell("save", "week").returncode == 0
+    Path("hang").touch()
+    assert status_once(lambda row: row["state"] == "hung")["lost_seconds"] >= 3
+    assert "the loop hangs" in tell("save", "week").stderr
+    assert "it did not save" in tell("stop", "week").stderr and agent.wait() == 124
+
+
+def test_after_the_loop_a_save_is_its_final_checkpoint(start):
+    Path("finish").touch()
+    agent = start(command=("bash", "-c", '"$@"; echo afterwards; read -r _', "-", *WEEK))
+    agent.wait_for("afterwards")
+    assert tell("save", "week").stdout.endswith("-final.ckpt\n")
+
+
+def test_a_loop_that_asks_seldom_is_counted_by_its_checkpoints(start):
+    start(command=(*WEEK, "--seldom"))
+    status_once(lambda row: row["step"] and row["step"] > 20)
+    step = int(Path(tell("save", "week").stdout.split()[-1]).read_text())
+    assert status_once(lambda row: row["step"] > step + 50 and row["unsaved_seconds"] > 1)["steps_per_second"] > 21
 
 
 def test_a_stop_ends_a_script_that_has_no_loop(start):
@@ -143,9 +170,25 @@ def test_clean_shows_first_and_spares_what_is_needed(start):
         assert "Delete these?" in tell("clean", stdin=terminal).stdout
     assert (newer.exists(), newest.exists(), own.exists()) == (False, True, True)
 
+    shutil.copytree(".requeue-bridge", "copy/.requeue-bridge", symlinks=True)
+    for words in (("clean", "--everything", "--yes"), ("resume",)):
+        assert "only a copy" in tell(*words, "week", cwd="copy").stderr
     assert tell("clean", "--everything", "--yes").returncode == 2 and newest.exists()
     assert tell("clean", "--everything", "--yes", "week").returncode == 0
     assert not list(Path(".requeue-bridge").glob("*/week"))
+
+
+def test_clean_leaves_the_checkpoint_that_a_resume_would_fall_back_on(agent):
+    def write(path):
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("model/data.pkl", os.urandom(1 << 20))
+
+    with Bridge() as bridge:
+        older, newer = (bridge.save_checkpoint(write, step) for step in (1, 2))
+    assert agent.finish(3) == 3 and older in tell("clean").stdout
+    with open(newer, "r+b") as file:
+        os.pwrite(file.fileno(), bytes(4096), 1 << 19)
+    assert "nothing to free" in tell("clean", "--yes").stdout and os.path.exists(older)
 
 
 def test_a_script_with_no_loop_is_told_what_to_add(start_agent):

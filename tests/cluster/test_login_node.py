@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.cluster.jobs import follow_up_of
+from tests.cluster.jobs import follow_up_of, wrappers
 from tests.rig.cluster import VERSIONS
 from tests.rig.wait import until
 
@@ -95,7 +95,10 @@ def test_a_run_that_waits_in_the_queue_is_stopped_too(cluster, via):
 
 def test_a_run_is_resumed_after_slurm_has_forgotten_it(start_cluster):
     cluster = start_cluster(conf={"MinJobAge": 2})
-    job = cluster.submit('#!/bin/bash\nexec bridge-agent run --run-id "$SLURM_JOB_ID-a" -- python $WORKLOADS/week.py\n')
+    job = cluster.submit(
+        '#!/bin/bash\nexec bridge-agent run --run-id "$SLURM_JOB_ID-a" --state-dir "state-$SLURM_JOB_ID" '
+        "-- python $WORKLOADS/week.py\n"
+    )
     job.wait_for("training from")
     saved = tell(cluster, "save", job.id).stdout.split()[-1]
     job.cancel()
@@ -106,7 +109,7 @@ def test_a_run_is_resumed_after_slurm_has_forgotten_it(start_cluster):
 
 
 def test_one_task_of_an_array_is_stopped_and_resumed(cluster):
-    array = cluster.start(WEEK, "--array=0-1")
+    array = cluster.start(f"srun printenv SLURM_ARRAY_TASK_COUNT SLURM_ARRAY_TASK_MIN | xargs\n{WEEK}", "--array=0-1")
     tasks = [cluster.job(f"{array.id}_{index}", array.dir) for index in range(2)]
     for task in tasks:
         task.wait_for("training from")
@@ -116,9 +119,36 @@ def test_one_task_of_an_array_is_stopped_and_resumed(cluster):
     tell(cluster, "stop", tasks[1].id)
     again = resumed(tasks[1])
     again.wait_for("training from")
-    assert again.id.endswith("_1") and "training from 0 " not in again.log
+    assert again.id.endswith("_1") and "training from 0 " not in again.log and "\n2 0\n" in again.log
     assert sorted(row["job"] for row in status(cluster)) == sorted([tasks[0].id, again.id])
     assert status(cluster, run)["attempt"] == 1
+
+
+@pytest.mark.parametrize("flavor", VERSIONS)
+def test_usual_resources_are_asked_for_again(start_cluster, flavor):
+    cluster = start_cluster(flavor, gpus=2)
+    for options in ("-n1 -c2", "--gres=gpu:1 --mem-per-gpu=100", "--mem=0", "-n2 --gpus-per-task=1"):
+        job = cluster.start("exit 3", *options.split())
+        job.ending()
+        again = resumed(job)
+        assert again.ending() == ("FAILED", 3, 0), options
+        first, second = (one.record().get("AllocTRES") or one.record()["TRES"] for one in (job, again))
+        assert first == second, options
+
+
+def test_a_chain_of_jobs_does_not_undo_a_stop(cluster):
+    options = "--run-id week --alert 'cat >> alerts'"
+    job = cluster.start(WEEK, agent=options)
+    chained = cluster.start(WEEK, f"--dependency=afterany:{job.id}", agent=options, cwd=job.dir)
+    job.wait_for("training from")
+    assert cluster.start(WEEK, agent=options, cwd=job.dir).ending() == ("FAILED", 125, 0)
+    tell(cluster, "save", "week")
+    # A squeue that refuses must not make a live run look dead.
+    path = wrappers(cluster, squeue="echo 'Access/permission denied' >&2; exit 1").split("PATH=")[1].split(":")[0]
+    tell(cluster, "clean", "--everything", "-y", "week", check=False, env={"PATH": f"{path}:{cluster.venv}/bin"})
+    tell(cluster, "stop", "week")
+    assert chained.ending() == ("FAILED", 124, 0) and "it stays stopped" in chained.log
+    assert job.outcomes() == ["stopped"] and not (job.dir / "alerts").exists()
 
 
 def test_jobs_that_have_no_run_and_runs_that_cannot_be_submitted_again(cluster):

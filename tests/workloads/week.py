@@ -31,5 +31,5 @@ with Bridge() as bridge:
         while Path("hang").exists():
             time.sleep(0.05)
         time.sleep(0.05)
-        step += 1
+        step += 10 if "--seldom" in sys.argv else 1
     bridge.save_checkpoint(write, step, final=True)
