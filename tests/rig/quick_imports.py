@@ -8,7 +8,7 @@ and the benchmarks start as a user's script does.
 import gc
 import sys
 
-LARGE = ("torch", "lightning", "pytorch_lightning", "transformers")
+LARGE = ("torch", "lightning", "pytorch_lightning", "transformers", "transformers.trainer", "trl.trainer.sft_trainer")
 
 
 def freeze_while_importing(phase, info):
