@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bridge_client.lightning import outline
+from bridge_client._fits import outline
 from bridge_client.lightning.internals import Internals
 
 _MAX_BYTES = 16 << 20

@@ -8,13 +8,13 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from bridge_client import _patches, environment
+from bridge_client._fits.guard import say_once
 from bridge_client._storage.store import Store
 from bridge_client._vitals.pace import NO_STEP
 from bridge_client.bridge import Bridge, PathLike
 from bridge_client.claims import Work
 from bridge_client.lightning import exact
 from bridge_client.lightning.fit import Fit
-from bridge_client.lightning.guard import say_once
 from bridge_client.lightning.internals import Internals
 from bridge_client.lightning.session import Session
 

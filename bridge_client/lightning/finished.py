@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import inspect
 import pickle
-import re
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from bridge_client.lightning import buffers, marks, outline, randomness, shards, state
-from bridge_client.lightning.guard import Guard
-from bridge_client.lightning.internals import Internals, is_lightnings, overrides
+from bridge_client._fits import outline, randomness, state
+from bridge_client._fits.guard import Guard
+from bridge_client._fits.names import is_lightnings
+from bridge_client.lightning import buffers, marks, shards
+from bridge_client.lightning.internals import Internals, overrides
 
 if TYPE_CHECKING:
     from bridge_client.lightning.exact.place import Place
 
 _PART = "what the finished fit left"
-# Of one attribute, which may be a copy of the best weights. Rank 0 may hold every rank's state during a save.
-_MAX_BYTES, _MAX_BYTES_OF_A_RANK = 1 << 30, 16 << 20
-_TIMING = re.compile(r"time|^_*t\d?$|tic$|start|began|elapsed|seconds")
 
 
 class Finished:
@@ -94,26 +90,17 @@ class Finished:
 
         return self._guard.run(_PART, pack)
 
-    def _attributes(self) -> dict[str, dict[str, tuple[bool, bytes] | None]]:
-        """None stands for one that has changed and cannot be copied."""
-        most = _MAX_BYTES if self._trainer.world_size == 1 else _MAX_BYTES_OF_A_RANK
-        kept: dict[str, dict[str, tuple[bool, bytes] | None]] = {}
-        for label, attributes in self._owners.items():
-            # A strategy sets `forward` anew for each step.
-            changed = {name: value for name, value in attributes.changed().items() if not inspect.ismethod(value)}
-            kept[label] = dict.fromkeys(changed)
-            for name, value in changed.items():
-                with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
-                    if outline.is_plain(value):
-                        kept[label][name] = attributes.is_the_first(name), state.dumps(value, most)
-        return kept
+    def _attributes(self) -> dict[str, state.Copies]:
+        return {label: attributes.copies(self._trainer.world_size) for label, attributes in self._owners.items()}
 
     def counters(self) -> dict[str, float]:
         """The module's plain numbers that training has changed. Only its author knows whether they may be put back."""
         module = self._owners["the module"]
         numbers = module.changed(only=(int, float))
         return {
-            name: value for name, value in numbers.items() if module.was_a_number(name) and not _TIMING.search(name)
+            name: value
+            for name, value in numbers.items()
+            if module.was_a_number(name) and not state.TIMING.search(name)
         }
 
     def _converged(self) -> bool:

@@ -9,17 +9,19 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Callable, NoReturn
 
 from bridge_client import claims
+from bridge_client._fits import script
+from bridge_client._fits.guard import Guard
+from bridge_client._fits.marks import draw_anew
+from bridge_client._fits.verdict import Verdict
 from bridge_client._group import Group
 from bridge_client._patches import nothing
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import BridgeError
-from bridge_client.lightning import loggers, marks, script
+from bridge_client.lightning import loggers, marks
 from bridge_client.lightning.finished import Finished
-from bridge_client.lightning.guard import Guard
 from bridge_client.lightning.resume import Resume
 from bridge_client.lightning.saves import Saves, owner_of, read_note
 from bridge_client.lightning.session import Session
-from bridge_client.lightning.verdict import Verdict
 
 if TYPE_CHECKING:
     from bridge_client.lightning.exact import Exact
@@ -106,12 +108,8 @@ class Fit:
         session.loop.training_begins((found.step or 0) if found else 0)
         if found is not None:
             self._take_up(group, found, match)
-        elif match.get("repeats_start") and marks.is_unseeded():
-            marks.draw_anew(session.loop.stage)
-            group.say(
-                "warning: this fit begins from the same weights as a finished one that the script has skipped; "
-                "if they are random, and the fits must be independent, seed each"
-            )
+        elif match.get("repeats_start"):
+            draw_anew(group, session.loop.stage)
 
     def _take_up(self, group: Group, found: Checkpoint, match: dict[str, Any]) -> None:
         if not self.session.internals.has("choose checkpoint"):

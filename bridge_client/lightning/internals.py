@@ -11,6 +11,7 @@ import warnings
 from typing import Any, Callable
 
 from bridge_client import _patches
+from bridge_client._fits.names import is_lightnings
 from bridge_client._patches import nothing
 
 TESTED = ((2, 2), (2, 6))
@@ -54,14 +55,6 @@ _CHECKPOINTER_VALUES = (
     *("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation"),
     "current_score",
 )
-
-
-def is_lightnings(module_name: str) -> bool:
-    return module_name.startswith(("lightning.", "pytorch_lightning.", "lightning_fabric.", "lightning_utilities."))
-
-
-def extends_lightning(kind: type) -> bool:
-    return any(is_lightnings(base.__module__) for base in kind.__mro__)
 
 
 def overrides(owner: object, *hooks: str) -> bool:

@@ -7,15 +7,16 @@ import copy
 from typing import TYPE_CHECKING, Any, Callable
 
 from bridge_client import checkpoints
+from bridge_client._fits import optimizers, script, state
+from bridge_client._fits.guard import Guard
+from bridge_client._fits.verdict import Verdict
 from bridge_client._group import Group
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.claims import OTHER_DATA
-from bridge_client.lightning import loggers, optimizers, script, shards, state
+from bridge_client.lightning import loggers, shards
 from bridge_client.lightning.finished import Finished
-from bridge_client.lightning.guard import Guard
 from bridge_client.lightning.internals import Internals, has_start_hooks
 from bridge_client.lightning.stored import Stored
-from bridge_client.lightning.verdict import Verdict
 
 if TYPE_CHECKING:
     from bridge_client.lightning.exact.place import Place
@@ -56,7 +57,7 @@ class Resume:
         self._stored = stored = Stored.of(self._checkpoint, self._found.path, self._trainer.global_rank)
         self.is_loaded = True
         self._notes += stored.lost
-        self._guard.run(script.PART, self._notice_edits)
+        self._notes += self._guard.run(script.PART, lambda: script.notice_edits(stored.code, self._say)) or []
         self._guard.run("ModelCheckpoint's state", self._keep_the_best)
         self._guard.run(loggers.PART, lambda: loggers.restore_csv_tables(self._trainer, stored.csv))
         self._copies = self._guard.run("the callbacks' state", self._copy) or {}
@@ -128,11 +129,6 @@ class Resume:
 
         flags = self._guard.run(_STATE, stepped) if self._internals.loads_into_a_template() else None
         return shards.expecting(self._trainer, flags or [])
-
-    def _notice_edits(self) -> None:
-        if edited := script.changed(self._stored.code):
-            self._notes.append("the script's code has changed")
-            self._say(f"warning: the script's code has changed since the checkpoint: {', '.join(edited[:10])}")
 
     def _notice_counters(self) -> None:
         now = vars(self._trainer.lightning_module)

@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Callable
 
 from bridge_client import checkpoints, environment, mounts
+from bridge_client._fits import optimizers, randomness, script
+from bridge_client._fits.guard import PLACE, Guard
 from bridge_client._group import Group, RankFailed
 from bridge_client._storage import shares
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import BridgeError
-from bridge_client.lightning import loggers, optimizers, randomness, script, search, shards, writer
+from bridge_client.lightning import loggers, shards, writer
 from bridge_client.lightning.finished import Finished
-from bridge_client.lightning.guard import PLACE, Guard
 from bridge_client.lightning.session import Session
 from bridge_client.lightning.stored import KEY, Stored
 
@@ -47,7 +48,11 @@ class Saves:
 
     def note_settings(self) -> None:
         """The optimizers are made, and not yet restored."""
-        self.settings = self.settings or self._guard.run(optimizers.PART, lambda: optimizers.Settings(self._trainer))
+
+        def parts() -> tuple[list[Any], list[Any]]:
+            return self._trainer.optimizers, [config.scheduler for config in self._trainer.lr_scheduler_configs]
+
+        self.settings = self.settings or self._guard.run(optimizers.PART, lambda: optimizers.Settings(parts))
 
     def add_state(self, checkpoint: dict[str, Any]) -> None:
         if self._to_add is not None:
@@ -100,12 +105,7 @@ class Saves:
         session, budget, started = self._session, self._session.search, time.monotonic()
         budget.last_fit_seconds = started - session.began
         if not self.are_worth_it(group):
-            if not budget.explained:
-                budget.explained = True
-                group.say(
-                    f"this run has over {search.FITS} fits, so not every short one keeps a checkpoint; "
-                    "a later attempt trains those again, unless the script skips the fits that it has finished"
-                )
+            budget.explain(group)
             return
         session.speak_up(group)
         try:

@@ -7,13 +7,14 @@ import math
 import time
 from typing import Any, Callable, NoReturn
 
+from bridge_client._fits import search
 from bridge_client._group import Group
 from bridge_client._loop import Loop
 from bridge_client._patches import nothing
 from bridge_client._storage.store import Store
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import Interrupted
-from bridge_client.lightning import loggers, search
+from bridge_client.lightning import loggers
 from bridge_client.lightning.internals import Internals
 
 

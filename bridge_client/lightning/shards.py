@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from bridge_client import _patches
+from bridge_client._fits import outline
 from bridge_client.claims import digest
-from bridge_client.lightning import buffers, outline
+from bridge_client.lightning import buffers
 
 # In a checkpoint that is a folder, each rank keeps its own state here, and reads no other's.
 _FOLDER, _MEMBER = "requeue_bridge", "state"

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from bridge_client._fits.outline import bytes_of
 from bridge_client.errors import BridgeError
 from bridge_client.lightning import shards
-from bridge_client.lightning.outline import bytes_of
 
 KEY = "requeue_bridge"
 # Format 1 lists the state of every rank. Format 2 is written only where it does not.

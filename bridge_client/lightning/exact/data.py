@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Callable
 
+from bridge_client._fits import randomness
+from bridge_client._fits.guard import PLACE, Guard
+from bridge_client._fits.verdict import RESIZED
 from bridge_client.claims import OTHER_DATA
-from bridge_client.lightning import marks, randomness
+from bridge_client.lightning import marks
 from bridge_client.lightning.exact import order
 from bridge_client.lightning.exact.loaders import Tracked, has_persistent_workers, unvouched
-from bridge_client.lightning.guard import PLACE, Guard
 from bridge_client.lightning.internals import Internals
-from bridge_client.lightning.verdict import RESIZED
 
 
 class Data:

@@ -7,12 +7,13 @@ import os
 from typing import Any, Callable, NoReturn
 
 from bridge_client import environment
+from bridge_client._fits import outline, verdict
+from bridge_client._fits.guard import PLACE
+from bridge_client._fits.trace import Trace
 from bridge_client._group import Group
-from bridge_client.lightning import internals, loggers, outline, verdict
+from bridge_client.lightning import internals, loggers
 from bridge_client.lightning.exact.place import Place
-from bridge_client.lightning.exact.trace import Trace
 from bridge_client.lightning.fit import Fit
-from bridge_client.lightning.guard import PLACE
 
 
 def why_not(trainer: Any) -> str:
@@ -46,7 +47,10 @@ class Exact:
         session.wrap("training end", functools.partial(self._training_ends, session.group))
         session.patches.callback(data.release)
         if request := os.environ.get(environment.COMPARE):
-            self._trace = Trace(self._trainer, session.loop.stage, self._guard, request)
+            module, rank = self._trainer.lightning_module, self._trainer.global_rank
+            self._trace = Trace(
+                module, lambda: self._trainer.global_step, rank, session.loop.stage, self._guard, request
+            )
             session.wrap("backward", self._trace.backward)
 
     def start_afresh(self) -> None:

@@ -11,11 +11,11 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from bridge_client import _patches
-from bridge_client.lightning import randomness
+from bridge_client._fits import randomness
+from bridge_client._fits.guard import PLACE, Guard
+from bridge_client._fits.outline import is_from
+from bridge_client._fits.randomness import Snapshot
 from bridge_client.lightning.exact.order import Order, Saved, is_stateful, parts
-from bridge_client.lightning.guard import PLACE, Guard
-from bridge_client.lightning.outline import is_from
-from bridge_client.lightning.randomness import Snapshot
 
 Position = dict[str, Any]
 

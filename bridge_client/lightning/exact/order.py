@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from bridge_client.lightning import outline, randomness, script, state
-from bridge_client.lightning.internals import extends_lightning, is_lightnings
+from bridge_client._fits import outline, randomness, script, state
+from bridge_client._fits.names import extends_lightning, is_lightnings
 
 # By part and attribute: how the value is stored, and the stored value.
 Saved = dict[str, dict[str, tuple[str, bytes]]]

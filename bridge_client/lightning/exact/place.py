@@ -13,14 +13,14 @@ from typing import Any, Callable
 
 import torch
 
+from bridge_client._fits.guard import PLACE, Guard
+from bridge_client._fits.state import loads
 from bridge_client._group import Group
 from bridge_client.lightning import buffers, shards
 from bridge_client.lightning.exact.data import Data
 from bridge_client.lightning.exact.sums import Sums
-from bridge_client.lightning.guard import PLACE, Guard
 from bridge_client.lightning.internals import Internals, has_start_hooks, overrides
 from bridge_client.lightning.saves import HOOKS
-from bridge_client.lightning.state import loads
 
 _COUNTERS = "the loops' counters"
 _METRICS = "the running metrics"

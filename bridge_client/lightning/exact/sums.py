@@ -6,9 +6,9 @@ import io
 import pickle
 from typing import Any
 
+from bridge_client._fits.outline import is_from
+from bridge_client._fits.state import Bounded, TooLarge, Unpickler
 from bridge_client.lightning.internals import Internals, overrides
-from bridge_client.lightning.outline import is_from
-from bridge_client.lightning.state import Bounded, TooLarge, Unpickler
 
 # Rank 0 may hold every rank's state during a save.
 _MAX_BYTES = 4 * 1024 * 1024

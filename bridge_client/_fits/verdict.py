@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+from bridge_client._fits import outline
+from bridge_client._fits.guard import Guard
 from bridge_client._group import Group
 from bridge_client.claims import OTHER_DATA, digest
-from bridge_client.lightning import outline
-from bridge_client.lightning.guard import Guard
 
 # Before a digest that was taken out of turn, so that a match proves the order and a mismatch nothing.
 OUT_OF_TURN = "?"

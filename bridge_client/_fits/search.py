@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 from bridge_client import environment, wire
+from bridge_client._group import Group
 from bridge_client.errors import BridgeError
 
 # A run is a search once this many of its stages have checkpoints.
@@ -27,7 +28,7 @@ class Search:
 
     def __init__(self) -> None:
         self.under_way = False
-        self.explained = False
+        self._explained = False
         self.last_fit_seconds = math.inf
         self._began = time.monotonic()
         self._called = -math.inf
@@ -62,6 +63,15 @@ class Search:
     def affords_a_save(self, fit_seconds: float) -> bool:
         affordable = self._bytes < MAX_BYTES and self._spent <= _SHARE_OF_TIME * (time.monotonic() - self._began)
         return not self.under_way or fit_seconds >= LONG_SECONDS or affordable
+
+    def explain(self, group: Group) -> None:
+        """Why a fit keeps no final checkpoint."""
+        if not self._explained:
+            self._explained = True
+            group.say(
+                f"this run has over {FITS} fits, so not every short one keeps a checkpoint; "
+                "a later attempt trains those again, unless the script skips the fits that it has finished"
+            )
 
     def saved(self, seconds: float, size: int = 0) -> None:
         self._spent += seconds

@@ -1,4 +1,4 @@
-"""Which settings say nothing about what is trained, and so may change between attempts."""
+"""Which settings say nothing about what is trained, and so may change between attempts; and whose a class is."""
 
 from __future__ import annotations
 
@@ -33,6 +33,14 @@ _SECTIONS = re.compile(r"(^|\.)(loggers?|logging|wandb|mlflow|paths|hydra|slurm|
 _NAMED = re.compile(r"model|arch|backbone|net|optim|sched|loss|criterion|act|coder|head|data|method|algo")
 _AMOUNTS = re.compile(r"(^|_)((num|n)_(train\w*|samples|examples|rows|items|obs)|(dataset|data|train)_(size|len\w*))$")
 _YEAR = 366 * 86400
+
+
+def is_lightnings(module_name: str) -> bool:
+    return module_name.startswith(("lightning.", "pytorch_lightning.", "lightning_fabric.", "lightning_utilities."))
+
+
+def extends_lightning(kind: type) -> bool:
+    return any(is_lightnings(base.__module__) for base in kind.__mro__)
 
 
 def is_path(value: object) -> bool:

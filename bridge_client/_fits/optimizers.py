@@ -1,13 +1,13 @@
-"""Lets an edit of an optimizer's or a scheduler's settings take effect, which Lightning's restore would undo."""
+"""Lets an edit of an optimizer's or a scheduler's settings take effect, which a trainer's restore would undo."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable
 
-from bridge_client.lightning import names, outline
-from bridge_client.lightning.hyperparameters import shortened, text
+from bridge_client._fits import names, outline
+from bridge_client._fits.hyperparameters import shortened, text
 
 PART = "the optimizer's settings"
 # These follow from the others, or are where training has got to.
@@ -15,10 +15,10 @@ _DERIVED = ("params", "param_names", "initial_lr", "last_epoch", "_last_lr", "_s
 
 
 class Settings:
-    """As the script has just made them, before anything is restored."""
+    """As the script has just made them, before anything is restored. `parts` gives optimizers and schedulers."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, parts: Callable[[], tuple[list[Any], list[Any]]]) -> None:
+        self._parts = parts
         self._made = {
             f"{place}: {name}": copy.deepcopy(fields.get("initial_lr", value) if name == "lr" else value)
             for place, fields in self._places()
@@ -44,10 +44,10 @@ class Settings:
         return list(dict.fromkeys(changes))
 
     def _places(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        for number, optimizer in enumerate(self._trainer.optimizers):
+        optimizers, schedulers = self._parts()
+        for number, optimizer in enumerate(optimizers):
             for at, group in enumerate(optimizer.param_groups):
                 yield f"the optimizer {number}.{at}", group
-        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
         for number, scheduler in enumerate(schedulers):
             schedulers += getattr(scheduler, "_schedulers", [])
             yield f"{type(scheduler).__name__} {number}", vars(scheduler)

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import inspect
 import io
 import itertools
 import pickle
-from typing import Any
+import re
+from typing import Any, Optional
 
 import torch
 
-from bridge_client.lightning import outline
+from bridge_client._fits import outline
 
+TIMING = re.compile(r"time|^_*t\d?$|tic$|start|began|elapsed|seconds")
+# By name: whether it is still the object that it was, and its pickle. None for one that cannot be copied.
+Copies = dict[str, Optional[tuple[bool, bytes]]]
 _ITEMS = 128
+# Of one attribute, which may be a copy of the best weights. Rank 0 may hold every rank's state during a save.
+_MAX_BYTES, _MAX_BYTES_OF_A_RANK = 1 << 30, 16 << 20
 
 
 class TooLarge(pickle.PicklingError):
@@ -92,6 +100,20 @@ class Attributes:
             for name, value in self._fields().items()
             if isinstance(value, only) and (name not in self._first or signature(value) != self._first[name][1])
         }
+
+    def copies(self, ranks: int) -> Copies:
+        """Of those that have changed."""
+        # A strategy sets `forward` anew for each step.
+        changed = {name: value for name, value in self.changed().items() if not inspect.ismethod(value)}
+        kept: Copies = dict.fromkeys(changed)
+        for name, value in changed.items():
+            with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+                if outline.is_plain(value):
+                    kept[name] = (
+                        self.is_the_first(name),
+                        dumps(value, _MAX_BYTES_OF_A_RANK if ranks > 1 else _MAX_BYTES),
+                    )
+        return kept
 
     def was_a_number(self, name: str) -> bool:
         return name in self._numbers

@@ -10,8 +10,8 @@ from typing import Any, Callable
 import torch
 
 from bridge_client import environment
-from bridge_client.lightning import outline
-from bridge_client.lightning.guard import Guard
+from bridge_client._fits import outline
+from bridge_client._fits.guard import Guard
 
 _PART = "the notes for the comparison"
 
@@ -19,12 +19,12 @@ _PART = "the notes for the comparison"
 class Trace:
     """The agent asks for one with "saved N", to begin at the save, or "resumed N", to begin at once."""
 
-    def __init__(self, trainer: Any, stage: str, guard: Guard, request: str) -> None:
+    def __init__(self, module: Any, step: Callable[[], int], rank: int, stage: str, guard: Guard, request: str) -> None:
         when, steps = request.split()
         self.after_save = when == "saved"
         self.running = False
         self._steps = int(steps)
-        self._trainer = trainer
+        self._module, self._step, self._rank = module, step, rank
         self._stage = stage
         self._guard = guard
         self._batches: list[str | None] = []
@@ -39,10 +39,18 @@ class Trace:
     def batch(self, batch: Any) -> None:
         self._batches.append(self._guard.run(_PART, lambda: outline.of(batch)))
 
-    def backward(self, backward: Callable[..., Any], loss: Any, *arguments: Any, **keywords: Any) -> Any:
+    def _loss(self, loss: Any) -> None:
         if self.running:
             self._losses.append(loss.detach().double().sum().item())
+
+    def backward(self, backward: Callable[..., Any], loss: Any, *arguments: Any, **keywords: Any) -> Any:
+        self._loss(loss)
         return backward(loss, *arguments, **keywords)
+
+    def step(self, step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """For a method that returns the loss."""
+        self._loss(loss := step(*arguments, **keywords))
+        return loss
 
     def step_taken(self) -> None:
         if self._batches or self._losses:
@@ -54,13 +62,12 @@ class Trace:
         return self._steps <= 0
 
     def _weights(self) -> dict[str, int]:
-        module = self._trainer.lightning_module
-        tensors = (*module.named_parameters(), *module.named_buffers())
+        tensors = (*self._module.named_parameters(), *self._module.named_buffers())
         return {name: _checksum(tensor) for name, tensor in tensors if not torch.nn.parameter.is_lazy(tensor)}
 
     def _write(self, **fields: Any) -> None:
-        with open(self._path / f"{self._trainer.global_rank}.jsonl", "a") as file:
-            print(json.dumps({"stage": self._stage, "step": self._trainer.global_step, **fields}), file=file)
+        with open(self._path / f"{self._rank}.jsonl", "a") as file:
+            print(json.dumps({"stage": self._stage, "step": self._step(), **fields}), file=file)
 
 
 def _checksum(tensor: Any) -> int:

@@ -17,9 +17,8 @@ from typing import Any
 import torch
 
 from bridge_client import start
+from bridge_client._fits import names
 from bridge_client.claims import digest
-from bridge_client.lightning import names
-from bridge_client.lightning.internals import extends_lightning
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _WHOLE_ELEMENTS = 1 << 17
@@ -130,7 +129,7 @@ class Outline:
             return len(value)
         if home.startswith("pandas") and hasattr(value, "to_numpy"):
             return len(value), of_array(getattr(value, "iloc", value)[spread(len(value))].to_numpy())
-        if isinstance(value, torch.nn.Module) or extends_lightning(kind) or home.partition(".")[0] in _LIVE:
+        if isinstance(value, torch.nn.Module) or names.extends_lightning(kind) or home.partition(".")[0] in _LIVE:
             return kind.__name__
         fields = getattr(value, "__dict__", {})
         return kind.__name__, self._of_fields(

@@ -11,15 +11,16 @@ import re
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Callable
 
 from bridge_client import environment, start
-from bridge_client.lightning.internals import is_lightnings
+from bridge_client._fits.names import is_lightnings
 
 PART = "the digest of the code"
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _MAX_FILES = 2000
+_PLUMBING = ("bridge_client", start.MODULE, "torch", "transformers", "accelerate")
 
 
 @functools.cache
@@ -30,7 +31,7 @@ def _is_installed(path: str) -> bool:
 @functools.cache
 def _is_plumbing(path: str, module: str) -> bool:
     standard = path.startswith((_STANDARD, "<frozen")) and not _is_installed(path)
-    return standard or is_lightnings(module) or module.partition(".")[0] in ("bridge_client", start.MODULE, "torch")
+    return standard or is_lightnings(module) or module.partition(".")[0] in _PLUMBING
 
 
 def is_own(kind: type) -> bool:
@@ -151,6 +152,9 @@ def sources() -> dict[str, str]:
     return dict(_sources)
 
 
-def changed(before: dict[str, str]) -> list[str]:
+def notice_edits(before: dict[str, str], say: Callable[[str], None]) -> list[str]:
+    """Returns what is approximate. `before` is what `sources` gave in the attempt that saved."""
     now = sources()
-    return sorted(name for name in before.keys() & now.keys() if before[name] != now[name])
+    if edited := sorted(name for name in before.keys() & now.keys() if before[name] != now[name]):
+        say(f"warning: the script's code has changed since the checkpoint: {', '.join(edited[:10])}")
+    return ["the script's code has changed"] * bool(edited)

@@ -14,9 +14,8 @@ from typing import Any
 import torch
 
 from bridge_client import start
+from bridge_client._fits import names, outline
 from bridge_client.claims import digest
-from bridge_client.lightning import names, outline
-from bridge_client.lightning.internals import is_lightnings
 
 _MAX_TEXT = 48
 _MAX_LEAVES = 5000
@@ -77,7 +76,9 @@ def arguments(owner: object) -> dict[str, Any]:
 
 
 def _parameters(kind: type) -> list[str]:
-    own = (one for one in kind.__mro__ if not (is_lightnings(one.__module__) or one.__module__.startswith("torch.")))
+    own = (
+        one for one in kind.__mro__ if not (names.is_lightnings(one.__module__) or one.__module__.startswith("torch."))
+    )
     codes = (getattr(vars(one).get("__init__"), "__code__", None) for one in own)
     return [name for code in codes if code for name in code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]]
 
