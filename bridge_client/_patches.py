@@ -45,7 +45,14 @@ PATCHES = {
     "backward": "`rehearse --compare` notes each loss as the strategy gets it.",
     "checkpointer removal": "`rehearse --compare` trains steps that are thrown away, and must delete nothing.",
     # Hugging Face
-    "aside": "A periodic save goes to our folder, so that it deletes none of the trainer's and is never its best.",
+    "aside": "Our saves go to our folder, so that they delete none of the trainer's and are never its best.",
+    "epoch's length": "No hook is told how many steps the trainer takes an epoch to have.",
+    "optimizer as made": "An edited rate shows only before the checkpoint's is loaded over it.",
+    "around the hooks": "We come before and after all callbacks, and a resume passes over the hooks that have run.",
+    "step's batches": "The safe point lies before the fetch, and a resume brings its own iterator.",
+    "after a step": "No hook comes before an evaluation, or after the last callback has dealt with a save.",
+    "own resume": "The trainer's finds its place from the step, replaces callbacks, and times only the last attempt.",
+    "step's loss": "`rehearse --compare` notes each loss.",
 }
 
 # These do not pass through this module, and so stand apart.
@@ -58,6 +65,8 @@ OTHERS = {
     "that a pipe hides. The exit comes after the fit, so this lasts as long as the process.",
     "vitals": "`_vitals` has `faulthandler` answer SIGURG while a loop is open, and registers for Python's exit. "
     "Under `--recover` it also enables `faulthandler`, and its thread lasts as long as the process.",
+    "trainer's class": "Hugging Face has no entry point, so `huggingface.hooks` wraps the Trainer's `__init__`, "
+    "`train` and loop for as long as the process lasts. The wrappers keep nothing of a trainer.",
     "random start": "`start` seeds modules as they are imported, and NumPy's new generators. It belongs to the "
     "command and not to a fit, so it lasts as long as the process.",
 }

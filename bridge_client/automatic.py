@@ -1,4 +1,4 @@
-"""Lightning's entry point. Every `Trainer()` calls it, so it does next to nothing where there is no agent."""
+"""Where the client adds itself to a script that does not name it."""
 
 from __future__ import annotations
 
@@ -8,8 +8,17 @@ from bridge_client import environment
 
 
 def callbacks() -> list[Any]:
+    """Lightning's entry point. Every `Trainer()` calls it, so it does next to nothing where there is no agent."""
     if not (environment.agent_present() and environment.switch(environment.CALLBACK, True)):
         return []
     from bridge_client.lightning.callback import AutomaticCallback
 
     return [AutomaticCallback()]
+
+
+def hugging_face() -> None:
+    """`start` calls this once a script has imported that `Trainer`."""
+    if environment.agent_present() and environment.switch(environment.CALLBACK, True):
+        from bridge_client.huggingface import hooks
+
+        hooks.install()

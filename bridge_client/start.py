@@ -1,4 +1,4 @@
-"""Gives a command the same random start in each attempt of a run.
+"""Gives a command the same random start in each attempt of a run, and brings the client to Hugging Face's trainer.
 
 The kit runs a copy of this file as each Python of the job starts, so it imports nothing of ours, and little else
 until it is needed. `random`, NumPy and PyTorch are seeded as they are imported, which a script's own seed overrides.
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 MODULE = "requeue_bridge_start"
 _SEEDERS = {"random": "seed", "numpy.random": "seed", "torch": "manual_seed"}
+_TRAINER = "transformers.trainer"
 _RANKS = ("SLURM_PROCID", "RANK", "LOCAL_RANK", "NODE_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 # These draw nothing that lasts, and a script may call them every second. Workers are seeded by their parent.
 _PASSED_OVER = (
@@ -239,13 +240,13 @@ def _continues_a_study(frame: Any) -> bool:
 
 
 class _Finder:
-    """Finds nothing itself, and has the loader that another finder gives seed the module once it has run."""
+    """Finds nothing itself, and has the loader that another finder gives tell us once the module has run."""
 
     def __init__(self) -> None:
         self._asking: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _SEEDERS or name in given or name in self._asking:
+        if (name not in _SEEDERS and name != _TRAINER) or name in given or name in self._asking:
             return None
         self._asking.add(name)
         try:
@@ -255,20 +256,34 @@ class _Finder:
             self._asking.discard(name)
         # A loader that is a class serves many modules.
         if spec is not None and hasattr(spec.loader, "__dict__") and not isinstance(spec.loader, type):
-            _seed_after_loading(spec.loader, name)
+            _follow_loading(spec.loader, name)
         return spec
 
 
-def _seed_after_loading(loader: Any, name: str) -> None:
+def _follow_loading(loader: Any, name: str) -> None:
     run = loader.exec_module
 
     def exec_module(module: Any) -> None:
         loader.exec_module = run
         run(module)
         if module.__name__ == name:
-            _seed(name)
+            _loaded(name)
 
     loader.exec_module = exec_module
+
+
+def _loaded(name: str) -> None:
+    if name != _TRAINER:
+        return _seed(name)
+    try:
+        # By name: it is the client that this Python finds, which may be older than this file.
+        __import__("bridge_client.automatic").automatic.hugging_face()
+    except Exception as error:
+        print(
+            "requeue-bridge: warning: the Hugging Face Trainer will neither save at a stop nor resume by itself "
+            f"({type(error).__name__}: {error}); if this Python has an older requeue-bridge, upgrade or remove it",
+            file=sys.stderr,
+        )
 
 
 def install() -> None:
@@ -278,8 +293,8 @@ def install() -> None:
     ours = "REQUEUE_BRIDGE_RUN_FOLDER" in os.environ and os.environ.get("SLURM_JOB_ID", jobs[0]) in jobs
     if ours and not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
-        for name in _SEEDERS.keys() & sys.modules.keys():
-            _seed(name)
+        for name in {*_SEEDERS, _TRAINER} & sys.modules.keys():
+            _loaded(name)
     if ours and any(word.replace("_", "-").startswith("--max-restarts") for word in getattr(sys, "argv", ())):
         # In the store that torchrun keeps, the ranks that it restarts would find the addresses of those before them.
         os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")

@@ -1,31 +1,16 @@
-"""The Hugging Face Trainer, which saves and resumes in its own way."""
+"""Fine-tunes distilgpt2 on sums with the Hugging Face Trainer. It knows nothing of requeue-bridge."""
 
-import os
 import sys
-import time
 
-import torch
-from transformers import Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-from bridge_client.huggingface import RequeueCallback
+tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", n_layer=1)  # small enough for a laptop
+model.transformer.wte.requires_grad_(False)
+texts = [f"{a} plus {b} is {a + b}" for a in range(10) for b in range(10)]
+data = [{"input_ids": ids, "labels": ids} for ids in tokenizer(texts)["input_ids"]]
 
-
-class Regressor(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net = torch.nn.Linear(16, 1)
-
-    def forward(self, inputs):
-        time.sleep(0.05)  # in place of a large model
-        return {"loss": (self.net(inputs) - inputs.sum(1, keepdim=True)).pow(2).mean()}
-
-
-torch.manual_seed(0)
-model, data = Regressor(), [{"inputs": row} for row in torch.randn(200, 16)]
-# A folder for each run, so that jobs do not overwrite each other's checkpoints.
-folder = f"output/{os.getenv('REQUEUE_BRIDGE_RUN', 'alone')}"
-arguments = TrainingArguments(folder, max_steps=int(sys.argv[1]), use_cpu=True, report_to="none", disable_tqdm=True)
-callback = RequeueCallback()
-trainer = Trainer(model, arguments, train_dataset=data, callbacks=[callback])
-trainer.train(resume_from_checkpoint=callback.resume_checkpoint())
-print(f"finished at step {trainer.state.global_step}: weights {model.net.weight.double().sum().item()}")
+arguments = TrainingArguments("output", max_steps=int(sys.argv[1]), per_device_train_batch_size=2, disable_tqdm=True)
+result = Trainer(model, arguments, train_dataset=data).train()
+weights = sum(parameter.double().sum().item() for parameter in model.parameters())
+print(f"finished at step {result.global_step}: loss {result.training_loss}, weights {weights}")

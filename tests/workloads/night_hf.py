@@ -6,8 +6,6 @@ import mishaps
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from bridge_client.huggingface import RequeueCallback
-
 
 class Regressor(torch.nn.Module):
     def __init__(self):
@@ -35,9 +33,8 @@ arguments = TrainingArguments(
     **{"eval_strategy": "steps", "eval_steps": 4, "save_steps": 20, "save_total_limit": 1},
     **{"load_best_model_at_end": True, "use_cpu": True, "report_to": "none", "disable_tqdm": True},
 )
-callback = RequeueCallback()
-trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data[:8], callbacks=[callback, Night()])
-trainer.train(resume_from_checkpoint=callback.resume_checkpoint())
+trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data[:8], callbacks=[Night()])
+trainer.train()
 weights = hash(tuple(torch.nn.utils.parameters_to_vector(model.parameters()).tolist()))
 losses = hash(tuple(entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry))
 mishaps.say(f"result {weights},{losses},{trainer.state.best_model_checkpoint},{'+'.join(sorted(os.listdir('output')))}")

@@ -1,34 +1,32 @@
-"""The callback for the Hugging Face `Trainer`, which keeps that trainer's own checkpoints and resume."""
+"""`RequeueCallback`, which gives a train() its options.
+
+Where no `Fit` can follow the trainer's loop, it works alone from the public hooks, with the trainer's own checkpoints
+and resume.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import os
-import random
 import sys
 import time
 import traceback
 from typing import Any
 
-import numpy
-import torch
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
-from bridge_client import _patches, checkpoints, mounts
+from bridge_client import checkpoints, mounts, wire
 from bridge_client._group import Group
 from bridge_client._loop import Loop
 from bridge_client._storage import shares
-from bridge_client._storage.folder import is_ours
 from bridge_client._storage.store import Store
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.claims import Work
 from bridge_client.errors import BridgeError, Interrupted
+from bridge_client.huggingface import files, hooks
 
-__all__ = ["RequeueCallback"]
 
-
-class RequeueCallback(TrainerCallback):  # type: ignore[misc]
+class RequeueCallback(TrainerCallback, hooks.Options):  # type: ignore[misc]
     """Use it as `trainer.train(resume_from_checkpoint=callback.resume_checkpoint())`. With no agent, it does nothing.
 
     Args:
@@ -42,9 +40,27 @@ class RequeueCallback(TrainerCallback):  # type: ignore[misc]
         self._has_looked = self._stopping = False
         self._step_ended = 0.0
         self._saved_step = self._epoch_began_at = 0
+        self.stage, self.signal = self._loop.stage, signal
+        if self._loop.active:
+            hooks.install()
+
+    @property
+    def _is_alone(self) -> bool:
+        return self._loop.active and not self.is_under_a_fit
 
     def resume_checkpoint(self) -> str | None:
         """The folder to resume from, or None. Call it on every rank, after the `Trainer` is made."""
+        if not self._loop.active or self._has_looked or hooks.unknown_version():
+            return self._look()
+        # Which fit this is shows only in train(), which looks again.
+        self.offered = None
+        with contextlib.suppress(BridgeError):
+            known = wire.get_status(stage=self.stage, list_checkpoints=True).checkpoints
+            folders = (files.folder_of(Checkpoint(one.path, one.step), self._loop.stage) for one in known)
+            self.offered = next(filter(os.path.isdir, folders), None)
+        return self.offered
+
+    def _look(self) -> str | None:
         if self._loop.active and not self._loop.is_open and self._loop.open(group := Group.of_torch()):
             self._group = group
             self._store.open(group, self._loop.stage, self._loop.offered)
@@ -53,13 +69,11 @@ class RequeueCallback(TrainerCallback):  # type: ignore[misc]
                 raise BridgeError(self._loop.unreachable)
             self._found, self._has_looked = self._store.newest_good(self._group), True
             self._loop.training_begins((self._found.step or 0) if self._found else 0)
-        if self._found and is_ours(self._found.path, self._loop.stage):
-            return f"{self._found.path}/checkpoint-{self._found.step}"
-        return self._found.path if self._found else None
+        return files.folder_of(self._found, self._loop.stage) if self._found else None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        path = self.resume_checkpoint()
-        if not self._loop.active:
+        path = self._look() if self._is_alone else None
+        if not self._is_alone:
             return
         self._saved_step = state.global_step
         if self._found and state.global_step != self._found.step:
@@ -93,7 +107,7 @@ class RequeueCallback(TrainerCallback):  # type: ignore[misc]
         self._loop.pace.beat(Work.BETWEEN_EPOCHS)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        if self._loop.active:
+        if self._is_alone:
             self._step_ended = time.monotonic()
             self._stopping = not control.should_training_stop and self._loop.stop_requested(self._group)
             control.should_save |= self._stopping or control.should_training_stop
@@ -105,7 +119,7 @@ class RequeueCallback(TrainerCallback):  # type: ignore[misc]
         self._loop.pace.beat(Work.SAVE)
 
     def on_save(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        if not self._loop.active:
+        if not self._is_alone:
             return
         group, step, place = (
             self._group,
@@ -126,33 +140,21 @@ class RequeueCallback(TrainerCallback):  # type: ignore[misc]
             raise Interrupted
 
     def on_train_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        self._loop.close(self._group)
+        if self._is_alone:
+            self._loop.close(self._group)
 
     def _save_if_due(self, step: int) -> None:
         loop, group, store = self._loop, self._group, self._store
         if not loop.save_requested(group) or step == self._saved_step:
             return
+        from transformers.trainer import Trainer
+
         # No hook is given the trainer.
         callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe(1)))
         trainer = next(caller for caller in callers if isinstance(caller, Trainer))
         with loop.saving_periodically(group):
             with loop.saving():
-                saved = store.add(store.save(group, lambda path: _write(trainer, path), step, final=False))
+                saved = store.add(store.save(group, lambda path: files.write(trainer, path), step, final=False))
             if loop.record(group, saved):
                 store.prune(group)
             group.say(f"periodic save at step {step}: {saved.path}")
-
-
-def _write(trainer: Any, folder: str) -> None:
-    """The trainer's own save, into `folder/checkpoint-STEP`, and with no effect on what it does later."""
-    quiet = {"save_total_limit": None, "push_to_hub": False, "save_strategy": type(trainer.args.save_strategy)("no")}
-    callbacks = copy.deepcopy(getattr(trainer.state, "stateful_callbacks", None))
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(_patches.method("aside", trainer, "_get_output_dir", lambda *_, **__: folder))
-        undo.enter_context(_patches.entry("aside", vars(trainer.state), "stateful_callbacks", callbacks))
-        for name, value in quiet.items():
-            undo.enter_context(_patches.entry("aside", vars(trainer.args), name, value))
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(numpy.random.set_state, numpy.random.get_state())
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        trainer._save_checkpoint(trainer.model_wrapped, None)

@@ -1,0 +1,101 @@
+"""A checkpoint's files: the trainer's own, and a folder of ours among them."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import filecmp
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any, Callable
+
+from bridge_client import _patches
+from bridge_client._fits import randomness, state
+from bridge_client._storage.folder import is_ours
+from bridge_client.checkpoints import Checkpoint
+
+_OURS = "requeue-bridge"
+
+
+def folder_of(checkpoint: Checkpoint, stage: str) -> str:
+    """What the trainer can resume from."""
+    return f"{checkpoint.path}/checkpoint-{checkpoint.step}" if is_ours(checkpoint.path, stage) else checkpoint.path
+
+
+def is_sharded(trainer: Any) -> bool:
+    return bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
+
+
+def write(trainer: Any, parent: str) -> str:
+    """The trainer's own save, with no effect on what it does later. Returns its folder, which is in `parent`."""
+    quiet = {
+        "output_dir": parent,
+        "save_strategy": type(trainer.args.save_strategy)("no"),
+        "save_total_limit": None,
+        **dict.fromkeys(("push_to_hub", "save_only_model", "save_on_each_node"), False),
+    }
+    as_it_was = (
+        (trainer.state, "stateful_callbacks"),
+        (trainer.state, "total_flos"),
+        (trainer, "current_flos"),
+    )
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(_patches.method("aside", trainer, "_get_output_dir", lambda *_, **__: parent))
+        undo.enter_context(_patches.method("aside", trainer.state, "save_to_json", _write_any_state))
+        if not hasattr(trainer.model, "save_pretrained"):
+            undo.enter_context(_patches.method("aside", trainer, "_save", _save_untied))
+        for owner, name in as_it_was:
+            undo.enter_context(_patches.entry("aside", vars(owner), name, copy.deepcopy(getattr(owner, name, None))))
+        for name, value in quiet.items():
+            undo.enter_context(_patches.entry("aside", vars(trainer.args), name, value))
+        undo.callback(randomness.put, randomness.take())
+        os.makedirs(parent, exist_ok=True)
+        trainer._save_checkpoint(trainer.model_wrapped, None)
+    return f"{parent}/checkpoint-{trainer.state.global_step}"
+
+
+def _write_any_state(save: Any, json_path: str) -> None:
+    """A script that never saves may log what JSON cannot hold, such as NumPy's numbers."""
+    fields = {field.name: getattr(save.__self__, field.name) for field in dataclasses.fields(save.__self__)}
+    Path(json_path).write_text(json.dumps(fields, default=lambda one: getattr(one, "tolist", one.__repr__)()))
+
+
+def _save_untied(save: Any, output_dir: str, state_dict: dict[str, Any] | None = None) -> None:
+    """And its model may have tensors that share memory, which safetensors refuses."""
+    try:
+        save(output_dir, **({} if state_dict is None else {"state_dict": state_dict}))
+    except (RuntimeError, ValueError):
+        tensors = (save.__self__.model.state_dict() if state_dict is None else state_dict).items()
+        save(output_dir, state_dict={name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors})
+
+
+def write_rank(folder: str, rank: int, content: bytes) -> None:
+    os.makedirs(f"{folder}/{_OURS}", exist_ok=True)
+    Path(folder, _OURS, f"rank-{rank}.pickle").write_bytes(content)
+
+
+def read_rank(folder: str, rank: int) -> dict[str, Any] | None:
+    path = Path(folder, _OURS, f"rank-{rank}.pickle")
+    return dict(state.loads(path.read_bytes())) if path.exists() else None
+
+
+def keep_best(folder: str, best: str) -> None:
+    """The script may clear its output, or another fit write there. That would also write through a hard link."""
+    if os.path.isdir(best):
+        shutil.copytree(best, f"{folder}/{_OURS}/best", ignore=shutil.ignore_patterns("optimizer*", _OURS))
+
+
+def find_best(folder: str, best: str, output: str, say: Callable[[str], None]) -> str | None:
+    """Where the best checkpoint is now: where it was, or else put back into `output`."""
+    kept = f"{folder}/{_OURS}/best"
+    if not os.path.isdir(kept):
+        return best if os.path.isdir(best) else None
+    weights = [name for name in os.listdir(kept) if name.endswith((".safetensors", "model.bin"))]
+    if os.path.isdir(best) and filecmp.cmpfiles(kept, best, weights)[0] == weights:
+        return best
+    shutil.copytree(kept, place := os.path.join(output, os.path.basename(best)), dirs_exist_ok=True)
+    say(f"the best checkpoint {best} is gone or has changed; its weights are put back as {place}")
+    return place

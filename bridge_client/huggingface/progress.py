@@ -1,0 +1,169 @@
+"""What a rank has in memory that the trainer's checkpoint lacks, or that its resume passes over."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import pickle
+import re
+import time
+import types
+from collections import Counter
+from typing import Any
+
+import torch
+from transformers import EarlyStoppingCallback
+from transformers.trainer import Trainer
+from transformers.trainer_callback import ExportableState
+
+from bridge_client._fits import optimizers, randomness, script, state
+from bridge_client._fits.guard import Guard
+from bridge_client.huggingface import marks
+from bridge_client.huggingface.batches import Batches
+
+PART = "the state for an exact resume"
+_SUMS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos", "objective")
+# Of `TrainerState`: what follows from this attempt's arguments.
+_OF_THE_ARGUMENTS = re.compile(r"(max|logging|eval|save)_steps|num_train_epochs|train_batch_size|is_\w+_process_zero")
+# A flag of this name tells of the signal that ended the attempt before.
+_OF_A_SIGNAL = re.compile(r"sig|preempt|interrupt|terminat|requeue|stop|exit|kill|requested|received|warned", re.I)
+
+
+class Progress:
+    """Made before the first hook runs."""
+
+    def __init__(self, trainer: Any, batches: Batches, guard: Guard) -> None:
+        self.settings: optimizers.Settings | None = None
+        # What a search's trial has been told, by step.
+        self.reports: dict[int, Any] = {}
+        self.began = time.time()
+        self._trainer = trainer
+        self._batches = batches
+        self._guard = guard
+        self._owners: dict[str, state.Attributes] = {}
+        self._loss: Any = None
+        self._owed_loss: Any = None
+
+    def note_settings(self) -> None:
+        """The optimizer is made, and not yet restored."""
+        trainer = self._trainer
+
+        def parts() -> tuple[list[Any], list[Any]]:
+            return [trainer.optimizer], [trainer.lr_scheduler]
+
+        self.settings = self.settings or self._guard.run(optimizers.PART, lambda: optimizers.Settings(parts))
+
+    def watch(self) -> None:
+        """Callbacks, subclasses and models keep their counts and results in plain attributes."""
+        trainer, counts = self._trainer, Counter[str]()
+        self._owners = {
+            "the trainer": state.Attributes(trainer, _trainers_names()),
+            "the model": state.Attributes(trainer.model, frozenset(vars(torch.nn.Module()))),
+        }
+        for one in trainer.callback_handler.callbacks:
+            kind = type(one)
+            if kind is EarlyStoppingCallback or not kind.__module__.startswith(("transformers.", "bridge_client.")):
+                counts[kind.__name__] += 1
+                self._owners[f"{kind.__name__} {counts[kind.__name__]}"] = state.Attributes(one)
+
+    @property
+    def loss(self) -> Any:
+        """The sum since the last line of the log. Before version 5 it is a local of the trainer's loop."""
+        return getattr(self._trainer, "_tr_loss", self._loss)
+
+    def loss_is(self, loss: Any) -> None:
+        if loss is not self._owed_loss and self._owed_loss is not None:
+            loss += self._owed_loss
+            self._owed_loss = None
+        self._loss = loss
+
+    def no_step_follows(self) -> None:
+        if self._owed_loss is not None:
+            self._trainer._total_loss_scalar += self._owed_loss.item()
+
+    def has_converged(self) -> bool:
+        return any(
+            one.early_stopping_patience_counter >= one.early_stopping_patience
+            for one in self._trainer.callback_handler.callbacks
+            if isinstance(one, EarlyStoppingCallback)
+        )
+
+    def sizes(self) -> list[int]:
+        args = self._trainer.args
+        return [args.world_size, self._trainer._train_batch_size, args.gradient_accumulation_steps]
+
+    def capture(self, **more: Any) -> bytes | None:
+        return self._guard.run(PART, lambda: pickle.dumps({**self._fields(), **more}))
+
+    def _fields(self) -> dict[str, Any]:
+        trainer, control, place = self._trainer, self._trainer.control, self._batches.place
+        ends_its_epoch = control.should_epoch_stop and not place.is_closed and place.steps > 0
+        return {
+            "place": {**vars(place), "is_over": place.is_over or ends_its_epoch},
+            "state": {field.name: getattr(trainer.state, field.name) for field in dataclasses.fields(trainer.state)},
+            "sums": {name: vars(trainer)[name] for name in _SUMS if name in vars(trainer)},
+            "loss": self.loss,
+            "seconds": time.time() - self.began,
+            "stopped_early": control.should_training_stop and trainer.state.global_step < trainer.state.max_steps,
+            "converged": self.has_converged(),
+            "reports": self.reports,
+            "attributes": {label: self._copies(one) for label, one in self._owners.items()},
+            "is_training": trainer.model.training,
+            "random": randomness.take(self._batches.inner_loader),
+            "sizes": self.sizes(),
+            "limits": marks.limits(trainer),
+            "settings": self.settings.stored() if self.settings else {},
+            "code": script.sources(),
+            "lost": list(self._guard.lost.values()),
+        }
+
+    def _copies(self, owner: state.Attributes) -> state.Copies:
+        copies = owner.copies(self._trainer.args.world_size)
+        # The private attributes of a library's model are that library's business.
+        is_stock = owner.owner is self._trainer.model and hasattr(owner.owner, "save_pretrained")
+        return {name: copy for name, copy in copies.items() if not (is_stock and name.startswith("_"))}
+
+    def restore_state(self, kept: dict[str, Any]) -> None:
+        trainer = self._trainer
+        vars(trainer.state).update(item for item in kept["state"].items() if not _OF_THE_ARGUMENTS.fullmatch(item[0]))
+        # The trainer's save fails on a callback that has been added since.
+        for one in trainer.callback_handler.callbacks:
+            if isinstance(one, ExportableState):
+                trainer.state.stateful_callbacks.setdefault(type(one).__name__, one.state())
+        vars(trainer).update(kept["sums"])
+        self.reports, self.began = kept["reports"], time.time() - kept["seconds"]
+        if kept["loss"] is not None and hasattr(trainer, "_tr_loss"):
+            trainer._tr_loss.copy_(kept["loss"])
+        elif kept["loss"] is not None:
+            self._loss = self._owed_loss = kept["loss"].to(trainer.args.device)
+
+    def restore_attributes(self, kept: dict[str, Any], goes_on: bool) -> list[str]:
+        """Returns those that are not as they were. Where training `goes_on`, the hooks for its start have run."""
+        lost = []
+        for label, copies in kept["attributes"].items():
+            if (owner := self._owners.get(label)) is None:
+                continue
+            remade = owner.changed() if goes_on else {}
+            missing = [name for name, copy in copies.items() if copy is None and not self._is_like_new(remade, name)]
+            lost += [f"{name} of {label}" for name in missing]
+            # A flag may say that the missing one has been made.
+            is_whole = all(name in remade for name in missing)
+            for name, copy in copies.items():
+                if copy is None or (goes_on and state.TIMING.search(name)):
+                    continue
+                value = state.loads(copy[1])
+                if not isinstance(value, bool) or (is_whole and not (goes_on and _OF_A_SIGNAL.search(name))):
+                    owner.put(name, value, in_place=copy[0])
+        return lost
+
+    def _is_like_new(self, remade: dict[str, Any], name: str) -> bool:
+        """A file that was opened again is; a running average of the model is not."""
+        return name in remade and (remade[name] is self._trainer.model or not isinstance(remade[name], torch.nn.Module))
+
+
+@functools.cache
+def _trainers_names() -> frozenset[str]:
+    """Every attribute that the `Trainer` itself may set."""
+    methods = (getattr(one, "__wrapped__", one) for one in vars(Trainer).values())
+    names = (name for one in methods if isinstance(one, types.FunctionType) for name in one.__code__.co_names)
+    return frozenset({*names, *vars(Trainer)})
