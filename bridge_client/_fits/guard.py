@@ -38,5 +38,6 @@ class Guard:
             cause = f"{type(error).__name__}: {error}"[:200]
             self.lost.setdefault(part, f"{part} could not be kept ({cause})")
             if self._speaks():
-                say_once(f"warning: {self.lost[part]}; training goes on, and a resume is approximate", topic="guard")
+                outlook = "training goes on, and a resume is approximate until that error is mended"
+                say_once(f"warning: {self.lost[part]}; {outlook}", topic="guard")
             return None

@@ -19,8 +19,8 @@ from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import BridgeError
 
 # No `ckpt_` in it: Lightning takes such names for its own.
-_NAME = re.compile(r"attempt-\d+-step-(\d+)(-final)?(-\d+)?\.ckpt")
-_PARTIAL = ".partial-"
+NAME = re.compile(r"attempt-\d+-step-(\d+)(-final)?(-\d+)?\.ckpt")
+PARTIAL = ".partial-"
 # For a network file system to show one node what another has made.
 _VISIBLE_SECONDS = 5.0
 
@@ -28,7 +28,7 @@ _VISIBLE_SECONDS = 5.0
 def is_ours(path: str, stage: str) -> bool:
     """Also under another root, as when each attempt has a new output folder."""
     folder, name = os.path.split(path)
-    return folder.endswith(_tail(stage)) and bool(_NAME.fullmatch(name))
+    return folder.endswith(_tail(stage)) and bool(NAME.fullmatch(name))
 
 
 def _tail(stage: str) -> str:
@@ -102,7 +102,7 @@ class Folder:
         found = [
             (int(match[1]), bool(match[2]), path)
             for path in group.on(0, self._published)
-            if (match := _NAME.fullmatch(os.path.basename(path))) and path not in known and int(match[1]) > newest
+            if (match := NAME.fullmatch(os.path.basename(path))) and path not in known and int(match[1]) > newest
         ]
         return [Checkpoint(path, step, final) for step, final, path in sorted(found, reverse=True)]
 
@@ -130,7 +130,7 @@ class Folder:
     def _published(self) -> list[str]:
         """In a folder that others may write to, only this user's."""
         with contextlib.suppress(OSError):
-            named = (path for path in self._listing() if _NAME.fullmatch(os.path.basename(path)))
+            named = (path for path in self._listing() if NAME.fullmatch(os.path.basename(path)))
             return [path for path in named if os.lstat(path).st_uid == self._owner]
         return []
 
@@ -144,7 +144,7 @@ class Folder:
         while checkpoints.exists(f"{self.path}/{name}"):
             copy += 1
             name = f"{stem}-{copy}.ckpt"
-        return f"{self.path}/{name}", f"{self.path}/{'' if checkpoints.is_url(self.path) else _PARTIAL}{name}"
+        return f"{self.path}/{name}", f"{self.path}/{'' if checkpoints.is_url(self.path) else PARTIAL}{name}"
 
     def _create(self) -> None:
         if mounts.dies_with_container(self.path):
@@ -153,8 +153,8 @@ class Folder:
             if checkpoints.is_url(self.path):
                 system, inner = checkpoints.remote(self.path)
                 system.makedirs(inner, exist_ok=True)
-                system.pipe(f"{inner}/{_PARTIAL}probe", b"probe")
-                system.rm(f"{inner}/{_PARTIAL}probe")
+                system.pipe(f"{inner}/{PARTIAL}probe", b"probe")
+                system.rm(f"{inner}/{PARTIAL}probe")
                 return
             os.makedirs(self.path, exist_ok=True)
             self._probe()
@@ -162,12 +162,12 @@ class Folder:
         except (OSError, ImportError, ValueError) as error:
             raise BridgeError(f"cannot be written ({error})") from None
         for path in self._listing():
-            if os.path.basename(path).startswith(_PARTIAL):
+            if os.path.basename(path).startswith(PARTIAL):
                 _remove(path)
         places.lead_to(self.path, self._output, self._tail)
 
     def _probe(self) -> None:
-        (probe := Path(f"{self.path}/{_PARTIAL}{secrets.token_hex(4)}")).touch()
+        (probe := Path(f"{self.path}/{PARTIAL}{secrets.token_hex(4)}")).touch()
         try:
             # In a container, and on some file systems, this user's files have another number than the process.
             self._owner = probe.stat().st_uid

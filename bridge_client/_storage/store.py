@@ -82,7 +82,9 @@ class Store:
                 "restore one, or mount its folder at the same path; to start from zero, submit a new job"
             )
         if self.known:
-            group.say("warning: this fit has no checkpoint left, so it trains afresh")
+            group.say(
+                "warning: this fit has no checkpoint left, so it trains afresh; keep the script from deleting them"
+            )
         self.known = []
         return None
 

@@ -139,8 +139,9 @@ class _Books:
         self.spent[Use.SAVING] += saving
         self.kept[checkpoint.stage].append((checkpoint.step or 0, seconds - saving))
         self._unsaved[checkpoint.stage] = 0.0
-        if checkpoint.final:
+        if checkpoint.final or self._is_stopping:
             del self._unsaved[checkpoint.stage]
+            self._outside_is = Use.SCRIPT if checkpoint.final else Use.RESTARTING
 
     def _lose(self, stage: str, beyond: float) -> None:
         self.spent[Use.LOST] += sum(seconds for step, seconds in self.kept[stage] if step > beyond)

@@ -32,7 +32,7 @@ _JOB_ID = re.compile(r"[0-9]{1,10}(_[0-9]{1,10})?")
 class Life(enum.Enum):
     RUNNING = enum.auto()
     QUEUED = enum.auto()
-    # Its agent has left, and Slurm is cleaning up.
+    # It has ended, and Slurm is cleaning up.
     ENDING = enum.auto()
     ENDED = enum.auto()
     # Its cluster cannot be asked from here, or not now.
@@ -91,8 +91,9 @@ class Seen:
 
     def require_reach(self) -> None:
         if self.life is Life.ELSEWHERE:
-            cluster = f"cluster {self.last.start.cluster}" if self.last.start and self.last.start.cluster else "Slurm"
-            raise AgentError(f"run {self.run.id} is in {cluster}'s hands; give this command on its login node", REFUSED)
+            cluster = (self.last.start and self.last.start.cluster) or "its cluster"
+            remedy = f"give this command on a login node of {cluster}"
+            raise AgentError(f"cannot ask Slurm from here whether run {self.run.id} is alive; {remedy}", REFUSED)
 
 
 class Runs:
@@ -107,7 +108,9 @@ class Runs:
     def all(self) -> list[Place]:
         """Those of this directory; where it has none, those of all others."""
         if not (folders := self._near or ([] if self._is_given else lookup.with_runs(places.registered()))):
-            raise AgentError(f"{self._given} holds no runs; go to the job's working directory, or give --state-dir", 1)
+            raise AgentError(
+                f"{self._given} holds no runs; go to the job's working directory, or give --state-dir", REFUSED
+            )
         return lookup.every_run(folders)
 
     def live(self) -> list[Place]:
@@ -178,7 +181,8 @@ class Runs:
             return Seen(place, run, Life.ENDED)
         if last.end and job.target == start.job and job.restarts <= start.restarts:
             is_the_same = job.state != "PENDING" and job.start <= records.seconds(last.end.time) + FRESH_SECONDS
-            return Seen(place, run, Life.ENDING, job) if is_the_same else Seen(place, run, Life.ENDED)
+            life = Life.QUEUED if last.outcome in records.GOING_ON else Life.ENDING
+            return Seen(place, run, life, job) if is_the_same else Seen(place, run, Life.ENDED)
         has_left = job.state == "COMPLETING" and job.target == start.job and job.restarts <= start.restarts
         return Seen(place, run, Life.RUNNING if job.state in RUNNING_STATES or has_left else Life.QUEUED, job)
 

@@ -11,7 +11,6 @@ from datetime import datetime
 from bridge_client.text import printable
 from host_agent.core import records
 from host_agent.core.news import News
-from host_agent.core.records import GOING_ON
 from host_agent.errors import AgentError
 from host_agent.ledger import goodput, logs, store
 from host_agent.ledger.desk import FRESH_SECONDS
@@ -108,7 +107,7 @@ def _state(seen: Seen, news: News, silence: float) -> tuple[str, str | None]:
     job = seen.job
     if seen.life is Life.ELSEWHERE and (silence > FRESH_SECONDS or not news.doing):
         return "unknown", "it sends no news, and its cluster's Slurm cannot be asked"
-    if seen.life is Life.QUEUED or (seen.life is Life.ENDING and seen.last.outcome in GOING_ON):
+    if seen.life is Life.QUEUED:
         return "queued", f"Slurm's reason: {job.reason}" if job and job.reason not in ("", "None") else None
     if seen.life in (Life.ENDING, Life.ENDED):
         return seen.ending

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from host_agent import ledger
 from tests.cluster.jobs import COUNT, continued_from_its_save, follow_up_of, nothing_is_left, wrappers
+from tests.rig.wait import until
 
 
 def running(job):
@@ -92,4 +93,6 @@ wire.request_requeue('', {'path': '$PWD', 'step': 1, 'save_seconds': 70})" """
 
 def test_a_job_with_no_client_is_told_so(cluster):
     job = cluster.start("sleep 3600", "--time=1")
-    assert "Likely causes" in job.wait_for("no client has connected")
+    assert "no client has connected" in job.wait_for("Likely causes") and "stop due" not in job.log
+    assert "no training loop has called" in cluster.run("bridge-agent", "save", job.id, check=False).stderr
+    until(lambda: "unprotected" in cluster.run("bridge-agent", "status", job.id).stdout, 20, lambda: job.log)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.cluster.jobs import follow_up_of, wrappers
+from tests.cluster.jobs import follow_up_of, nothing_is_left, wrappers
 from tests.rig.cluster import VERSIONS
 from tests.rig.wait import until
 
@@ -168,6 +168,18 @@ def test_status_goes_by_the_disk_when_slurm_is_away(start_cluster):
     assert status(cluster, job.id)["state"] == status(cluster)[0]["state"] == "training"
     assert "Slurm does not answer" in tell(cluster, "clean", "--everything", "-y", job.id, check=False).stderr
     assert job.ledger("start")
+
+
+def test_an_alert_that_hangs_changes_nothing(cluster):
+    job = cluster.start(WEEK, agent="--recover --alert 'sleep 3600'")
+    job.wait_for("training from")
+    tell(cluster, "save", job.id)
+    (job.dir / "crash").touch()
+    job.wait_for("training from", 2)
+    job.signal("USR1", "--batch")
+    job.wait_for("training from", 3)
+    (job.dir / "finish").touch()
+    assert job.ending() == ("COMPLETED", 0, 1) and "was ended after 20s" in job.log and nothing_is_left(cluster)
 
 
 def test_a_dead_first_node_is_an_alert_and_so_is_a_lost_ledger(cluster):

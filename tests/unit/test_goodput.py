@@ -46,6 +46,14 @@ STORIES = {
         [at(r.Request, 115, "", 100), *ends(118, Outcome.REQUEUED), start(180, queued=120), *last(190)],
         {"restarting": 15, "queued": 60},
     ),
+    "a stop with a save, and no request": (
+        [at(r.Stop, 115, "x"), saved(120, 100), *ends(123, Outcome.REQUEUED), start(123), *last(133)],
+        {"saving": 15, "restarting": 13},
+    ),
+    "a stop whose save fails": (
+        [at(r.Stop, 144, "x"), at(r.Done, 145, ""), *ends(145, Outcome.REQUEUED), start(145), *last(155)],
+        {"lost": 30, "restarting": 10},
+    ),
     "a crash": ([*CRASH, at(r.Relaunch, 147, Outcome.RELAUNCHED, ""), *last(157)], {"lost": 30, "restarting": 12}),
     "a dead node": ([start(400, queued=300), *last(410)], {"lost": 185, "queued": 100, "restarting": 10}),
     "a checkpoint that was damaged": (
