@@ -53,7 +53,9 @@ def superseded(state_dir: Path, run: Run) -> Iterator[Path]:
             final = next((one for one in recorded if one.final), good)
             # One that is newer than that was saved while the agent was away, or is damaged and may be mended.
             earlier = {Path(one.path) for one in recorded[recorded.index(good) + 1 :]}
-            older = earlier.union(path for path in ours if path.name < Path(good.path).name) - {Path(final.path)}
+            # Where the final one has the best weights, a longer run goes on from the other of its step.
+            needed = {Path(one.path) for one in recorded if one is final or (stage.best and one.step == good.step)}
+            older = earlier.union(path for path in ours if path.name < Path(good.path).name) - needed
             yield from (path for path in sorted(older) if not Path(stage.best).is_relative_to(path))
 
 

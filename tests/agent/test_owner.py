@@ -191,6 +191,15 @@ def test_clean_leaves_the_checkpoint_that_a_resume_would_fall_back_on(agent):
     assert "nothing to free" in tell("clean", "--yes").stdout and os.path.exists(older)
 
 
+def test_clean_leaves_the_last_weights_beside_a_final_model_that_has_the_best(agent):
+    with Bridge(keep=3) as bridge:
+        bridge._loop.best = "best"
+        saves = ((1, False), (2, False), (2, True))
+        paths = [bridge.save_checkpoint(lambda path: Path(path).write_text("x"), at, final=end) for at, end in saves]
+    assert agent.finish() == 0 and tell("clean", "--yes").returncode == 0
+    assert list(map(os.path.exists, paths)) == [False, True, True]
+
+
 def test_a_script_with_no_loop_is_told_what_to_add(start_agent):
     agent = start_agent()
     assert agent.call("status").returncode == 0 and agent.finish() == 0
