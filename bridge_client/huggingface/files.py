@@ -6,18 +6,22 @@ import contextlib
 import copy
 import dataclasses
 import filecmp
+import functools
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any, Callable
 
 from bridge_client import _patches
-from bridge_client._fits import randomness, state
+from bridge_client._fits import outline, randomness, state
 from bridge_client._storage.folder import is_ours
 from bridge_client.checkpoints import Checkpoint
 
 _OURS = "requeue-bridge"
+_LOADS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler")
+_SAVES = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 
 
 def folder_of(checkpoint: Checkpoint, stage: str) -> str:
@@ -27,6 +31,31 @@ def folder_of(checkpoint: Checkpoint, stage: str) -> str:
 
 def is_sharded(trainer: Any) -> bool:
     return bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
+
+
+def loads_in_its_own_way(trainer: Any) -> bool:
+    return any(getattr(type(trainer), name, None) is not _stock(name) for name in _LOADS)
+
+
+def _stock(name: str) -> Any:
+    from transformers.trainer import Trainer
+
+    return getattr(Trainer, name, None)
+
+
+def has_weights(folder: str) -> bool:
+    """Under a name that the trainer's load looks for. Each of several adapters has a folder."""
+    names = (path.name for pattern in ("*", "*/*") for path in Path(folder).glob(pattern))
+    return any(re.match(r"(pytorch_|adapter_)?model\.(safetensors|bin)", name) for name in names)
+
+
+def stand_in_for_the_scheduler(trainer: Any, undo: contextlib.ExitStack) -> None:
+    """A script that never saves may bring one with no `state_dict`."""
+    if (scheduler := trainer.lr_scheduler) is not None and not hasattr(scheduler, "state_dict"):
+        fields = vars(scheduler)
+        plain = {name: value for name, value in fields.items() if outline.is_plain(value)}
+        undo.enter_context(_patches.entry("aside", fields, "state_dict", lambda: plain))
+        undo.enter_context(_patches.entry("aside", fields, "load_state_dict", fields.update))
 
 
 def write(trainer: Any, parent: str) -> str:
@@ -45,8 +74,12 @@ def write(trainer: Any, parent: str) -> str:
     with contextlib.ExitStack() as undo:
         undo.enter_context(_patches.method("aside", trainer, "_get_output_dir", lambda *_, **__: parent))
         undo.enter_context(_patches.method("aside", trainer.state, "save_to_json", _write_any_state))
-        if not hasattr(trainer.model, "save_pretrained"):
-            undo.enter_context(_patches.method("aside", trainer, "_save", _save_untied))
+        # A subclass's save may keep only a part, or write elsewhere. Only its own load would know what to do with that.
+        for name in () if loads_in_its_own_way(trainer) else _SAVES:
+            if (save := _stock(name)) is not None:
+                undo.enter_context(_patches.entry("aside", vars(trainer), name, functools.partial(save, trainer)))
+        undo.enter_context(_patches.method("aside", trainer, "_save", functools.partial(_save_untied, trainer)))
+        stand_in_for_the_scheduler(trainer, undo)
         for owner, name in as_it_was:
             undo.enter_context(_patches.entry("aside", vars(owner), name, copy.deepcopy(getattr(owner, name, None))))
         for name, value in quiet.items():
@@ -63,18 +96,22 @@ def _write_any_state(save: Any, json_path: str) -> None:
     Path(json_path).write_text(json.dumps(fields, default=lambda one: getattr(one, "tolist", one.__repr__)()))
 
 
-def _save_untied(save: Any, output_dir: str, state_dict: dict[str, Any] | None = None) -> None:
+def _save_untied(trainer: Any, save: Any, output_dir: str, state_dict: dict[str, Any] | None = None) -> None:
     """And its model may have tensors that share memory, which safetensors refuses."""
     try:
         save(output_dir, **({} if state_dict is None else {"state_dict": state_dict}))
     except (RuntimeError, ValueError):
-        tensors = (save.__self__.model.state_dict() if state_dict is None else state_dict).items()
+        tensors = (trainer.model.state_dict() if state_dict is None else state_dict).items()
         save(output_dir, state_dict={name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors})
 
 
 def write_rank(folder: str, rank: int, content: bytes) -> None:
     os.makedirs(f"{folder}/{_OURS}", exist_ok=True)
     Path(folder, _OURS, f"rank-{rank}.pickle").write_bytes(content)
+
+
+def tensors_in(folder: str) -> str:
+    return f"{folder}/{_OURS}/tensors.pt"
 
 
 def read_rank(folder: str, rank: int) -> dict[str, Any] | None:

@@ -108,7 +108,7 @@ class Fit:
         self._loop.training_begins((resume.found.step or 0) if resume else 0)
         # As train() does for the script's own checkpoint. A sharded model is loaded once the loop has wrapped it.
         if resume is not None and not files.is_sharded(trainer):
-            trainer._load_from_checkpoint(resume.folder)
+            resume.load_weights()
         points = Points(trainer, self._loop, group, self._saves, self._guard, resume)
         steps = Steps(trainer, points, self._call)
         with contextlib.ExitStack() as patches:

@@ -86,11 +86,16 @@ def _init(init: Callable[..., None], trainer: Any, *arguments: Any, **keywords: 
     init(trainer, *arguments, **keywords)
 
 
+def _given(trainer: Any) -> Any:
+    """The script's `RequeueCallback`, or None."""
+    return next((one for one in trainer.callback_handler.callbacks if isinstance(one, Options)), None)
+
+
 def _options(trainer: Any) -> Options | None:
     """None for a trainer that is left alone."""
     if not environment.agent_present() or _running.locked():
         return None
-    given = next((one for one in trainer.callback_handler.callbacks if isinstance(one, Options)), None)
+    given = _given(trainer)
     if given is None and not environment.switch(environment.CALLBACK, True):
         return None
     if cause := unknown_version():
@@ -119,14 +124,23 @@ def _train(train: Callable[..., Any], trainer: Any, *arguments: Any, **keywords:
     """It loads the script's own checkpoint before its loop begins, and so before ours can take that one's place."""
     _wrap(type(trainer), "_inner_training_loop", _loop)
     asked = arguments[0] if arguments else keywords.get(_RESUME)
-    if not asked or (options := _options(trainer)) is None:
+
+    def train_from(path: str | None) -> Any:
+        return train(trainer, path, *arguments[1:], **{key: one for key, one in keywords.items() if key != _RESUME})
+
+    if not asked:
         return train(trainer, *arguments, **keywords)
-    if asked != options.offered:
+    given = _given(trainer)
+    was_offered = given is not None and str(asked) == given.offered
+    if _options(trainer) is None:
+        # Nobody has checked the files of the one that was offered.
+        return train_from(given._look()) if was_offered else train(trainer, *arguments, **keywords)
+    if not was_offered:
         if environment.is_first_launch() or _is_whole(asked, trainer.args.output_dir):
             return train(trainer, *arguments, **keywords)
         _missing[id(trainer)] = asked
     try:
-        return train(trainer, None, *arguments[1:], **{key: one for key, one in keywords.items() if key != _RESUME})
+        return train_from(None)
     finally:
         _missing.pop(id(trainer), None)
 

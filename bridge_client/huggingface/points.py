@@ -133,8 +133,9 @@ class Points:
     @contextlib.contextmanager
     def keep_training(self) -> Iterator[None]:
         """The same, where the script's handler sets it."""
-        before = self._trainer.control.should_training_stop
+        before, holdings = self._trainer.control.should_training_stop, self.progress.holdings
         try:
-            yield
+            with holdings.around_a_handler() if holdings else contextlib.nullcontext():
+                yield
         finally:
             self._trainer.control.should_training_stop = before

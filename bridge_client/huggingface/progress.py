@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import pickle
 import re
 import time
-import types
-from collections import Counter
 from typing import Any
 
-import torch
 from transformers import EarlyStoppingCallback
-from transformers.trainer import Trainer
 from transformers.trainer_callback import ExportableState
 
-from bridge_client._fits import optimizers, randomness, script, state
+from bridge_client._fits import optimizers, randomness, script
 from bridge_client._fits.guard import Guard
 from bridge_client.huggingface import marks
 from bridge_client.huggingface.batches import Batches
+from bridge_client.huggingface.holdings import Holdings
 
 PART = "the state for an exact resume"
 _SUMS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos", "objective")
 # Of `TrainerState`: what follows from this attempt's arguments.
 _OF_THE_ARGUMENTS = re.compile(r"(max|logging|eval|save)_steps|num_train_epochs|train_batch_size|is_\w+_process_zero")
-# A flag of this name tells of the signal that ended the attempt before.
-_OF_A_SIGNAL = re.compile(r"sig|preempt|interrupt|terminat|requeue|stop|exit|kill|requested|received|warned", re.I)
 
 
 class Progress:
@@ -40,7 +34,8 @@ class Progress:
         self._trainer = trainer
         self._batches = batches
         self._guard = guard
-        self._owners: dict[str, state.Attributes] = {}
+        self.holdings: Holdings | None = None
+        self._trained_at_first = self._trains()
         self._loss: Any = None
         self._owed_loss: Any = None
 
@@ -55,16 +50,7 @@ class Progress:
 
     def watch(self) -> None:
         """Callbacks, subclasses and models keep their counts and results in plain attributes."""
-        trainer, counts = self._trainer, Counter[str]()
-        self._owners = {
-            "the trainer": state.Attributes(trainer, _trainers_names()),
-            "the model": state.Attributes(trainer.model, frozenset(vars(torch.nn.Module()))),
-        }
-        for one in trainer.callback_handler.callbacks:
-            kind = type(one)
-            if kind is EarlyStoppingCallback or not kind.__module__.startswith(("transformers.", "bridge_client.")):
-                counts[kind.__name__] += 1
-                self._owners[f"{kind.__name__} {counts[kind.__name__]}"] = state.Attributes(one)
+        self.holdings = Holdings(self._trainer)
 
     @property
     def loss(self) -> Any:
@@ -107,7 +93,9 @@ class Progress:
             "stopped_early": control.should_training_stop and trainer.state.global_step < trainer.state.max_steps,
             "converged": self.has_converged(),
             "reports": self.reports,
-            "attributes": {label: self._copies(one) for label, one in self._owners.items()},
+            "attributes": self.holdings.attributes() if self.holdings else {},
+            "states": self.holdings.states() if self.holdings else {},
+            "trains": {name: now for name, now in self._trains().items() if now != self._trained_at_first.get(name)},
             "is_training": trainer.model.training,
             "random": randomness.take(self._batches.inner_loader),
             "sizes": self.sizes(),
@@ -117,11 +105,8 @@ class Progress:
             "lost": list(self._guard.lost.values()),
         }
 
-    def _copies(self, owner: state.Attributes) -> state.Copies:
-        copies = owner.copies(self._trainer.args.world_size)
-        # The private attributes of a library's model are that library's business.
-        is_stock = owner.owner is self._trainer.model and hasattr(owner.owner, "save_pretrained")
-        return {name: copy for name, copy in copies.items() if not (is_stock and name.startswith("_"))}
+    def _trains(self) -> dict[str, bool]:
+        return {name: one.requires_grad for name, one in self._trainer.model.named_parameters()}
 
     def restore_state(self, kept: dict[str, Any]) -> None:
         trainer = self._trainer
@@ -139,31 +124,10 @@ class Progress:
 
     def restore_attributes(self, kept: dict[str, Any], goes_on: bool) -> list[str]:
         """Returns those that are not as they were. Where training `goes_on`, the hooks for its start have run."""
-        lost = []
-        for label, copies in kept["attributes"].items():
-            if (owner := self._owners.get(label)) is None:
-                continue
-            remade = owner.changed() if goes_on else {}
-            missing = [name for name, copy in copies.items() if copy is None and not self._is_like_new(remade, name)]
-            lost += [f"{name} of {label}" for name in missing]
-            # A flag may say that the missing one has been made.
-            is_whole = all(name in remade for name in missing)
-            for name, copy in copies.items():
-                if copy is None or (goes_on and state.TIMING.search(name)):
-                    continue
-                value = state.loads(copy[1])
-                if not isinstance(value, bool) or (is_whole and not (goes_on and _OF_A_SIGNAL.search(name))):
-                    owner.put(name, value, in_place=copy[0])
-        return lost
-
-    def _is_like_new(self, remade: dict[str, Any], name: str) -> bool:
-        """A file that was opened again is; a running average of the model is not."""
-        return name in remade and (remade[name] is self._trainer.model or not isinstance(remade[name], torch.nn.Module))
-
-
-@functools.cache
-def _trainers_names() -> frozenset[str]:
-    """Every attribute that the `Trainer` itself may set."""
-    methods = (getattr(one, "__wrapped__", one) for one in vars(Trainer).values())
-    names = (name for one in methods if isinstance(one, types.FunctionType) for name in one.__code__.co_names)
-    return frozenset({*names, *vars(Trainer)})
+        # A callback may have frozen or thawed layers.
+        trains = {**self._trained_at_first, **kept["trains"]} if "trains" in kept else {}
+        for name, parameter in self._trainer.model.named_parameters():
+            if trains.get(name, parameter.requires_grad) != parameter.requires_grad:
+                parameter.requires_grad_(trains[name])
+        return self.holdings.restore(kept, goes_on) if self.holdings else []
+        return self.holdings.restore(kept, goes_on) if self.holdings else []

@@ -6,12 +6,14 @@ from typing import Any
 
 from transformers.trainer_utils import TrainOutput
 
-from bridge_client._fits import optimizers, randomness, script, state
+from bridge_client import _patches
+from bridge_client._fits import optimizers, outline, randomness, script, state
 from bridge_client._fits.guard import Guard
 from bridge_client._fits.verdict import OUT_OF_TURN, RESIZED, Verdict
 from bridge_client._group import Group
 from bridge_client.checkpoints import Checkpoint
-from bridge_client.huggingface import files, marks
+from bridge_client.errors import BridgeError
+from bridge_client.huggingface import files, marks, tensors
 from bridge_client.huggingface.batches import Batches, Place
 from bridge_client.huggingface.progress import PART, Progress
 
@@ -28,6 +30,9 @@ class Resume:
         self._guard = guard
         self._weights: list[str] | None = None
         self._is_own = True
+        # As they were loaded, before any hook ran.
+        self._loaded: list[str] | None = None
+        self._groups: list[dict[str, Any]] = []
         kept = guard.run(PART, lambda: self._read(group.rank)) or {}
         self.kept = kept if group.all(kept) else {}
 
@@ -36,6 +41,10 @@ class Resume:
             content, self._is_own = files.read_rank(self.folder, 0), False
         self._weights = content["weights"] if content else None
         return dict(state.loads(content["progress"])) if content and content["progress"] else {}
+
+    def load_weights(self) -> None:
+        self._trainer._load_from_checkpoint(self.folder)
+        tensors.read(self._trainer.model, files.tensors_in(self.folder))
 
     # A finished train()
 
@@ -57,6 +66,19 @@ class Resume:
     def give_result(self, group: Group, progress: Progress) -> Any:
         """In place of the hooks and the steps."""
         trainer, kept = self._trainer, self.kept
+        # Their other hooks will use it when the script evaluates.
+        if progress.holdings and (lacking := progress.holdings.callbacks_that_lack(kept)):
+            hooks, loaded = trainer.callback_handler, outline.of_weights(trainer.model)
+            with _patches.entry("around the hooks", vars(hooks), "callbacks", lacking):
+                hooks.call_event("on_train_begin", trainer.args, trainer.state, trainer.control)
+            if outline.of_weights(trainer.model) != loaded and not files.is_sharded(trainer):
+                self.load_weights()
+        trained = {outline.sample(one) for one in trainer.model.parameters() if one.requires_grad} - {""}
+        if self._weights is not None and not files.is_sharded(trainer) and not trained <= {*self._weights}:
+            raise BridgeError(
+                f"this train() had finished, but {type(trainer).__name__} has not loaded its weights as they were "
+                f"saved in {self.folder}; have its _load_from_checkpoint load all that was trained, or start a new run"
+            )
         self.restore_state(group, progress)
         vars(trainer.state).update(kept["state"], is_world_process_zero=trainer.is_world_process_zero())
         trainer.state.is_local_process_zero = trainer.is_local_process_zero()
@@ -107,6 +129,8 @@ class Resume:
         self.notes += kept["lost"]
         if settings is not None:
             self.notes += self._guard.run(optimizers.PART, lambda: settings.apply_changes(kept["settings"])) or []
+        self._loaded, groups = weights, trainer.optimizer.param_groups
+        self._groups = [{name: one for name, one in group.items() if isinstance(one, float)} for group in groups]
         if weights != self._weights and not self.is_resized:
             self.notes.append("the trainer has not loaded all the weights as they were saved")
         if kept["limits"] != marks.limits(trainer):
@@ -123,6 +147,15 @@ class Resume:
                     f"warning: the best checkpoint {best} is gone, so unless a later one beats it, training ends with "
                     "its last weights. Keep output_dir on storage that outlives an attempt"
                 )
+
+    def undo_the_hooks(self, weights: list[str] | None) -> None:
+        """Those for the start of training and of the epoch had run before the save, and have now run again."""
+        for group, numbers in zip(self._trainer.optimizer.param_groups, self._groups):
+            group.update(numbers)
+        if weights != self._loaded and files.is_sharded(self._trainer):
+            self.notes.append("a callback has changed the weights after they were loaded")
+        elif weights != self._loaded:
+            self.load_weights()
 
     def restore_attributes(self, progress: Progress) -> None:
         lost = self._guard.run(PART, lambda: progress.restore_attributes(self.kept, goes_on=True))

@@ -18,6 +18,9 @@ from bridge_client._storage.store import Store
 from bridge_client.checkpoints import Checkpoint
 from bridge_client.errors import BridgeError
 from bridge_client.huggingface import files
+from bridge_client.huggingface.tensors import Unsaved
+
+_REST = "the weights that the trainer does not save"
 
 
 class Saves:
@@ -35,6 +38,7 @@ class Saves:
         self._guard = guard
         self._began = time.monotonic()
         self._keeps = False
+        self._tensors = None if files.is_sharded(trainer) else guard.run(_REST, lambda: Unsaved(trainer.model))
 
     def weights(self) -> list[str] | None:
         return self._guard.run("a digest of the weights", lambda: outline.of_weights(self._trainer.model))
@@ -89,6 +93,7 @@ class Saves:
         def lasts(paths: list[str]) -> bool:
             # A callback may have deleted the optimizer, and a folder with a timestamp may differ between ranks.
             whole = os.path.isdir(mine) if files.is_sharded(trainer) else os.path.isfile(f"{mine}/optimizer.pt")
+            whole &= files.is_sharded(trainer) or files.loads_in_its_own_way(trainer) or files.has_weights(mine)
             return whole and {*paths} == {mine} and not mounts.dies_with_container(mine)
 
         if args.save_only_model or args.save_on_each_node or args.push_to_hub or not group.collect(mine, lasts):
@@ -104,6 +109,8 @@ class Saves:
 
     def _add_rank(self, folder: str, rank: int, progress: bytes | None) -> None:
         files.write_rank(folder, rank, pickle.dumps({"progress": progress, "weights": self.weights()}))
+        if rank == 0 and self._tensors is not None:
+            self._tensors.write(files.tensors_in(folder))
 
     def _record(self, group: Group, saved: Checkpoint) -> bool:
         search.current().saved(saved.save_seconds or 0.0, saved.size)

@@ -15,6 +15,7 @@ from typing import Any, Callable
 from bridge_client import _patches
 from bridge_client._fits import script
 from bridge_client.claims import Work
+from bridge_client.huggingface import files
 from bridge_client.huggingface.points import Points
 from bridge_client.huggingface.progress import PART
 from bridge_client.huggingface.resume import Resume
@@ -92,7 +93,9 @@ class Steps:
 
     def _load_optimizer(self, load: Method, *arguments: Any, **keywords: Any) -> None:
         self._progress.note_settings()
-        load(*arguments, **keywords)
+        with contextlib.ExitStack() as undo:
+            files.stand_in_for_the_scheduler(self._trainer, undo)
+            load(*arguments, **keywords)
 
     def _train_begins(self, hooks: Method, *arguments: Any, **keywords: Any) -> Any:
         trainer, points, resume, progress = self._trainer, self._points, self._returning, self._progress
@@ -123,6 +126,7 @@ class Steps:
         trainer, kept, place = self._trainer, resume.kept, self._batches.place
         self._returning, control = None, trainer.control
         control.should_training_stop = kept["stopped_early"] or trainer.state.global_step >= trainer.state.max_steps
+        resume.undo_the_hooks(self._points.saves.weights())
         resume.restore_attributes(self._progress)
         if place.steps and not (place.is_over or control.should_training_stop or resume.is_resized):
             self._batches.go_back(self._points.on_the_way_back)

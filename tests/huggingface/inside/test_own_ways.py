@@ -190,8 +190,10 @@ def test_what_the_trainer_could_not_save_is_saved(agent):
 
 
 class Averages(TrainerCallback):
-    def on_train_begin(self, args, state, control, model, **more):
-        self.average = torch.optim.swa_utils.AveragedModel(model)
+    """No hook for the start makes its model again, and its function cannot be copied."""
+
+    def on_step_end(self, args, state, control, model, **more):
+        self.average = torch.optim.swa_utils.AveragedModel(model, avg_fn=lambda mine, *_: mine)
 
 
 class Forgets(Trainer):
