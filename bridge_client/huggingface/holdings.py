@@ -89,15 +89,19 @@ class Holdings:
     def attributes(self) -> dict[str, state.Copies]:
         found = {}
         for label, owner in self._owners.items():
-            copies = owner.copies(self._trainer.args.world_size)
-            copies = {name: one for name, one in copies.items() if (label, name) not in self._of_the_signal}
-            # The private attributes of a library's model are that library's business.
-            is_stock = isinstance(owner.owner, torch.nn.Module) and (
-                hasattr(owner.owner, "save_pretrained") or not _is_the_scripts(owner.owner)
-            )
-            if copies := {name: one for name, one in copies.items() if not (is_stock and name.startswith("_"))}:
-                found[label] = copies
+            copies = owner.copies(self._trainer.args.world_size).items()
+            if kept := {name: copy for name, copy in copies if self._counts(label, name, copy is not None)}:
+                found[label] = kept
         return found
+
+    def _counts(self, label: str, name: str, has_a_copy: bool) -> bool:
+        """A library's model has private attributes, and its layers have caches, which are that library's business."""
+        owner = self._owners[label].owner
+        if (label, name) in self._of_the_signal:
+            return False
+        if isinstance(owner, torch.nn.Module) and owner is not self._trainer.model and not _is_the_scripts(owner):
+            return has_a_copy and not name.startswith("_")
+        return not (hasattr(owner, "save_pretrained") and name.startswith("_"))
 
     def states(self) -> dict[tuple[str, str], bytes | None]:
         """None for one that cannot be copied."""
