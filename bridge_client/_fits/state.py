@@ -9,7 +9,7 @@ import io
 import itertools
 import pickle
 import re
-from typing import Any, Optional
+from typing import Any, Callable, Optional
 
 import torch
 
@@ -85,20 +85,29 @@ def signature(value: Any, depth: int = 0) -> Any:
     return id(value)
 
 
+def with_its_tensors(value: Any) -> Any:
+    """A `signature` that also changes with a plain tensor in a list or dict, such as a running average."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
+    tensors = (item for item in itertools.islice(items, _ITEMS) if type(item) is torch.Tensor)
+    return signature(value), list(map(outline.of_array, tensors))
+
+
 class Attributes:
     """Of one object, against what they were when this was made."""
 
-    def __init__(self, owner: object, skipped: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self, owner: object, skipped: frozenset[str] = frozenset(), sign: Callable[[Any], Any] = signature
+    ) -> None:
         self.owner = owner
-        self._skipped = skipped
-        self._first = {name: (id(value), signature(value)) for name, value in self._fields().items()}
+        self._skipped, self._sign = skipped, sign
+        self._first = {name: (id(value), sign(value)) for name, value in self._fields().items()}
         self._numbers = {name for name, value in self._fields().items() if type(value) in (int, float)}
 
     def changed(self, only: tuple[type, ...] = (object,)) -> dict[str, Any]:
         return {
             name: value
             for name, value in self._fields().items()
-            if isinstance(value, only) and (name not in self._first or signature(value) != self._first[name][1])
+            if isinstance(value, only) and (name not in self._first or self._sign(value) != self._first[name][1])
         }
 
     def copies(self, ranks: int) -> Copies:

@@ -33,7 +33,8 @@ class Finished:
     def _watch(self) -> dict[str, state.Attributes]:
         """Scripts collect their results in attributes of the module, or of a callback or a logger of their own."""
         trainer, counts = self._trainer, Counter[str]()
-        owners = {"the module": state.Attributes(trainer.lightning_module, _base_fields(self._internals.package()))}
+        watch = functools.partial(state.Attributes, sign=state.with_its_tensors)
+        owners = {"the module": watch(trainer.lightning_module, _base_fields(self._internals.package()))}
         for one in (*trainer.callbacks, *trainer.loggers):
             if not (is_lightnings(type(one).__module__) or type(one).__module__.startswith("bridge_client.")):
                 name = type(one).__name__
@@ -41,7 +42,7 @@ class Finished:
                 stock = any(is_lightnings(kind.__module__) for kind in type(one).__mro__ if "__init__" in vars(kind))
                 # The private attributes of one that extends Lightning's are that one's business.
                 private = frozenset(field for field in vars(one) if stock and field.startswith("_"))
-                owners[f"{name} {counts[name]}"] = state.Attributes(one, private)
+                owners[f"{name} {counts[name]}"] = watch(one, private)
         return owners
 
     # As the fit ends

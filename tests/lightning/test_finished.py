@@ -46,6 +46,27 @@ def test_the_code_after_it_has_what_it_had(agent):
     assert (trained, script()) == (8, (0, first))
 
 
+def test_so_it_has_an_average_that_was_updated_in_place(agent):
+    class Averages(pl.Callback):
+        def __init__(self, module):
+            self.weights = list(module.parameters())
+            self.mean = {at: one.detach().clone() for at, one in enumerate(self.weights)}
+
+        def on_train_batch_end(self, *_):
+            for at, one in enumerate(self.weights):
+                self.mean[at].lerp_(one.detach(), 0.5)
+
+    def script():
+        pl.seed_everything(0)
+        trainer(averages := Averages(model := Model())).fit(model, loader())
+        assert averages.weights[0] is next(model.parameters())
+        return bool(model.seen), [one.tolist() for one in averages.mean.values()]
+
+    trained, first = script()
+    agent.next_attempt(99)
+    assert (trained, script()) == (True, (False, first))
+
+
 def test_the_next_fit_finds_the_model_as_this_one_left_it(agent, capsys):
     class Unfreezes(pl.Callback):
         def on_train_end(self, trainer, module):
