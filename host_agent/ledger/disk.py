@@ -29,11 +29,15 @@ def size(path: Path) -> int:
 
 def folders(state_dir: Path, run: Run) -> list[Path]:
     """All that is the run's, with its ledger last."""
+    return [*checkpoint_folders(state_dir, run), places.run_folder(state_dir, run.id)]
+
+
+def checkpoint_folders(state_dir: Path, run: Run) -> list[Path]:
     own = places.checkpoint_folder(state_dir, run.id)
     stages = {folder for stage in run.stages.values() for folder in _stage_folders(run, stage)}
     elsewhere = sorted(folder for folder in stages if not folder.resolve().is_relative_to(own.resolve()))
     signs = (Path(f"{folder}.run") for folder in elsewhere)
-    return [path for path in (*elsewhere, *signs, own, places.run_folder(state_dir, run.id)) if os.path.exists(path)]
+    return [path for path in (*elsewhere, *signs, own) if os.path.exists(path)]
 
 
 def superseded(state_dir: Path, run: Run) -> Iterator[Path]:

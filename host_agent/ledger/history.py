@@ -72,7 +72,7 @@ def _results(state_dir: Path, run: Run) -> Row:
     return {
         "goodput": goodput.share(spent),
         "seconds": {use.name.lower(): round(seconds, 3) for use, seconds in spent.items()},
-        "disk_bytes": sum(map(disk.size, disk.folders(state_dir, run))),
+        "disk_bytes": sum(map(disk.size, disk.checkpoint_folders(state_dir, run))),
         "final_model": last.path if last and last.final else None,
         "best_checkpoint": (last and run.stage(last.stage).best) or None,
         "stages": stages,
