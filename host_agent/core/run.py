@@ -189,6 +189,11 @@ class Run:
         return self.attempts[-1].number + 1 if self.attempts else 1
 
     @property
+    def began(self) -> str:
+        """The client signs its folders with this, which tells two runs of one name apart."""
+        return self.attempts[0].start.time if self.attempts and self.attempts[0].start else ""
+
+    @property
     def last_job(self) -> str:
         """The one that has the run, or will next."""
         return next((one.follow_up or one.job for one in reversed(self.attempts) if one.follow_up or one.job), "")

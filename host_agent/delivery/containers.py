@@ -60,7 +60,7 @@ def workload_environ(
         environment.TOKEN: token,
         environment.JOB_IDS: ",".join(state.job.ids),
         environment.RUN: run.id,
-        environment.RUN_BEGAN: run.attempts[0].start.time if run.attempts[0].start else "",
+        environment.RUN_BEGAN: run.began,
         environment.ATTEMPT: str(run.attempts[-1].number),
         environment.LAUNCH: str(run.attempts[-1].launch),
         environment.REPORTS: str(reports),

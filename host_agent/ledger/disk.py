@@ -69,8 +69,7 @@ def _stage_folders(run: Run, stage: Stage) -> list[Path]:
     found = {
         path.parent for path in paths if stage_folder.NAME.fullmatch(path.name) and path.parent.parent.name == run.id
     }
-    began = run.attempts[0].start.time if run.attempts and run.attempts[0].start else ""
-    return sorted(folder for folder in found if os.path.isdir(folder) and _signature(folder) in ("", began))
+    return sorted(folder for folder in found if os.path.isdir(folder) and _signature(folder) in ("", run.began))
 
 
 def _signature(folder: Path) -> str:
