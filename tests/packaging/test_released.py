@@ -1,140 +1,174 @@
-"""The two promises, held against the release itself: its code and its examples, from this repository's history."""
+"""A run that a release began is finished by the checkout. The releases come from this repository's history."""
 
+import importlib.metadata
 import json
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.rig import tools
-from tests.rig.agent import BIN, records, run
+from tests.rig import hugging_face, tools
+from tests.rig.agent import BIN, OFFLINE, records, run
 
-RELEASE = "e7cf3b68a5365e7c842a159cab71c887aae12442"
+RELEASES = {
+    "e7cf3b6": "e7cf3b68a5365e7c842a159cab71c887aae12442",
+    "40f545f": "40f545f240ad1bd2227aa35879ee094838dd458c",
+}
+SCRIPTS = tools.CHECKOUT / "tests/workloads/released"
+WORKLOADS = {"lightning": ("fit.py",), "hugging face": ("trainer.py",), "shards": ("fit.py", "fsdp2")}
+# None of them is at the end of an epoch, and the first is past one.
+STOP_AFTER, STEPS, MORE_STEPS = 9, 14, 19
 # With PYTHONVERBOSE, every Python says where each module came from.
 LOADED = re.compile(r"# code object from '?(/\S*)/(bridge_client|host_agent)/")
-VERBOSE = re.compile(r"^(#|import ).*\n", re.MULTILINE)
+VERBOSE = re.compile(r"^(#|import |Processing |Adding directory).*\n", re.MULTILINE)
+# A rehearsal has two attempts, and the second need not load PyTorch only to be stopped again.
+ONLY_ONCE = ("--requeue-on-exit=99", "--", "sh", "-c", '[ "$REQUEUE_BRIDGE_ATTEMPT" = 2 ] && exit 99; exec "$@"', "-")
 
 
-@pytest.fixture(scope="module")
-def release():
-    """Has the release's `source`, and its install in `site`."""
-    git = ("git", "-C", tools.CHECKOUT)
-    tools.need(run(*git, "cat-file", "-e", RELEASE).returncode == 0, f"this clone lacks {RELEASE}: fetch all history")
+def release(name):
+    """A folder with the release's `source`, and its install in `site`."""
+    git, commit = ("git", "-C", tools.CHECKOUT), RELEASES[name]
+    tools.need(run(*git, "cat-file", "-e", commit).returncode == 0, f"this clone lacks {commit}: fetch all history")
     python = tools.installed(tools.VENV) / "bin/python"
 
     def build(folder):
-        tools.call(*git, "archive", "--prefix=source/", f"--output={folder}/source.tar", RELEASE)
+        tools.call(*git, "archive", "--prefix=source/", f"--output={folder}/source.tar", commit)
         tools.call("tar", "-xf", "source.tar", cwd=folder)
         options = ("--no-build-isolation", "--no-deps", "--no-index", "--target", folder / "site")
         tools.call(python, "-m", "pip", "install", *options, folder / "source")
 
-    return tools.cached("release", RELEASE, build)
+    return tools.cached("release", commit, build)
+
+
+def command(workload, steps):
+    script, *more = WORKLOADS[workload]
+    return (sys.executable, SCRIPTS / script, f"--max-steps={steps}", *more)
+
+
+def environ(workload, site=None):
+    env = hugging_face.environ() if workload == "hugging face" else {}
+    paths = (site, env.get("PYTHONPATH"), os.environ.get("PYTHONPATH"))
+    return {**env, "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)}
+
+
+def losses(output):
+    return re.findall(r"^step .*", output, re.MULTILINE)
+
+
+def weights(output, step="final"):
+    """One for each rank."""
+    return set(re.findall(rf"^weights {step} (\w+)", output, re.MULTILINE))
+
+
+def undisturbed(workload):
+    """The output of a run with no agent. It shows the weights after each step, so it serves for any shorter run."""
+
+    def train(folder):
+        done = run(*OFFLINE, *command(workload, MORE_STEPS), cwd=folder, env=environ(workload), check=True)
+        assert len(losses(done.stdout)) == MORE_STEPS and weights(done.stdout, STEPS)
+        (folder / "output.txt").write_text(done.stdout)
+
+    versions = sorted(f"{one.name} {one.version}" for one in importlib.metadata.distributions())
+    sources = [path.read_text() for path in sorted(SCRIPTS.glob("*.py"))]
+    key = workload, MORE_STEPS, sources, versions, environ(workload)
+    return (tools.cached(f"undisturbed-{workload.replace(' ', '-')}", key, train) / "output.txt").read_text()
 
 
 class Rehearsal:
-    """One call of `bridge-agent rehearse`, with the step probe. `site` is an install to use instead of the checkout."""
+    """One call of `bridge-agent rehearse`. `site` is an install to use instead of the checkout."""
 
-    def __init__(self, folder, *words, site=None, verbose=True, warn_at=0):
-        paths = (site, os.environ.get("PYTHONPATH"), tools.CHECKOUT / "tests/workloads/probe")
-        steps = folder / "batches.jsonl"
-        steps.write_text("")
-        env = {
-            "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
-            "PYTHONVERBOSE": "1" if verbose else "",
-            "PROBE_LOG": str(steps),
-            "PROBE_AT": str(warn_at),
-        }
-        done = run((site / "bin" if site else BIN) / "bridge-agent", "rehearse", *words, cwd=folder, env=env)
+    def __init__(self, folder, workload, *words, site=None, status=0):
+        agent, env = (site / "bin" if site else BIN) / "bridge-agent", {**environ(workload, site), "PYTHONVERBOSE": "1"}
+        done = run(*OFFLINE, agent, "rehearse", "--run-id=old", *words, cwd=folder, env=env)
         self.out, self.log = done.stdout, VERBOSE.sub("", done.stderr)
-        assert done.returncode == 0, self.log
-        self.steps = [json.loads(line)["step"] for line in steps.read_text().splitlines()]
-        self._loaded = set(LOADED.findall(done.stderr))
-
-    def places_of(self, package):
-        return {Path(place) for place, name in self._loaded if name == package}
+        assert done.returncode == status, self.log
+        for package in ("host_agent", "bridge_client"):
+            places = {Path(place) for place, name in LOADED.findall(done.stderr) if name == package}
+            assert places == {site} if site else places and not any(tools.CACHE in one.parents for one in places)
 
 
-def outcomes(folder):
-    return [record["outcome"] for record in records(folder, "end")]
-
-
-def train(release):
-    return (sys.executable, release / "source/examples/train.py", "--steps=160")
-
-
-@pytest.fixture(scope="module")
-def undisturbed(release, tmp_path_factory):
-    done = run(*train(release), "--step-seconds=0", cwd=tmp_path_factory.mktemp("undisturbed"), check=True)
-    return re.search("finished at step 160: weights .*", done.stdout)[0]
-
-
-def with_released_client(folder, release, stop_after, *command, **options):
-    """The current agent. The command finds the released client before all that the agent brings."""
-    wrapper = ("sh", "-c", 'PYTHONVERBOSE=1 PYTHONPATH="$0:$PYTHONPATH" PATH="$0/bin:$PATH" exec "$@"')
-    words = ("--finish", f"--stop-after={stop_after}", "--", *wrapper, release / "site", *command)
-    done = Rehearsal(folder, *words, verbose=False, **options)
-    assert done.places_of("bridge_client") == {release / "site"}
-    assert outcomes(folder) == ["requeued", "finished"], done.log
-    return done
-
-
-@pytest.mark.parametrize(("program", "example", "steps"), [("python", "loop.py", 80), ("bash", "loop.sh", 10)])
-def test_the_released_bridge_and_command_work_with_this_agent(tmp_path, release, program, example, steps):
-    done = with_released_client(tmp_path, release, "0.1s", program, release / "source/examples" / example, steps)
-    [saved] = {record["step"] for record in records(tmp_path, "checkpoint")}
-    assert saved > 0
-    assert done.out.splitlines() == ["starting at step 0", f"starting at step {saved}", f"finished at step {steps}"]
-
-
-def test_the_released_callback_works_with_this_agent(tmp_path, release, undisturbed):
-    done = with_released_client(tmp_path, release, "never", *train(release), "--step-seconds=0", warn_at=140)
-    assert re.search(r"resumed at step 14\d from \S+, exactly", done.log), done.log
-    assert done.steps == list(range(160))
-    assert undisturbed in done.out
-
-
-def released_then_current(folder, release, options, command):
-    """The release begins a run, and the checkout takes it up."""
-    site = release / "site"
-    old = Rehearsal(folder, "--run-id=old", *options, "--", *command, site=site)
-    assert old.places_of("host_agent") == old.places_of("bridge_client") == {site}
-    written = {path: path.read_bytes() for path in folder.glob(".requeue-bridge/runs/old/attempt-*.jsonl")}
-    assert written
-    newest, history = records(folder, "checkpoint")[-1], read_history(folder, BIN)
-    # What the release says of its own run still holds; fields may have been added.
-    before = read_history(folder, site / "bin", env={"PYTHONPATH": str(site)})
-    assert [{key: now[key] for key in then} for now, then in zip(history, before, strict=True)] == before
-
-    new = Rehearsal(folder, "--run-id=old", "--finish", "--stop-after=never", "--", *command)
-    for package in ("host_agent", "bridge_client"):
-        assert new.places_of(package) and site not in new.places_of(package)
-    assert {path: path.read_bytes() for path in written} == written
-    return old, newest, new
-
-
-def read_history(folder, programs, env=None):
-    done = run(programs / "bridge-agent", "history", "old", "--json", cwd=folder, env=env)
+def history(folder, site=None):
+    agent, env = (site / "bin" if site else BIN) / "bridge-agent", {"PYTHONPATH": str(site or "")}
+    done = run(agent, "history", "old", "--json", cwd=folder, env=env)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)["attempts"]
 
 
-def test_a_run_that_the_release_stopped_is_continued(tmp_path, release, undisturbed):
-    old, saved, new = released_then_current(tmp_path, release, ["--stop-after=0.1s"], train(release))
-    assert 0 < saved["step"] < 160
+def outcomes(folder):
+    return [attempt["outcome"] for attempt in history(folder)]
+
+
+def begin(folder, name, workload, *words, status=0):
+    site = release(name) / "site"
+    old = Rehearsal(folder, workload, *words, site=site, status=status)
+    # What the release says of its own run still holds; fields may have been added.
+    before = history(folder, site)
+    assert [{key: now[key] for key in then} for now, then in zip(history(folder), before, strict=True)] == before
+    return old, records(folder, "checkpoint")[-1]
+
+
+def finish(folder, workload, *words):
+    written = {path: path.read_bytes() for path in folder.glob(".requeue-bridge/runs/old/attempt-*.jsonl")}
+    new = Rehearsal(folder, workload, "--finish", "--stop-after=never", "--", *words)
+    assert written and {path: path.read_bytes() for path in written} == written
+    return new
+
+
+IN_ONE_PROCESS = [("e7cf3b6", "lightning"), ("40f545f", "lightning"), ("40f545f", "hugging face")]
+
+
+@pytest.mark.parametrize(("name", "workload"), [*IN_ONE_PROCESS, ("40f545f", "shards")])
+def test_a_run_that_a_release_stopped_is_continued(tmp_path, name, workload):
+    expected, train = undisturbed(workload), command(workload, STEPS)
+    (stop := tmp_path / f"stop-after-{STOP_AFTER}").touch()
+    old, saved = begin(tmp_path, name, workload, "--stop-after=never", *ONLY_ONCE, *train, status=75)
+    assert STOP_AFTER < saved["step"] < STEPS
+    assert os.path.isdir(saved["path"]) == (workload != "lightning")
+    stop.unlink()
+
+    new = finish(tmp_path, workload, *train)
     assert f"resumed at step {saved['step']} from {saved['path']}, exactly" in new.log
-    assert old.steps + new.steps == list(range(160))
-    assert undisturbed in new.out
-    assert [attempt["outcome"] for attempt in read_history(tmp_path, BIN)] == ["requeued", "requeued", "finished"]
+    assert losses(old.out + new.out) == losses(expected)[:STEPS]
+    assert weights(new.out) == weights(expected, STEPS)
+    assert outcomes(tmp_path) == ["requeued", "requeued", "finished"]
 
 
-def test_a_run_that_the_release_finished_is_not_trained_again(tmp_path, release, undisturbed):
-    command = (*train(release), "--step-seconds=0")
-    old, saved, new = released_then_current(tmp_path, release, ["--finish", "--stop-after=never"], command)
-    assert saved["final"]
-    assert (old.steps, new.steps) == (list(range(160)), [])
-    assert saved["path"] in new.log
-    assert undisturbed in new.out
-    assert [attempt["outcome"] for attempt in read_history(tmp_path, BIN)] == ["finished", "finished"]
-    assert re.search(r"^old\b.*finished", run("bridge-agent", "history", cwd=tmp_path).stdout, re.MULTILINE)
+@pytest.mark.parametrize(("name", "workload"), IN_ONE_PROCESS)
+def test_a_run_that_a_release_finished_is_not_trained_again_but_can_be_extended(tmp_path, name, workload):
+    expected, train, folder = undisturbed(workload), command(workload, STEPS), tmp_path / "run"
+    folder.mkdir()
+    old, saved = begin(folder, name, workload, "--finish", "--stop-after=never", "--", *train)
+    assert saved["final"] and losses(old.out) == losses(expected)[:STEPS]
+    shutil.copytree(folder, tmp_path / "as released", symlinks=True)
+
+    again = finish(folder, workload, *train)
+    assert saved["path"] in again.log and not losses(again.out)
+    assert weights(again.out) == weights(expected, STEPS)
+    assert outcomes(folder) == ["finished", "finished"]
+    assert re.search(r"^old\b.*finished", run("bridge-agent", "history", cwd=folder).stdout, re.MULTILINE)
+
+    # At the same path, which the ledger holds.
+    shutil.rmtree(folder)
+    (tmp_path / "as released").rename(folder)
+    longer = finish(folder, workload, *command(workload, MORE_STEPS))
+    if name == "e7cf3b6":
+        # Its final checkpoints hold neither the random state nor the place in the data.
+        assert f"resumed at step {STEPS} from {saved['path']}; approximate" in longer.log
+        assert [int(line.split()[1]) for line in losses(longer.out)] == list(range(STEPS, MORE_STEPS))
+    else:
+        assert losses(longer.out) == losses(expected)[STEPS:], longer.log
+        assert weights(longer.out) == weights(expected)
+    assert outcomes(folder) == ["finished", "finished"]
+
+
+def test_a_plain_loop_that_a_release_stopped_goes_on_with_its_random_state(tmp_path):
+    walk = (sys.executable, release("40f545f") / "source/examples/loop.py", 80)
+    _, saved = begin(tmp_path, "40f545f", "plain", "--stop-after=0.1s", *ONLY_ONCE, *walk)
+    assert 0 < saved["step"] < 80
+    new = finish(tmp_path, "plain", *walk)
+    expected = run(*walk, cwd=tmp_path, check=True).stdout.splitlines()[-1]
+    assert new.out.splitlines() == [f"starting at step {saved['step']}", expected]
+    assert outcomes(tmp_path) == ["requeued", "requeued", "finished"]
