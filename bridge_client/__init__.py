@@ -1,13 +1,29 @@
 """The client that runs beside the training loop, usually in a container."""
 
-from bridge_client import environment
-from bridge_client._transport import last_word
-from bridge_client.bridge import Bridge
-from bridge_client.checkpoints import Checkpoint
-from bridge_client.errors import BridgeError, Interrupted
+from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from bridge_client._protocol import environment
+from bridge_client._protocol.errors import BridgeError, Interrupted
+from bridge_client._protocol.version import VERSION
+
+if TYPE_CHECKING:
+    from bridge_client._protocol.checkpoints import Checkpoint
+    from bridge_client.bridge import Bridge
+
+__version__ = VERSION
 __all__ = ["Bridge", "BridgeError", "Checkpoint", "Interrupted"]
 
+
+def __getattr__(name: str) -> Any:
+    """The agent imports this file on its way to `_protocol`, and must not load the client with it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from bridge_client import bridge
+
+    return getattr(bridge, name)
+
+
 if environment.agent_present():
-    last_word.of_exceptions()
+    from bridge_client._health import exit_record
+
+    exit_record.of_exceptions()

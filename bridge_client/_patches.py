@@ -61,9 +61,9 @@ OTHERS = {
     "and a warning in that time would kill the process.",
     "signal handlers": "`signals.Listener` notes a warning, calls the earlier handler, and puts it back at the end. "
     "That handler's `sys.exit` gives way to the save, and submitit's handler waits for it.",
-    "exit status": "`_transport.last_word` wraps `sys.exit`, `exit` and `quit`, since nothing else shows the status "
+    "exit status": "`_health.exit_record` wraps `sys.exit`, `exit` and `quit`, since nothing else shows the status "
     "that a pipe hides. The exit comes after the fit, so this lasts as long as the process.",
-    "vitals": "`_vitals` has `faulthandler` answer SIGURG while a loop is open, and registers for Python's exit. "
+    "health": "`_health` has `faulthandler` answer SIGURG while a loop is open, and registers for Python's exit. "
     "Under `--recover` it also enables `faulthandler`, and its thread lasts as long as the process.",
     "trainer's class": "Hugging Face has no entry point, so `huggingface.hooks` wraps the Trainer's `__init__`, "
     "`train` and loop for as long as the process lasts. The wrappers keep nothing of a trainer.",

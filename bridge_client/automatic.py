@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from bridge_client import environment
+from bridge_client._protocol import environment
 
 
 def callbacks() -> list[Any]:

@@ -7,14 +7,14 @@ import numbers
 from collections import Counter
 from typing import Callable, TypeVar
 
-from bridge_client import _generators
-from bridge_client._group import Group
-from bridge_client._loop import Loop
-from bridge_client._random_state import RandomState
-from bridge_client._storage.store import PathLike, Store
-from bridge_client.checkpoints import Checkpoint
-from bridge_client.claims import Work
-from bridge_client.errors import BridgeError
+from bridge_client._protocol.checkpoints import Checkpoint
+from bridge_client._protocol.errors import BridgeError
+from bridge_client._protocol.work import Work
+from bridge_client._ranks.group import Group
+from bridge_client._session.connection import Connection
+from bridge_client._state.generators import given as as_generator
+from bridge_client._storage.catalog import Catalog, PathLike
+from bridge_client.loops.random_state import RandomState
 
 __all__ = ["Bridge", "PathLike"]
 
@@ -48,8 +48,8 @@ class Bridge:
         # Configurations have such numbers as 6e5.
         if total_steps is not None and not (isinstance(total_steps, numbers.Real) and 0 <= total_steps < 2**63):
             raise ValueError(f"total_steps={total_steps!r} is no number of steps; leave it out if the end is unknown")
-        self._store = Store(dirpath, keep)
-        self._loop = Loop(stage, [signal], has_workers=self._uses_torch)
+        self._store = Catalog(dirpath, keep)
+        self._loop = Connection(stage, [signal], has_workers=self._uses_torch)
         self._loop.last_step = None if total_steps is None else int(total_steps)
         self._group = Group()
         self._random: RandomState | None = None
@@ -100,7 +100,7 @@ class Bridge:
         when the checkpoint is loaded and nothing more will be drawn before the loop.
         """
         # Also with no agent, so that a mistake shows before the job is submitted.
-        given = list(map(_generators.given, generators))
+        given = list(map(as_generator, generators))
         if not self._is_before_loop:
             raise BridgeError(
                 "call keep_random_state() once, after resume_checkpoint() and just before the loop; "
@@ -186,8 +186,8 @@ class Bridge:
         self._asked[question] += 1
         if self._asked[question] > self._rounds:
             self._rounds += 1
-            self._loop.pace.step_begins(self._step + self._rounds - 1, Work.LOOP)
-            self._loop.pace.step_may_be_the_last()
+            self._loop.heartbeat.step_begins(self._step + self._rounds - 1, Work.LOOP)
+            self._loop.heartbeat.step_may_be_the_last()
 
     def _open(self) -> bool:
         if self._cannot_open is not None:

@@ -9,10 +9,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from bridge_client import __version__, checkpoints, environment, mounts, wire
-from bridge_client.checkpoints import Checkpoint
-from bridge_client.errors import BridgeError, Unreachable
-from bridge_client.text import printable, say
+from bridge_client import __version__
+from bridge_client._protocol import checkpoints, environment
+from bridge_client._protocol.checkpoints import Checkpoint
+from bridge_client._protocol.errors import BridgeError, Unreachable
+from bridge_client._protocol.text import printable, say
+from bridge_client._storage import mounts
+from bridge_client._transport import calls
 
 YES, NO, USAGE, NO_AGENT = 0, 1, 2, 69
 
@@ -78,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         require_agent()
         if options.action == "due":
-            return YES if wire.get_status(stage=options.stage).stop_due else NO
+            return YES if calls.get_status(stage=options.stage).stop_due else NO
         if options.action == "save-due":
             return _save_due(options.stage)
         if options.checkpoint and mounts.dies_with_container(options.checkpoint):
@@ -88,9 +91,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         checkpoint = {"path": options.checkpoint, "step": options.step, "final": options.final, "note": options.note}
         checkpoint["fingerprint"] = options.checkpoint and checkpoints.own_fingerprint(options.checkpoint)
         if options.action == "record":
-            wire.record_checkpoint(options.stage, checkpoint)
+            calls.record_checkpoint(options.stage, checkpoint)
             return YES
-        reply = wire.request_requeue(options.stage, checkpoint)
+        reply = calls.request_requeue(options.stage, checkpoint)
     except BridgeError as error:
         say(error)
         return NO_AGENT if isinstance(error, Unreachable) else NO
@@ -100,10 +103,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _save_due(stage: str) -> int:
     """Says so once for each save, also to a script that then records none."""
-    status = wire.get_status(stage=stage, can_save=True)
+    status = calls.get_status(stage=stage, can_save=True)
     if status.save_in or not status.HasField("save_in"):
         return NO
-    wire.get_status(stage=stage, save_taken=True)
+    calls.get_status(stage=stage, save_taken=True)
     return YES
 
 
@@ -115,18 +118,12 @@ def require_agent() -> None:
         raise Unreachable(environment.out_of_sight())
 
 
-def connect() -> Any:
-    """The module that makes the calls."""
-    require_agent()
-    return wire
-
-
 def _status(stage: str, as_json: bool) -> int:
     report: dict[str, Any] = {"agent": "ok", "container": mounts.in_container(), "python": sys.executable}
     result = YES
     try:
         require_agent()
-        status = wire.get_status(stage=stage, list_checkpoints=True)
+        status = calls.get_status(stage=stage, list_checkpoints=True)
         newest = next((found for found in status.checkpoints if _is_good(found.path, found.fingerprint)), None)
         report.update(
             grpc="built in",

@@ -8,9 +8,11 @@ import re
 import sys
 from collections.abc import Sequence
 
-from bridge_client import cli, environment
-from bridge_client.errors import BridgeError
-from bridge_client.text import say
+from bridge_client import cli
+from bridge_client._protocol import environment
+from bridge_client._protocol.errors import BridgeError
+from bridge_client._protocol.text import say
+from bridge_client._transport import calls
 
 MAX_HOSTS = 100_000
 
@@ -35,11 +37,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _requeue(job: str) -> None:
-    wire = cli.connect()
-    target = wire.get_status().job_id
+    cli.require_agent()
+    target = calls.get_status().job_id
     if job not in (target, *os.environ.get(environment.JOB_IDS, "").split(",")):
         raise BridgeError(f"the stand-in requeues only its own job, {target}, and not {job}; pass $SLURM_JOB_ID")
-    reply = wire.request_requeue(environment.stage_name(None), {})
+    reply = calls.request_requeue(environment.stage_name(None), {})
     if not reply.accepted:
         raise BridgeError(f"no requeue: {reply.message}")
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
-from bridge_client import __version__
+from bridge_client._protocol.version import VERSION
 from host_agent import errors, log, options
 from host_agent import settings as spellings
 from host_agent.errors import AgentError
@@ -27,7 +27,7 @@ def _settings(given: dict[str, Any]) -> Settings:
 
 
 @click.group(commands=commands.ALL)
-@click.version_option(__version__, prog_name="bridge-agent")
+@click.version_option(VERSION, prog_name="bridge-agent")
 def agent() -> None:
     """Keeps a Slurm job going over time limits, preemption, crashes and hangs.
 
@@ -107,9 +107,9 @@ def hook() -> None:
       bridge-agent hook > /etc/enroot/hooks.d/90-requeue-bridge.sh
       chmod +x /etc/enroot/hooks.d/90-requeue-bridge.sh
     """
-    from host_agent.delivery import kit
+    from host_agent.delivery import bundle
 
-    click.echo((kit.HOOKS / kit.ENROOT_HOOK).read_text(), nl=False)
+    click.echo((bundle.HOOKS / bundle.ENROOT_HOOK).read_text(), nl=False)
 
 
 def main() -> NoReturn:

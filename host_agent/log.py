@@ -5,7 +5,7 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Callable, TypeVar
 
-from bridge_client import text
+from bridge_client._protocol import text
 
 T = TypeVar("T")
 # The log is on a shared disk, and a stuck disk must not block a requeue.

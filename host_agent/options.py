@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 import click
 
-from bridge_client.signals import parse_signal
+from bridge_client._protocol.signals import parse_signal
 from host_agent import settings as spellings
 
 

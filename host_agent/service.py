@@ -6,8 +6,8 @@ import hmac
 from collections.abc import Sequence
 from typing import Any
 
-from bridge_client._transport.unary import CallFailed, Code
-from bridge_client.environment import MAX_STAGE_BYTES
+from bridge_client._protocol.codes import CallFailed, Code
+from bridge_client._protocol.environment import MAX_STAGE_BYTES
 from bridge_client.v1 import bridge_pb2 as pb
 
 MAX_CALLS = 256

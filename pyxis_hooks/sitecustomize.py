@@ -4,7 +4,7 @@ import os
 import sys
 
 if sys.hexversion >= 0x030900F0:
-    __import__("requeue_bridge_start").install()
+    __import__("requeue_bridge_boot")
 if sys.hexversion >= 0x030500F0:
     # Python imports only the first module of this name, and the one that this hides must still run.
     import importlib.machinery

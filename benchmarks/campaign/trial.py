@@ -7,7 +7,8 @@ import time
 from pathlib import Path
 
 from benchmarks.campaign import faults
-from bridge_client import Checkpoint, checkpoints
+from bridge_client import Checkpoint
+from bridge_client._protocol import checkpoints
 from host_agent import ledger
 from tests.cluster.jobs import nothing_is_left
 from tests.rig import tools

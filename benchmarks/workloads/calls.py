@@ -7,14 +7,14 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from bridge_client import wire
+from bridge_client._transport import calls
 from bridge_client.distributed import DistributedBridge
 
 
 def train(rank, size):
     dist.init_process_group("gloo", "tcp://127.0.0.1:29500", rank=rank, world_size=size)
     with DistributedBridge() as bridge:
-        with mock.patch.object(wire, "_call", wraps=wire._call) as call:
+        with mock.patch.object(calls, "_call", wraps=calls._call) as call:
             end = time.monotonic() + 20
             while time.monotonic() < end and not bridge.stop_requested():
                 time.sleep(0.05)

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from bridge_client import checkpoints, environment
-from bridge_client._group import Group
-from bridge_client._loop import Loop
-from bridge_client._storage.store import Store
-from bridge_client._vitals.motion import _tcp_bytes
-from bridge_client.checkpoints import Checkpoint
-from bridge_client.claims import digest
+from bridge_client._health.motion import _tcp_bytes
+from bridge_client._protocol import checkpoints, environment
+from bridge_client._protocol.checkpoints import Checkpoint
+from bridge_client._protocol.fingerprints import digest
+from bridge_client._ranks.group import Group
+from bridge_client._session.connection import Connection
+from bridge_client._storage.catalog import Catalog
 from bridge_client.lightning import shards
 
 SIZE, STEADY_SECONDS = int(sys.argv[1]), float(sys.argv[2])
@@ -45,7 +45,7 @@ class Metered:
 
 
 def begin(connection, rank, loops):
-    loop, store, group = Loop(None, []), Store(), Group(connection, rank, SIZE)
+    loop, store, group = Connection(None, []), Catalog(), Group(connection, rank, SIZE)
     store.folder(group)
     assert loop.open(group)
     loops.append((loop, store, group))

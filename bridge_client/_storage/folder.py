@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import secrets
 import shutil
 import time
@@ -12,15 +11,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Callable
 
-from bridge_client import checkpoints, environment, mounts
-from bridge_client._group import Group, RankFailed
-from bridge_client._storage import places, shares
-from bridge_client.checkpoints import Checkpoint
-from bridge_client.errors import BridgeError
+from bridge_client._protocol import checkpoints, environment
+from bridge_client._protocol.checkpoints import NAME, PARTIAL, Checkpoint
+from bridge_client._protocol.errors import BridgeError
+from bridge_client._ranks.group import Group, RankFailed
+from bridge_client._storage import mounts, places, shares
 
-# No `ckpt_` in it: Lightning takes such names for its own.
-NAME = re.compile(r"attempt-\d+-step-(\d+)(-final)?(-\d+)?\.ckpt")
-PARTIAL = ".partial-"
 # For a network file system to show one node what another has made.
 _VISIBLE_SECONDS = 5.0
 

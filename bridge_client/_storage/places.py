@@ -9,8 +9,9 @@ import re
 from pathlib import Path
 from urllib.parse import quote
 
-from bridge_client import checkpoints, environment, mounts
-from bridge_client.errors import BridgeError
+from bridge_client._protocol import checkpoints, environment
+from bridge_client._protocol.errors import BridgeError
+from bridge_client._storage import mounts
 
 # Under Lightning's `default_root_dir`.
 USUAL = "requeue-checkpoints"

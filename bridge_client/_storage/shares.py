@@ -12,8 +12,8 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from typing import Callable, TypeVar
 
-from bridge_client import checkpoints
-from bridge_client._group import Group
+from bridge_client._protocol import checkpoints
+from bridge_client._ranks.group import Group
 
 R = TypeVar("R")
 

@@ -6,11 +6,12 @@ import contextlib
 import time
 from typing import Any
 
-from bridge_client import environment, wire
+from bridge_client._protocol import environment, files, letters
+from bridge_client._protocol.errors import BridgeError, Unreachable
+from bridge_client._protocol.text import say
+from bridge_client._transport import calls
 from bridge_client._transport.messages import Status
 from bridge_client._transport.notes import Note
-from bridge_client.errors import BridgeError, Unreachable
-from bridge_client.text import say
 
 # How long these two calls are tried again. Without an answer at the start, the job fails.
 _START_SECONDS = 60.0
@@ -26,7 +27,7 @@ class Link:
         self._lifeline: Note | None = None
         # By its lock the agent sees that the loop is gone, however it went. A forked worker does not inherit that.
         with contextlib.suppress(OSError):
-            self._lifeline = Note(wire.lifeline(claim), environment.mailbox())
+            self._lifeline = Note(files.lifeline(claim), environment.mailbox())
 
     def close(self, by_itself: bool = False) -> None:
         """`by_itself` says that the loop has ended in a way that no signal can have caused."""
@@ -38,18 +39,22 @@ class Link:
     def start(self, identity: str, fit: dict[str, Any] | None) -> dict[str, Any]:
         """Raises where the agent is silent: without its answer, nobody knows where to resume."""
         fields = {"stage": self._stage, "claim": self._claim, "identity": identity, "activity": "ACTIVITY_STARTING"}
-        status = self._insist(_START_SECONDS, wire.get_status, list_checkpoints=True, fit=fit, **fields)
+        status = self._insist(_START_SECONDS, calls.get_status, list_checkpoints=True, fit=fit, **fields)
         flags = {name: getattr(status, name) for name in ("stage_taken", "stage_in_doubt", "other_command", "stop_due")}
         match = None
         if status.HasField("match"):
-            match, self._stage = {"stage": "", **wire.as_dict(status.match)}, status.match.stage
-        return {**flags, "match": match, "checkpoints": [wire.as_dict(checkpoint) for checkpoint in status.checkpoints]}
+            match, self._stage = {"stage": "", **calls.as_dict(status.match)}, status.match.stage
+        return {
+            **flags,
+            "match": match,
+            "checkpoints": [calls.as_dict(checkpoint) for checkpoint in status.checkpoints],
+        }
 
     def report(self, activity: str, **fields: Any) -> Status | None:
         """The agent's status once it knows the cause of any SIGTERM; None where it is silent."""
         try:
             while True:
-                status = wire.get_status(
+                status = calls.get_status(
                     stage=self._stage, claim=self._claim, activity=f"ACTIVITY_{activity}", **fields
                 )
                 if not status.undecided:
@@ -63,7 +68,7 @@ class Link:
         """Whether the checkpoint is safely in the ledger."""
         self._unrecorded = None
         try:
-            return wire.record_checkpoint(self._stage, checkpoint).written
+            return calls.record_checkpoint(self._stage, checkpoint).written
         except Unreachable as error:
             self._unrecorded = checkpoint
             self._warn(error)
@@ -77,10 +82,10 @@ class Link:
     def request(self, checkpoint: dict[str, Any], terminated: bool) -> dict[str, Any]:
         """`terminated` says that a SIGTERM came, of which a silent agent may know nothing."""
         try:
-            reply = self._insist(_REQUEST_SECONDS, wire.request_requeue, self._stage, checkpoint, self._claim)
+            reply = self._insist(_REQUEST_SECONDS, calls.request_requeue, self._stage, checkpoint, self._claim)
         except Unreachable as error:
             if not terminated:
-                wire.leave_request(
+                calls.leave_request(
                     self._stage, checkpoint if checkpoint["path"] else self._unrecorded or checkpoint, self._claim
                 )
             return {"accepted": False, "message": str(error)}
@@ -93,7 +98,7 @@ class Link:
         return {"accepted": reply.accepted, "message": reply.message}
 
     def _insist(self, seconds: float, call: Any, *arguments: Any, **fields: Any) -> Any:
-        deadline = time.monotonic() + seconds - wire.DEADLINE_SECONDS
+        deadline = time.monotonic() + seconds - letters.DEADLINE_SECONDS
         while time.monotonic() < deadline:
             with contextlib.suppress(Unreachable):
                 return call(*arguments, **fields)

@@ -8,30 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import struct
 import time
-import zlib
 
-from bridge_client._transport.unary import CallFailed, Code
+from bridge_client._protocol.codes import CallFailed, Code
+from bridge_client._protocol.letters import CALL, IDLE_SECONDS, METHODS, letter, opened
 
-CALL = "call-"
-METHODS = ("GetStatus", "RecordCheckpoint", "RequestRequeue")
-# How often the agent looks into a mailbox that nobody has used of late.
-IDLE_SECONDS = 1.0
 _LOOK_SECONDS = 0.03
-_HEAD = struct.Struct("!BII")
-
-
-def letter(kind: int, content: bytes) -> bytes:
-    """A call's file holds one with the method and the request. The agent adds one with the code and the reply."""
-    return _HEAD.pack(kind, len(content), zlib.crc32(content, 1)) + content
-
-
-def opened(data: bytes) -> tuple[int, bytes] | None:
-    """None until it is whole."""
-    kind, size, checksum = _HEAD.unpack_from(data.ljust(_HEAD.size, b"\0"))
-    content = data[_HEAD.size : _HEAD.size + size]
-    return (kind, content) if len(content) == size and zlib.crc32(content, 1) == checksum else None
 
 
 def create(mailbox: str, prefix: str) -> tuple[str, int]:

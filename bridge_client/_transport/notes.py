@@ -7,12 +7,9 @@ import fcntl
 import os
 from urllib.parse import quote
 
-from bridge_client import environment
+from bridge_client._protocol import environment
+from bridge_client._protocol.files import CLOSED, LOCKED, NOTE, UNLOCKED
 from bridge_client._transport import mail
-
-NOTE = "note@"
-# The first byte of one in the mailbox. Not every shared file system has locks, so there an end is also spelled out.
-LOCKED, UNLOCKED, CLOSED = b"L", b"U", b"C"
 
 
 class Note:

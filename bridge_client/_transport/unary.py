@@ -7,13 +7,13 @@ of flow control, and no header can refer to an earlier one.
 from __future__ import annotations
 
 import contextlib
-import enum
 import re
 import socket
 import struct
 import time
 from urllib.parse import unquote
 
+from bridge_client._protocol.codes import CallFailed, Code
 from bridge_client._transport.encoding import varint
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -23,23 +23,6 @@ _INITIAL_WINDOW_SIZE = 4
 _FRAME_BYTES, _WINDOW_BYTES = 1 << 14, 1 << 30
 # A script may have set SIGPIPE back to its default.
 _QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)
-
-
-class Code(enum.IntEnum):
-    """Those of gRPC's that the agent gives."""
-
-    OK = 0
-    INVALID_ARGUMENT = 3
-    DEADLINE_EXCEEDED = 4
-    PERMISSION_DENIED = 7
-    RESOURCE_EXHAUSTED = 8
-    UNAVAILABLE = 14
-
-
-class CallFailed(Exception):
-    def __init__(self, code: int, details: str = "") -> None:
-        super().__init__(details)
-        self.code = Code(code) if code in list(Code) else Code.UNAVAILABLE
 
 
 def call(path: str, method: str, request: bytes, seconds: float) -> bytes:

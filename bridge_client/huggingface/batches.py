@@ -14,9 +14,9 @@ from typing import Any, Callable
 from accelerate import skip_first_batches
 from torch.utils.data import IterableDataset
 
-from bridge_client import environment
-from bridge_client._fits import randomness
-from bridge_client._fits.guard import PLACE, Guard
+from bridge_client._protocol import environment
+from bridge_client._state import randomness
+from bridge_client._state.best_effort import PLACE, BestEffort
 
 
 @dataclasses.dataclass
@@ -36,12 +36,12 @@ class Place:
 class Batches:
     """Stands in for the iterator of each epoch. `fetched` sees each batch before any hook does."""
 
-    def __init__(self, trainer: Any, guard: Guard, fetched: Callable[[Any], None]) -> None:
+    def __init__(self, trainer: Any, best_effort: BestEffort, fetched: Callable[[Any], None]) -> None:
         self.place = Place()
         self.steps_per_epoch = 1
         self.iterator: Iterator[Any] | None = None
         self._trainer = trainer
-        self._guard = guard
+        self._best_effort = best_effort
         # Weakly, so that a script which deletes its trainer frees the model at once.
         self._fetched = weakref.WeakMethod(fetched)
         # The loader that the iterator is of, where that is not the trainer's.
@@ -126,7 +126,7 @@ class Batches:
         return iter(()) if self.iterator is None else self.iterator
 
     def _random(self) -> randomness.Snapshot | None:
-        return self._guard.run(PLACE, lambda: randomness.take(self.inner_loader))
+        return self._best_effort.run(PLACE, lambda: randomness.take(self.inner_loader))
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:

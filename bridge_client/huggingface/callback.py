@@ -15,14 +15,15 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from bridge_client import checkpoints, mounts, wire
-from bridge_client._group import Group
-from bridge_client._loop import Loop
-from bridge_client._storage import shares
-from bridge_client._storage.store import Store
-from bridge_client.checkpoints import Checkpoint
-from bridge_client.claims import Work
-from bridge_client.errors import BridgeError, Interrupted
+from bridge_client._protocol import checkpoints
+from bridge_client._protocol.checkpoints import Checkpoint
+from bridge_client._protocol.errors import BridgeError, Interrupted
+from bridge_client._protocol.work import Work
+from bridge_client._ranks.group import Group
+from bridge_client._session.connection import Connection
+from bridge_client._storage import mounts, shares
+from bridge_client._storage.catalog import Catalog
+from bridge_client._transport import calls
 from bridge_client.huggingface import files, hooks
 
 
@@ -35,7 +36,7 @@ class RequeueCallback(TrainerCallback, hooks.Options):  # type: ignore[misc]
     """
 
     def __init__(self, stage: str | None = None, *, signal: str | int | None = None) -> None:
-        self._loop, self._group, self._store = Loop(stage, [signal], has_workers=True), Group(), Store()
+        self._loop, self._group, self._store = Connection(stage, [signal], has_workers=True), Group(), Catalog()
         self._found: Checkpoint | None = None
         self._has_looked = self._stopping = False
         self._step_ended = 0.0
@@ -55,7 +56,7 @@ class RequeueCallback(TrainerCallback, hooks.Options):  # type: ignore[misc]
         # Which fit this is shows only in train(), which looks again.
         self.offered = None
         with contextlib.suppress(BridgeError):
-            known = wire.get_status(stage=self.stage, list_checkpoints=True).checkpoints
+            known = calls.get_status(stage=self.stage, list_checkpoints=True).checkpoints
             folders = (files.folder_of(Checkpoint(one.path, one.step), self._loop.stage) for one in known)
             self.offered = next(filter(os.path.isdir, folders), None)
         return self.offered
@@ -96,15 +97,15 @@ class RequeueCallback(TrainerCallback, hooks.Options):  # type: ignore[misc]
         # A resume restores the random state before an epoch's iterator is made, but else after the step's fetch.
         if state.global_step != self._epoch_began_at:
             self._save_if_due(state.global_step)
-        self._loop.pace.step_begins(state.global_step)
+        self._loop.heartbeat.step_begins(state.global_step)
         # No hook tells of an exception, which the script may catch.
-        self._loop.pace.step_may_be_the_last()
+        self._loop.heartbeat.step_may_be_the_last()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        self._loop.pace.beat(Work.EVALUATION)
+        self._loop.heartbeat.beat(Work.EVALUATION)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        self._loop.pace.beat(Work.BETWEEN_EPOCHS)
+        self._loop.heartbeat.beat(Work.BETWEEN_EPOCHS)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         if self._is_alone:
@@ -112,11 +113,11 @@ class RequeueCallback(TrainerCallback, hooks.Options):  # type: ignore[misc]
             self._stopping = not control.should_training_stop and self._loop.stop_requested(self._group)
             control.should_save |= self._stopping or control.should_training_stop
             if control.should_save or control.should_evaluate:
-                self._loop.pace.beat(Work.SAVE)
+                self._loop.heartbeat.beat(Work.SAVE)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         self._step_ended = time.monotonic()
-        self._loop.pace.beat(Work.SAVE)
+        self._loop.heartbeat.beat(Work.SAVE)
 
     def on_save(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         if not self._is_alone:

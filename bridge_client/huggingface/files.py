@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any, Callable
 
 from bridge_client import _patches
-from bridge_client._fits import outline, randomness, state
+from bridge_client._protocol.checkpoints import Checkpoint
+from bridge_client._state import digests, randomness
+from bridge_client._state.attributes import loads
 from bridge_client._storage.folder import is_ours
-from bridge_client.checkpoints import Checkpoint
 
 _OURS = "requeue-bridge"
 _LOADS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler")
@@ -53,7 +54,7 @@ def stand_in_for_the_scheduler(trainer: Any, undo: contextlib.ExitStack) -> None
     """A script that never saves may bring one with no `state_dict`."""
     if (scheduler := trainer.lr_scheduler) is not None and not hasattr(scheduler, "state_dict"):
         fields = vars(scheduler)
-        plain = {name: value for name, value in fields.items() if outline.is_plain(value)}
+        plain = {name: value for name, value in fields.items() if digests.is_plain(value)}
         undo.enter_context(_patches.entry("aside", fields, "state_dict", lambda: plain))
         undo.enter_context(_patches.entry("aside", fields, "load_state_dict", fields.update))
 
@@ -116,7 +117,7 @@ def tensors_in(folder: str) -> str:
 
 def read_rank(folder: str, rank: int) -> dict[str, Any] | None:
     path = Path(folder, _OURS, f"rank-{rank}.pickle")
-    return dict(state.loads(path.read_bytes())) if path.exists() else None
+    return dict(loads(path.read_bytes())) if path.exists() else None
 
 
 def keep_best(folder: str, best: str) -> None:

@@ -7,14 +7,14 @@ from typing import Any, Callable
 
 from transformers.trainer_utils import TrainOutput
 
-from bridge_client import environment
-from bridge_client._fits import search
-from bridge_client._fits.guard import Guard, say_once
-from bridge_client._fits.marks import draw_anew
-from bridge_client._group import Group, RankFailed
-from bridge_client._loop import Loop
+from bridge_client._identity.fingerprint import draw_anew
+from bridge_client._protocol import environment
+from bridge_client._protocol.errors import BridgeError
+from bridge_client._ranks.group import Group, RankFailed
+from bridge_client._session import search
+from bridge_client._session.connection import Connection
+from bridge_client._state.best_effort import BestEffort, say_once
 from bridge_client._storage.folder import is_ours
-from bridge_client.errors import BridgeError
 from bridge_client.huggingface import files
 from bridge_client.huggingface.marks import Marks
 from bridge_client.huggingface.points import Points
@@ -32,18 +32,18 @@ class Fit:
     def __init__(self, trainer: Any, stage: str | None, signal: str | int | None, call: dict[str, Any]) -> None:
         self._trainer = trainer
         self._call = call
-        self._loop = Loop(stage, [signal], has_workers=True)
-        self._guard = Guard(speaks=trainer.is_world_process_zero)
-        self._saves = Saves(trainer, self._loop, self._guard)
+        self._loop = Connection(stage, [signal], has_workers=True)
+        self._best_effort = BestEffort(speaks=trainer.is_world_process_zero)
+        self._saves = Saves(trainer, self._loop, self._best_effort)
 
     def run(self, run: Run) -> Any:
         loop = self._loop
         try:
             loop.listen()
             group = Group.of_torch() if self._trainer.args.world_size > 1 else Group()
-            marks = Marks(self._trainer, loop.stage, self._guard, self._call)
+            marks = Marks(self._trainer, loop.stage, self._best_effort, self._call)
             output = self._train(group, run) if self._open(group, marks) else run(None)
-            self._guard.run("a digest of the weights", marks.fit_ended)
+            self._best_effort.run("a digest of the weights", marks.fit_ended)
         except BaseException as error:
             loop.abort(error)
             raise
@@ -80,7 +80,7 @@ class Fit:
             if match.get("repeats_start"):
                 draw_anew(group, loop.stage)
             return None
-        resume = Resume(self._trainer, group, found, loop.stage, self._guard)
+        resume = Resume(self._trainer, group, found, loop.stage, self._best_effort)
         if found.final and resume.kept:
             had_finished = bool(match.get("run_had_finished"))
             what = "the run had finished" if had_finished else "this stage has finished"
@@ -98,7 +98,7 @@ class Fit:
         store = self._saves.store
         store.known = [one for one in store.known if not one.final and one.step == final.found.step]
         if store.known and (found := store.newest_good(group, may_be_gone=True)):
-            return Resume(self._trainer, group, found, self._loop.stage, self._guard)
+            return Resume(self._trainer, group, found, self._loop.stage, self._best_effort)
         store.known = [final.found]
         final.notes.append("it goes on from the best weights, since the last are gone")
         return final
@@ -109,7 +109,7 @@ class Fit:
         # As train() does for the script's own checkpoint. A sharded model is loaded once the loop has wrapped it.
         if resume is not None and not files.is_sharded(trainer):
             resume.load_weights()
-        points = Points(trainer, self._loop, group, self._saves, self._guard, resume)
+        points = Points(trainer, self._loop, group, self._saves, self._best_effort, resume)
         steps = Steps(trainer, points, self._call)
         with contextlib.ExitStack() as patches:
             steps.attach(patches)

@@ -17,7 +17,8 @@ import torch
 from transformers import EarlyStoppingCallback
 from transformers.trainer import Trainer
 
-from bridge_client._fits import names, outline, randomness, script, state
+from bridge_client._state import code, digests, names, randomness
+from bridge_client._state.attributes import TIMING, Attributes, Copies, dumps, loads
 from bridge_client.huggingface import files
 from bridge_client.huggingface.tensors import put
 
@@ -35,7 +36,7 @@ class Holdings:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._owners: dict[str, state.Attributes] = {}
+        self._owners: dict[str, Attributes] = {}
         # The trainer saves these.
         optimizers = (trainer.optimizer, getattr(trainer.optimizer, "optimizer", None), trainer.lr_scheduler)
         model = (trainer.model_wrapped, *trainer.model.modules(), *trainer.model.parameters())
@@ -56,7 +57,7 @@ class Holdings:
         self._first = {place: (id(one), _signature(one)) for place, one in self._objects().items()}
 
     def _add(self, label: str, owner: object, skipped: frozenset[str]) -> None:
-        self._owners[label], self._skipped[label] = state.Attributes(owner, skipped), skipped
+        self._owners[label], self._skipped[label] = Attributes(owner, skipped), skipped
         for name, value in vars(owner).items():
             # Such as a running average, a meter or a loss with a schedule. A data set may cache all its samples.
             is_a_helper = _is_the_scripts(value) and not (
@@ -86,7 +87,7 @@ class Holdings:
                 now = vars(self._owners[label].owner)
                 self._of_the_signal.update((label, name) for name in now if now[name] is not fields.get(name))
 
-    def attributes(self) -> dict[str, state.Copies]:
+    def attributes(self) -> dict[str, Copies]:
         found = {}
         for label, owner in self._owners.items():
             copies = owner.copies(self._trainer.args.world_size).items()
@@ -108,7 +109,7 @@ class Holdings:
         found: dict[tuple[str, str], bytes | None] = {}
         for place, one in self._objects().items():
             # A list that is new, or has other items, is among the plain attributes.
-            is_plain = _tensors(one) and place[1] in self._owners[place[0]].changed() and outline.is_plain(one)
+            is_plain = _tensors(one) and place[1] in self._owners[place[0]].changed() and digests.is_plain(one)
             if is_plain or self._first.get(place) == (id(one), _signature(one)):
                 continue
             # A sharded module's `state_dict()` is an exchange between ranks.
@@ -136,7 +137,7 @@ class Holdings:
     def restore(self, kept: dict[str, Any], goes_on: bool) -> list[str]:
         """Returns those that are not as they were. Where training `goes_on`, the hooks for its start have run."""
         states = kept.get("states", {})
-        restored = {place for place, copy in states.items() if copy and self._put(*place, *state.loads(copy))}
+        restored = {place for place, copy in states.items() if copy and self._put(*place, *loads(copy))}
         lost = [
             f"{name} of {label}" for label, name in states if label in self._owners and (label, name) not in restored
         ]
@@ -152,7 +153,7 @@ class Holdings:
             for name, copy in copies.items():
                 if copy is None:
                     continue
-                value = state.loads(copy[1])
+                value = loads(copy[1])
                 if goes_on and _is_of_the_attempt(name, value):
                     continue
                 if is_whole or not isinstance(value, bool):
@@ -184,13 +185,13 @@ def _is_of_the_attempt(name: str, value: Any) -> bool:
     """A signal's flag or a clock's reading, which would end the next attempt too."""
     if isinstance(value, bool):
         return bool(_OF_A_SIGNAL.search(name))
-    is_named_so = state.TIMING.search(re.sub("sentiment|timestep", "", name))
+    is_named_so = TIMING.search(re.sub("sentiment|timestep", "", name))
     return bool(is_named_so) and (isinstance(value, float) or names.is_time(value))
 
 
 def _is_the_scripts(value: object) -> bool:
     is_a_librarys = type(value).__module__.startswith(("transformers.", "accelerate.", "bridge_client."))
-    return hasattr(value, "__dict__") and not is_a_librarys and script.is_own(type(value))
+    return hasattr(value, "__dict__") and not is_a_librarys and code.is_own(type(value))
 
 
 def _tensors(value: object) -> list[Any]:
@@ -218,12 +219,12 @@ def _signature(one: Any) -> Any:
     if tensors is None:
         return object()
     ready = [tensor for tensor in tensors if not torch.nn.parameter.is_lazy(tensor)]
-    return [outline.sample(tensor) for tensor in ready[:: len(ready) // _SAMPLED + 1]]
+    return [digests.sample(tensor) for tensor in ready[:: len(ready) // _SAMPLED + 1]]
 
 
 def _dumps(value: object) -> bytes | None:
     with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
-        return state.dumps(value, _MAX_BYTES)
+        return dumps(value, _MAX_BYTES)
     return None
 
 

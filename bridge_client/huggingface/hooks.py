@@ -10,9 +10,9 @@ import sys
 import threading
 from typing import Any, Callable
 
-from bridge_client import environment
-from bridge_client._fits.guard import say_once
-from bridge_client.errors import BridgeError
+from bridge_client._protocol import environment
+from bridge_client._protocol.errors import BridgeError
+from bridge_client._state.best_effort import say_once
 
 # An older loop counts the batches of a resumed epoch from zero, and so accumulates other ones.
 OLDEST, NEWEST_MAJOR = (4, 57), 5

@@ -7,9 +7,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from bridge_client._fits import hyperparameters, marks, outline
-from bridge_client._fits.guard import Guard
-from bridge_client.claims import digest
+from bridge_client._identity import fingerprint, hyperparameters
+from bridge_client._protocol.fingerprints import digest
+from bridge_client._state import digests, spelling
+from bridge_client._state.best_effort import BestEffort
 
 # Of `TrainingArguments`: how training is run, watched and saved, and not what is trained.
 _IDLE = re.compile(
@@ -22,15 +23,15 @@ _IDLE = re.compile(
 )
 
 
-class Outline(outline.Outline):
+class Digester(digests.Digester):
     """Also reads a table of `datasets`, without its transforms, which may draw random numbers."""
 
     def _of_parts(self, value: Any) -> Any:
-        if outline.is_from("datasets", value) and hasattr(value, "_indices"):
+        if digests.is_from("datasets", value) and hasattr(value, "_indices"):
             order = None if value._indices is None else value._indices.column(0).to_numpy()
-            places = [int(at if order is None else order[at]) for at in outline.spread(len(value))]
+            places = [int(at if order is None else order[at]) for at in digests.spread(len(value))]
             return self.of(order), [self.of(value.data.fast_slice(at, 1).to_pydict()) for at in places]
-        if outline.is_from("transformers", value):
+        if digests.is_from("transformers", value):
             # An encoding is data, and a tokenizer is not.
             return self.of(dict(value)) if isinstance(value, Mapping) else type(value).__name__
         return super()._of_parts(value)
@@ -49,17 +50,17 @@ def limits(trainer: Any) -> list[Any]:
     return [trainer.args.max_steps, trainer.args.num_train_epochs]
 
 
-class Marks(marks.Marks):
+class Marks(fingerprint.Marks):
     """`call` has the arguments of the trainer's loop."""
 
-    def __init__(self, trainer: Any, name: str, guard: Guard, call: dict[str, Any]) -> None:
+    def __init__(self, trainer: Any, name: str, best_effort: BestEffort, call: dict[str, Any]) -> None:
         self._trainer, self._arguments = trainer, call
-        super().__init__(trainer.model, name, guard)
+        super().__init__(trainer.model, name, best_effort)
 
     def _settings(self) -> None:
         trainer, model = self._trainer, self._module
         chosen = _chosen(trainer.args)
-        self._idle.update({name: hyperparameters.text(chosen.pop(name)) for name in list(chosen) if _IDLE.match(name)})
+        self._idle.update({name: spelling.text(chosen.pop(name)) for name in list(chosen) if _IDLE.match(name)})
         self._add(chosen, "", firm=(object,))
         config = getattr(model, "config", None)
         self._add({"model_name": getattr(config, "name_or_path", None) or None}, "", firm=(str,))
@@ -83,8 +84,8 @@ class Marks(marks.Marks):
 
     def _data_sets(self) -> None:
         for label, data in (("training", self._trainer.train_dataset), ("validation", self._trainer.eval_dataset)):
-            if data is not None and (sketch := digest(Outline().of(data))) == digest(Outline().of(data)):
-                self._add_data(label, marks.length(data), sketch[:8])
+            if data is not None and (sketch := digest(Digester().of(data))) == digest(Digester().of(data)):
+                self._add_data(label, fingerprint.length(data), sketch[:8])
 
     def _circumstances(self) -> None:
         args = self._trainer.args

@@ -7,15 +7,15 @@ import os
 from collections.abc import Iterator
 from typing import Any, Callable, NoReturn
 
-from bridge_client import environment
-from bridge_client._fits import verdict
-from bridge_client._fits.guard import PLACE, Guard
-from bridge_client._fits.trace import Trace
-from bridge_client._group import Group
-from bridge_client._loop import Loop
-from bridge_client.checkpoints import Checkpoint
-from bridge_client.claims import Work
-from bridge_client.errors import Interrupted
+from bridge_client._protocol import environment
+from bridge_client._protocol.checkpoints import Checkpoint
+from bridge_client._protocol.errors import Interrupted
+from bridge_client._protocol.work import Work
+from bridge_client._ranks.group import Group
+from bridge_client._session import verdict
+from bridge_client._session.connection import Connection
+from bridge_client._session.trace import Trace
+from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client.huggingface import files, marks
 from bridge_client.huggingface.batches import Batches
 from bridge_client.huggingface.progress import Progress
@@ -27,16 +27,18 @@ class Points:
     """All ranks make the same calls."""
 
     def __init__(
-        self, trainer: Any, loop: Loop, group: Group, saves: Saves, guard: Guard, resume: Resume | None
+        self, trainer: Any, loop: Connection, group: Group, saves: Saves, best_effort: BestEffort, resume: Resume | None
     ) -> None:
-        self.loop, self.group, self.saves, self.guard = loop, group, saves, guard
-        self.batches = Batches(trainer, guard, self._fetched)
-        self.progress = Progress(trainer, self.batches, guard)
+        self.loop, self.group, self.saves, self.best_effort = loop, group, saves, best_effort
+        self.batches = Batches(trainer, best_effort, self._fetched)
+        self.progress = Progress(trainer, self.batches, best_effort)
         # Until its first batch has been checked.
         self.resume = resume
         self.trace: Trace | None = None
         if request := os.environ.get(environment.COMPARE):
-            self.trace = Trace(trainer.model, lambda: trainer.state.global_step, group.rank, loop.stage, guard, request)
+            self.trace = Trace(
+                trainer.model, lambda: trainer.state.global_step, group.rank, loop.stage, best_effort, request
+            )
         # No checkpoint has them. Before version 5, those of a stream's last batches go into the next epoch's step.
         self.holds_gradients = False
         self._trainer = trainer
@@ -70,7 +72,7 @@ class Points:
         self._before_evaluation, self.saves.unsaved = None, True
 
     def in_an_evaluation(self) -> None:
-        self.loop.pace.beat(Work.EVALUATION)
+        self.loop.heartbeat.beat(Work.EVALUATION)
         if self._before_evaluation is not None and self.loop.stop_requested(self.group):
             (progress, weights), self._before_evaluation = self._before_evaluation, None
             # Averaged weights may have been swapped in.
@@ -79,7 +81,7 @@ class Points:
 
     def on_the_way_back(self) -> None:
         """A stream may take long to get to its place."""
-        self.loop.pace.beat(Work.STARTING)
+        self.loop.heartbeat.beat(Work.STARTING)
         if self.trace is None and self.loop.stop_requested(self.group):
             self.leave(self._trainer.state.global_step)
 
@@ -99,7 +101,7 @@ class Points:
             self.saves.save(self.group, capture())
         # After the save, which a slow or broken loader must not cost.
         if self.saves.owes_next_batch or self.resume is not None:
-            self._check(self.guard.run(PLACE, self.batches.peek), in_turn)
+            self._check(self.best_effort.run(PLACE, self.batches.peek), in_turn)
         self.leave(self._trainer.state.global_step)
 
     def _fetched(self, batch: Any) -> None:
@@ -109,7 +111,7 @@ class Points:
             self._check(batch, in_turn=True)
 
     def _check(self, batch: Any, in_turn: bool) -> None:
-        found = verdict.of_batch(self.group, marks.plain(batch), self.guard)
+        found = verdict.of_batch(self.group, marks.plain(batch), self.best_effort)
         self.give_verdict(found if in_turn else "")
         owed, self.saves.owes_next_batch = self.saves.owes_next_batch, False
         if owed and found:

@@ -11,8 +11,8 @@ from typing import Any
 from transformers import EarlyStoppingCallback
 from transformers.trainer_callback import ExportableState
 
-from bridge_client._fits import optimizers, randomness, script
-from bridge_client._fits.guard import Guard
+from bridge_client._state import code, optimizers, randomness
+from bridge_client._state.best_effort import BestEffort
 from bridge_client.huggingface import marks
 from bridge_client.huggingface.batches import Batches
 from bridge_client.huggingface.holdings import Holdings
@@ -26,14 +26,14 @@ _OF_THE_ARGUMENTS = re.compile(r"(max|logging|eval|save)_steps|num_train_epochs|
 class Progress:
     """Made before the first hook runs."""
 
-    def __init__(self, trainer: Any, batches: Batches, guard: Guard) -> None:
+    def __init__(self, trainer: Any, batches: Batches, best_effort: BestEffort) -> None:
         self.settings: optimizers.Settings | None = None
         # What a search's trial has been told, by step.
         self.reports: dict[int, Any] = {}
         self.began = time.time()
         self._trainer = trainer
         self._batches = batches
-        self._guard = guard
+        self._best_effort = best_effort
         self.holdings: Holdings | None = None
         self._trained_at_first = self._trains()
         self._loss: Any = None
@@ -46,7 +46,7 @@ class Progress:
         def parts() -> tuple[list[Any], list[Any]]:
             return [trainer.optimizer], [trainer.lr_scheduler]
 
-        self.settings = self.settings or self._guard.run(optimizers.PART, lambda: optimizers.Settings(parts))
+        self.settings = self.settings or self._best_effort.run(optimizers.PART, lambda: optimizers.Settings(parts))
 
     def watch(self) -> None:
         """Callbacks, subclasses and models keep their counts and results in plain attributes."""
@@ -79,7 +79,7 @@ class Progress:
         return [args.world_size, self._trainer._train_batch_size, args.gradient_accumulation_steps]
 
     def capture(self, **more: Any) -> bytes | None:
-        return self._guard.run(PART, lambda: pickle.dumps({**self._fields(), **more}))
+        return self._best_effort.run(PART, lambda: pickle.dumps({**self._fields(), **more}))
 
     def _fields(self) -> dict[str, Any]:
         trainer, control, place = self._trainer, self._trainer.control, self._batches.place
@@ -101,8 +101,8 @@ class Progress:
             "sizes": self.sizes(),
             "limits": marks.limits(trainer),
             "settings": self.settings.stored() if self.settings else {},
-            "code": script.sources(),
-            "lost": list(self._guard.lost.values()),
+            "code": code.sources(),
+            "lost": list(self._best_effort.lost.values()),
         }
 
     def _trains(self) -> dict[str, bool]:

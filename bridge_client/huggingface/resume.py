@@ -7,12 +7,13 @@ from typing import Any
 from transformers.trainer_utils import TrainOutput
 
 from bridge_client import _patches
-from bridge_client._fits import optimizers, outline, randomness, script, state
-from bridge_client._fits.guard import Guard
-from bridge_client._fits.verdict import OUT_OF_TURN, RESIZED, Verdict
-from bridge_client._group import Group
-from bridge_client.checkpoints import Checkpoint
-from bridge_client.errors import BridgeError
+from bridge_client._protocol.checkpoints import Checkpoint
+from bridge_client._protocol.errors import BridgeError
+from bridge_client._ranks.group import Group
+from bridge_client._session.verdict import OUT_OF_TURN, RESIZED, Verdict
+from bridge_client._state import code, digests, optimizers, randomness
+from bridge_client._state.attributes import loads
+from bridge_client._state.best_effort import BestEffort
 from bridge_client.huggingface import files, marks, tensors
 from bridge_client.huggingface.batches import Batches, Place
 from bridge_client.huggingface.progress import PART, Progress
@@ -21,26 +22,26 @@ from bridge_client.huggingface.progress import PART, Progress
 class Resume:
     """`kept` is what `Progress` had captured. It is empty where the resume is the trainer's own."""
 
-    def __init__(self, trainer: Any, group: Group, found: Checkpoint, stage: str, guard: Guard) -> None:
+    def __init__(self, trainer: Any, group: Group, found: Checkpoint, stage: str, best_effort: BestEffort) -> None:
         self.found = found
         self.folder = files.folder_of(found, stage)
         self.notes: list[str] = []
         self.is_resized = False
         self._trainer = trainer
-        self._guard = guard
+        self._best_effort = best_effort
         self._weights: list[str] | None = None
         self._is_own = True
         # As they were loaded, before any hook ran.
         self._loaded: list[str] | None = None
         self._groups: list[dict[str, Any]] = []
-        kept = guard.run(PART, lambda: self._read(group.rank)) or {}
+        kept = best_effort.run(PART, lambda: self._read(group.rank)) or {}
         self.kept = kept if group.all(kept) else {}
 
     def _read(self, rank: int) -> dict[str, Any]:
         if (content := files.read_rank(self.folder, rank)) is None:
             content, self._is_own = files.read_rank(self.folder, 0), False
         self._weights = content["weights"] if content else None
-        return dict(state.loads(content["progress"])) if content and content["progress"] else {}
+        return dict(loads(content["progress"])) if content and content["progress"] else {}
 
     def load_weights(self) -> None:
         self._trainer._load_from_checkpoint(self.folder)
@@ -59,7 +60,7 @@ class Resume:
     def reopen(self) -> None:
         """Undo what ended it."""
         before = self.kept.get("going_on")
-        self.kept = {**(state.loads(before) if before else self.kept), "stopped_early": False}
+        self.kept = {**(loads(before) if before else self.kept), "stopped_early": False}
         self.kept.pop("output", None)
         self.notes.append("the hooks for the end of training have run once already")
 
@@ -68,12 +69,12 @@ class Resume:
         trainer, kept = self._trainer, self.kept
         # Their other hooks will use it when the script evaluates.
         if progress.holdings and (lacking := progress.holdings.callbacks_that_lack(kept)):
-            hooks, loaded = trainer.callback_handler, outline.of_weights(trainer.model)
+            hooks, loaded = trainer.callback_handler, digests.of_weights(trainer.model)
             with _patches.entry("around the hooks", vars(hooks), "callbacks", lacking):
                 hooks.call_event("on_train_begin", trainer.args, trainer.state, trainer.control)
-            if outline.of_weights(trainer.model) != loaded and not files.is_sharded(trainer):
+            if digests.of_weights(trainer.model) != loaded and not files.is_sharded(trainer):
                 self.load_weights()
-        trained = {outline.sample(one) for one in trainer.model.parameters() if one.requires_grad} - {""}
+        trained = {digests.sample(one) for one in trainer.model.parameters() if one.requires_grad} - {""}
         if self._weights is not None and not files.is_sharded(trainer) and not trained <= {*self._weights}:
             raise BridgeError(
                 f"this train() had finished, but {type(trainer).__name__} has not loaded its weights as they were "
@@ -117,7 +118,7 @@ class Resume:
         if hasattr(trial, "report") and not _has_several_aims(trial):
             for step, objective in progress.reports.items():
                 trial.report(objective, step)
-        self.notes += self._guard.run(script.PART, lambda: script.notice_edits(self.kept["code"], group.say)) or []
+        self.notes += self._best_effort.run(code.PART, lambda: code.notice_edits(self.kept["code"], group.say)) or []
 
     def prepare(self, group: Group, progress: Progress, weights: list[str] | None) -> None:
         """For more training, before the hooks for its start. `weights` is a digest of those that were loaded."""
@@ -128,7 +129,7 @@ class Resume:
         self.restore_state(group, progress)
         self.notes += kept["lost"]
         if settings is not None:
-            self.notes += self._guard.run(optimizers.PART, lambda: settings.apply_changes(kept["settings"])) or []
+            self.notes += self._best_effort.run(optimizers.PART, lambda: settings.apply_changes(kept["settings"])) or []
         self._loaded, groups = weights, trainer.optimizer.param_groups
         self._groups = [{name: one for name, one in group.items() if isinstance(one, float)} for group in groups]
         if weights != self._weights and not self.is_resized:
@@ -158,13 +159,13 @@ class Resume:
             self.load_weights()
 
     def restore_attributes(self, progress: Progress) -> None:
-        lost = self._guard.run(PART, lambda: progress.restore_attributes(self.kept, goes_on=True))
+        lost = self._best_effort.run(PART, lambda: progress.restore_attributes(self.kept, goes_on=True))
         self.notes += [f"{', '.join(lost)} could not be restored"] if lost else []
 
     def restore_random(self, loader: Any) -> None:
         # A rank that is new keeps its own.
         if self._is_own:
-            self._guard.run("the random state", lambda: randomness.put(self.kept["random"], loader))
+            self._best_effort.run("the random state", lambda: randomness.put(self.kept["random"], loader))
 
     def verdict(self, group: Group, first_batch: str | None) -> str:
         """`first_batch` is a digest, or None where no step was left to train."""
@@ -175,7 +176,7 @@ class Resume:
             elif first_batch != expected.removeprefix(OUT_OF_TURN) and self._trainer.args.dataloader_num_workers:
                 notes.append("what the loader's workers draw is restored only with REQUEUE_BRIDGE_REPLAY=1")
         where = f"resumed at step {self.found.step} from {self.found.path}"
-        return Verdict(where, notes, expected, list, self._guard).line(group, first_batch or "")
+        return Verdict(where, notes, expected, list, self._best_effort).line(group, first_batch or "")
 
 
 def _has_several_aims(trial: Any) -> bool:

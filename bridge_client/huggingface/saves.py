@@ -8,15 +8,16 @@ import pickle
 import time
 from typing import Any
 
-from bridge_client import checkpoints, mounts
-from bridge_client._fits import outline, search
-from bridge_client._fits.guard import Guard
-from bridge_client._group import Group, RankFailed
-from bridge_client._loop import Loop
-from bridge_client._storage import shares
-from bridge_client._storage.store import Store
-from bridge_client.checkpoints import Checkpoint
-from bridge_client.errors import BridgeError
+from bridge_client._protocol import checkpoints
+from bridge_client._protocol.checkpoints import Checkpoint
+from bridge_client._protocol.errors import BridgeError
+from bridge_client._ranks.group import Group, RankFailed
+from bridge_client._session import search
+from bridge_client._session.connection import Connection
+from bridge_client._state import digests
+from bridge_client._state.best_effort import BestEffort
+from bridge_client._storage import mounts, shares
+from bridge_client._storage.catalog import Catalog
 from bridge_client.huggingface import files
 from bridge_client.huggingface.tensors import Unsaved
 
@@ -26,22 +27,22 @@ _REST = "the weights that the trainer does not save"
 class Saves:
     """`progress` is always this rank's, as `Progress.capture` gave it."""
 
-    def __init__(self, trainer: Any, loop: Loop, guard: Guard) -> None:
+    def __init__(self, trainer: Any, loop: Connection, best_effort: BestEffort) -> None:
         # Not under `output_dir`: scripts refuse one that is not empty, and upload all that is in it.
-        self.store = Store()
+        self.store = Catalog()
         # There is work that our newest checkpoint lacks.
         self.unsaved = False
         # The newest checkpoint has yet to get a digest of the batch after it.
         self.owes_next_batch = False
         self._trainer = trainer
         self._loop = loop
-        self._guard = guard
+        self._best_effort = best_effort
         self._began = time.monotonic()
         self._keeps = False
-        self._tensors = None if files.is_sharded(trainer) else guard.run(_REST, lambda: Unsaved(trainer.model))
+        self._tensors = None if files.is_sharded(trainer) else best_effort.run(_REST, lambda: Unsaved(trainer.model))
 
     def weights(self) -> list[str] | None:
-        return self._guard.run("a digest of the weights", lambda: outline.of_weights(self._trainer.model))
+        return self._best_effort.run("a digest of the weights", lambda: digests.of_weights(self._trainer.model))
 
     def are_worth_it(self, group: Group) -> bool:
         """Whether this fit is worth checkpoints that no stop asks for."""
@@ -63,7 +64,7 @@ class Saves:
         with self._loop.saving():
             saved = self.store.save(group, write, trainer.state.global_step, final)
         if final:
-            size = group.on(0, lambda: self._guard.run("its size", lambda: checkpoints.size(saved.path)) or 0)
+            size = group.on(0, lambda: self._best_effort.run("its size", lambda: checkpoints.size(saved.path)) or 0)
             saved = dataclasses.replace(saved, size=size, stopped_early=stopped_early)
         if self._record(group, saved):
             self.store.prune(group)

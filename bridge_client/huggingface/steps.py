@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from bridge_client import _patches
-from bridge_client._fits import script
-from bridge_client.claims import Work
+from bridge_client._protocol.work import Work
+from bridge_client._state import code
 from bridge_client.huggingface import files
 from bridge_client.huggingface.points import Points
 from bridge_client.huggingface.progress import PART
@@ -99,12 +99,12 @@ class Steps:
 
     def _train_begins(self, hooks: Method, *arguments: Any, **keywords: Any) -> Any:
         trainer, points, resume, progress = self._trainer, self._points, self._returning, self._progress
-        points.guard.run(PART, progress.watch)
+        points.best_effort.run(PART, progress.watch)
         if resume is not None and "output" in resume.kept:
             raise Loaded(resume.give_result(points.group, progress))
         progress.note_settings()
         # Now, while the files are still those that were imported.
-        points.guard.run(script.PART, script.sources)
+        points.best_effort.run(code.PART, code.sources)
         if points.resume is not None:
             points.resume.prepare(points.group, progress, points.saves.weights())
         if resume is None or resume.is_resized:
@@ -161,7 +161,7 @@ class Steps:
             batches.iterator = epoch_iterator
         if batches.place.steps and not batches.place.is_over:
             self._points.between_steps()
-        self._loop.pace.step_begins(trainer.state.global_step)
+        self._loop.heartbeat.step_begins(trainer.state.global_step)
         samples = fetch(batches, *arguments, **keywords)
         if samples[0]:
             batches.step_fetched()
@@ -184,7 +184,7 @@ class Steps:
         if stops is not None:
             # The trainer takes an epoch without a step for one without data.
             control.should_training_stop = stops
-        self._loop.pace.beat(Work.BETWEEN_EPOCHS)
+        self._loop.heartbeat.beat(Work.BETWEEN_EPOCHS)
         self._batches.epoch_ended(control.should_training_stop)
         return self._hook(hooks, *arguments, **keywords)
 
@@ -212,7 +212,7 @@ class Steps:
         # Then it is `eval_on_start`, which the first attempt has done.
         if self._has_resumed and not self._follows_a_step:
             return {}
-        self._loop.pace.beat(Work.EVALUATION)
+        self._loop.heartbeat.beat(Work.EVALUATION)
         with self._points.evaluating() if self._follows_a_step else contextlib.nullcontext():
             metrics = evaluate(*arguments, **keywords)
         if self._call.get("trial") is not None:
@@ -236,7 +236,7 @@ class Steps:
         if self.will_load_the_best() and self._points.saves.unsaved:
             self._points.saves.save_at_the_end(self._points.group, self.at_the_end, final=False)
         # The trainer now loads its best model, and may wait for an upload.
-        self._loop.pace.beat(Work.SAVE)
+        self._loop.heartbeat.beat(Work.SAVE)
 
     def _sum_up(self, sum_up: Method, trial: Any, samples: Any, _: float) -> Any:
         """With the time of all attempts, as the trainer divides the steps of all by it."""

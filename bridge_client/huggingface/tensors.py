@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from bridge_client._fits import outline
+from bridge_client._state import digests
 
 
 class Unsaved:
@@ -19,13 +19,13 @@ class Unsaved:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._first = {name: outline.of_array(tensor) for name, tensor in self._left_out().items()}
+        self._first = {name: digests.of_array(tensor) for name, tensor in self._left_out().items()}
 
     def write(self, path: str) -> None:
         changed = {
             name: tensor.detach()
             for name, tensor in self._left_out().items()
-            if tensor.requires_grad or outline.of_array(tensor) != self._first.get(name)
+            if tensor.requires_grad or digests.of_array(tensor) != self._first.get(name)
         }
         if changed:
             torch.save(changed, path)

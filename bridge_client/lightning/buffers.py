@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bridge_client._fits import outline
+from bridge_client._state import digests
 from bridge_client.lightning.internals import Internals
 
 _MAX_BYTES = 16 << 20
@@ -29,7 +29,7 @@ def put(trainer: Any, saved: dict[str, torch.Tensor]) -> None:
 
 
 def samples(trainer: Any) -> list[str]:
-    return list(map(outline.sample, _own(trainer).values()))
+    return list(map(digests.sample, _own(trainer).values()))
 
 
 def _own(trainer: Any) -> dict[str, torch.Tensor]:

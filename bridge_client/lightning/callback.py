@@ -7,12 +7,13 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from bridge_client import _patches, environment
-from bridge_client._fits.guard import say_once
-from bridge_client._storage.store import Store
-from bridge_client._vitals.pace import NO_STEP
-from bridge_client.bridge import Bridge, PathLike
-from bridge_client.claims import Work
+from bridge_client import _patches
+from bridge_client._health.heartbeat import NO_STEP
+from bridge_client._protocol import environment
+from bridge_client._protocol.work import Work
+from bridge_client._session.connection import Connection
+from bridge_client._state.best_effort import say_once
+from bridge_client._storage.catalog import Catalog, PathLike
 from bridge_client.lightning import exact
 from bridge_client.lightning.fit import Fit
 from bridge_client.lightning.internals import Internals
@@ -69,7 +70,7 @@ class RequeueCallback(_Callback):
         self._fit: Fit | None = None
         self._unprotected = False
         # Bad options fail here, on the laptop too.
-        Bridge(stage, signal=signal, dirpath=dirpath, keep=keep)
+        Catalog(dirpath, keep), Connection(stage, [signal])
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_session": None, "_fit": None}
@@ -98,7 +99,7 @@ class RequeueCallback(_Callback):
         if trainer.fast_dev_run or Internals(trainer).only_tuning():
             return
         fitting = trainer.state.fn == "fit"
-        store = Store(self._dirpath, self._keep, str(trainer.default_root_dir)) if fitting else Store()
+        store = Catalog(self._dirpath, self._keep, str(trainer.default_root_dir)) if fitting else Catalog()
         self._session = session = Session(trainer, self._stage, self._signal, store)
         RequeueCallback._running = self
         if fitting:
@@ -157,11 +158,11 @@ class RequeueCallback(_Callback):
 
     def on_train_batch_start(self, trainer: Any, *arguments: Any, **keywords: Any) -> None:
         if self._session is not None:
-            self._session.loop.pace.step_begins(trainer.global_step)
+            self._session.loop.heartbeat.step_begins(trainer.global_step)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._session is not None:
-            self._session.loop.pace.beat(Work.BETWEEN_EPOCHS)
+            self._session.loop.heartbeat.beat(Work.BETWEEN_EPOCHS)
 
     on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = on_train_end = on_train_epoch_end
 
@@ -180,7 +181,7 @@ class RequeueCallback(_Callback):
 
     def _evaluation_begins(self, batches: Any) -> None:
         if self._session is not None:
-            self._session.loop.pace.beat(Work.EVALUATION)
+            self._session.loop.heartbeat.beat(Work.EVALUATION)
             (self._fit or self._session).evaluation_begins(self._session.group, batches)
 
     def on_validation_batch_start(
@@ -189,9 +190,9 @@ class RequeueCallback(_Callback):
         if self._session is None:
             return
         if self._fit:
-            self._session.loop.pace.beat(Work.EVALUATION)
+            self._session.loop.heartbeat.beat(Work.EVALUATION)
         else:
-            self._session.loop.pace.step_begins(NO_STEP, Work.EVALUATION)
+            self._session.loop.heartbeat.step_begins(NO_STEP, Work.EVALUATION)
         (self._fit or self._session).evaluation_batch(self._session.group)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start

@@ -7,9 +7,10 @@ import pickle
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from bridge_client._fits import outline, randomness, state
-from bridge_client._fits.guard import Guard
-from bridge_client._fits.names import is_lightnings
+from bridge_client._state import digests, randomness
+from bridge_client._state.attributes import TIMING, Attributes, Copies, loads, with_its_tensors
+from bridge_client._state.best_effort import BestEffort
+from bridge_client._state.names import is_lightnings
 from bridge_client.lightning import buffers, marks, shards
 from bridge_client.lightning.internals import Internals, overrides
 
@@ -20,20 +21,20 @@ _PART = "what the finished fit left"
 
 
 class Finished:
-    def __init__(self, trainer: Any, place: Place | None, guard: Guard, has_ckpt_path: bool) -> None:
+    def __init__(self, trainer: Any, place: Place | None, best_effort: BestEffort, has_ckpt_path: bool) -> None:
         self._trainer = trainer
         self._internals = Internals(trainer)
         self._place = place
-        self._guard = guard
+        self._best_effort = best_effort
         self._has_ckpt_path = has_ckpt_path
-        self._owners = guard.run(_PART, self._watch) or {}
+        self._owners = best_effort.run(_PART, self._watch) or {}
         self._going_on: dict[str, Any] = {}
         self._weights: list[str] | None = None
 
-    def _watch(self) -> dict[str, state.Attributes]:
+    def _watch(self) -> dict[str, Attributes]:
         """Scripts collect their results in attributes of the module, or of a callback or a logger of their own."""
         trainer, counts = self._trainer, Counter[str]()
-        watch = functools.partial(state.Attributes, sign=state.with_its_tensors)
+        watch = functools.partial(Attributes, sign=with_its_tensors)
         owners = {"the module": watch(trainer.lightning_module, _base_fields(self._internals.package()))}
         for one in (*trainer.callbacks, *trainer.loggers):
             if not (is_lightnings(type(one).__module__) or type(one).__module__.startswith("bridge_client.")):
@@ -66,16 +67,16 @@ class Finished:
             "epochs": self._internals.epochs_done(),
             "notes": ["the fit had ended in mid-epoch, and has run that epoch's end once already"] * bool(early),
         }
-        self._weights = self._guard.run(_PART, lambda: outline.of_weights(trainer.lightning_module))
+        self._weights = self._best_effort.run(_PART, lambda: digests.of_weights(trainer.lightning_module))
 
     def capture(self) -> bytes | None:
         trainer = self._trainer
 
         def pack() -> bytes:
-            if self._going_on and self._weights != outline.of_weights(trainer.lightning_module):
+            if self._going_on and self._weights != digests.of_weights(trainer.lightning_module):
                 self._going_on["notes"].append("the hooks at the end of the fit had changed the weights")
             more = {
-                "attributes": self._guard.run(_PART, self._attributes),
+                "attributes": self._best_effort.run(_PART, self._attributes),
                 "trainable": {name: one.requires_grad for name, one in trainer.lightning_module.named_parameters()},
                 "logged": dict(trainer.logged_metrics),
                 "sums": self._place and self._place.capture_sums(),
@@ -89,20 +90,16 @@ class Finished:
             }
             return pickle.dumps({"random": randomness.take(), "metrics": dict(trainer.callback_metrics), **more})
 
-        return self._guard.run(_PART, pack)
+        return self._best_effort.run(_PART, pack)
 
-    def _attributes(self) -> dict[str, state.Copies]:
+    def _attributes(self) -> dict[str, Copies]:
         return {label: attributes.copies(self._trainer.world_size) for label, attributes in self._owners.items()}
 
     def counters(self) -> dict[str, float]:
         """The module's plain numbers that training has changed. Only its author knows whether they may be put back."""
         module = self._owners["the module"]
         numbers = module.changed(only=(int, float))
-        return {
-            name: value
-            for name, value in numbers.items()
-            if module.was_a_number(name) and not state.TIMING.search(name)
-        }
+        return {name: value for name, value in numbers.items() if module.was_a_number(name) and not TIMING.search(name)}
 
     def _converged(self) -> bool:
         kind = self._internals.package().callbacks.EarlyStopping
@@ -143,7 +140,7 @@ class Finished:
     def restore(self, end: dict[str, Any]) -> list[str]:
         """Returns the attributes that the fit had changed, and that are not as it left them."""
         if self._trainer.global_rank < end.get("ranks", 0):
-            self._guard.run(_PART, lambda: self._restore(end))
+            self._best_effort.run(_PART, lambda: self._restore(end))
         attributes = end.get("attributes") or {}
         return [f"{name} of {label}" for label, kept in attributes.items() for name in kept if kept[name] is None]
 
@@ -154,7 +151,7 @@ class Finished:
         for label, kept in (end.get("attributes") or {}).items():
             for name, stored in kept.items():
                 if stored and label in self._owners:
-                    self._owners[label].put(name, state.loads(stored[1]), in_place=stored[0])
+                    self._owners[label].put(name, loads(stored[1]), in_place=stored[0])
         for name, parameter in trainer.lightning_module.named_parameters():
             parameter.requires_grad = end.get("trainable", {}).get(name, parameter.requires_grad)
         buffers.put(trainer, end.get("buffers", {}))

@@ -8,15 +8,16 @@ import multiprocessing
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Callable, NoReturn
 
-from bridge_client import claims
-from bridge_client._fits import script
-from bridge_client._fits.guard import Guard
-from bridge_client._fits.marks import draw_anew
-from bridge_client._fits.verdict import Verdict
-from bridge_client._group import Group
+from bridge_client._identity.fingerprint import draw_anew
 from bridge_client._patches import nothing
-from bridge_client.checkpoints import Checkpoint
-from bridge_client.errors import BridgeError
+from bridge_client._protocol import fingerprints
+from bridge_client._protocol.checkpoints import Checkpoint
+from bridge_client._protocol.errors import BridgeError
+from bridge_client._protocol.work import Work
+from bridge_client._ranks.group import Group
+from bridge_client._session.verdict import Verdict
+from bridge_client._state import code
+from bridge_client._state.best_effort import BestEffort
 from bridge_client.lightning import loggers, marks
 from bridge_client.lightning.finished import Finished
 from bridge_client.lightning.resume import Resume
@@ -32,8 +33,8 @@ class Fit:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.guard = Guard(speaks=lambda: bool(session.trainer.is_global_zero))
-        self.saves = Saves(session, self.guard)
+        self.best_effort = BestEffort(speaks=lambda: bool(session.trainer.is_global_zero))
+        self.saves = Saves(session, self.best_effort)
         self.exact: Exact | None = None
         # Of a resume, until the first batch has been checked.
         self.verdict: Verdict | None = None
@@ -45,8 +46,8 @@ class Fit:
 
     def begin(self) -> None:
         session, loop = self.session, self.session.loop
-        self._marks = marks.Marks(self._trainer, loop.stage, self.guard)
-        session.begin(self._marks.message, session.search.awaits(claims.kind_of(loop.stage, self._marks.marks)))
+        self._marks = marks.Marks(self._trainer, loop.stage, self.best_effort)
+        session.begin(self._marks.message, session.search.awaits(fingerprints.kind_of(loop.stage, self._marks.marks)))
         if not loop.active:
             return
         session.wrap("install handlers", self._loop_begins)
@@ -123,9 +124,9 @@ class Fit:
                 f"{found.path} belongs to {note['owner']}, and this fit() is of {own}; "
                 "give each fit() its own name with stage= or REQUEUE_BRIDGE_STAGE"
             )
-        self.guard.run(loggers.PART, lambda: loggers.return_to(self._trainer, note.get("loggers", [])))
+        self.best_effort.run(loggers.PART, lambda: loggers.return_to(self._trainer, note.get("loggers", [])))
         self._resume = Resume(
-            self._trainer, found, match, self.exact.place if self.exact else None, self.guard, group.say
+            self._trainer, found, match, self.exact.place if self.exact else None, self.best_effort, group.say
         )
         self.session.wrap("choose checkpoint", self._resume.choose)
 
@@ -134,9 +135,9 @@ class Fit:
         install_handlers()
         session, place = self.session, self.exact.place if self.exact else None
         session.loop.listen().around = self._keep_training
-        self.saves.finished = Finished(self._trainer, place, self.guard, self._marks.has_ckpt_path)
+        self.saves.finished = Finished(self._trainer, place, self.best_effort, self._marks.has_ckpt_path)
         # Now, while the files are still those that were imported.
-        self.guard.run(script.PART, script.sources)
+        self.best_effort.run(code.PART, code.sources)
         session.wrap("sigterm broadcast", nothing)
         session.wrap("fit", functools.partial(self._fit, session.group))
         if self._resume is not None:
@@ -156,7 +157,7 @@ class Fit:
             if resume is None or resume.has_more_to_train(group, self.saves.finished):
                 self._train(group, run, resume)
             if not self.session.silent:
-                self.guard.run("a digest of the weights", self._marks.fit_ended)
+                self.best_effort.run("a digest of the weights", self._marks.fit_ended)
         except BaseException as error:
             # In a rank that `ddp_spawn` has started, Lightning calls no `on_exception`.
             if self.depth == 1 and multiprocessing.parent_process():
@@ -188,7 +189,7 @@ class Fit:
         if self.depth == 1 and self.saves.wants(group, callback):
             self.saves.adopt(group, callback, functools.partial(save, trainer, filepath), filepath, self.exact)
         else:
-            with self.session.loop.pace.doing(claims.Work.SAVE):
+            with self.session.loop.heartbeat.doing(Work.SAVE):
                 save(trainer, filepath)
         monitoring = (one for one in trainer.checkpoint_callbacks if getattr(one, "monitor", None))
         self.session.loop.best = getattr(next(monitoring, callback), "best_model_path", "")

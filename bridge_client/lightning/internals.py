@@ -11,8 +11,8 @@ import warnings
 from typing import Any, Callable
 
 from bridge_client import _patches
-from bridge_client._fits.names import is_lightnings
 from bridge_client._patches import nothing
+from bridge_client._state.names import is_lightnings
 
 TESTED = ((2, 2), (2, 6))
 # By the name of each patch, the method on the trainer that it wraps.

@@ -12,7 +12,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, Callable
 
-from bridge_client import _patches, checkpoints
+from bridge_client import _patches
+from bridge_client._protocol import checkpoints
 from bridge_client.lightning import internals
 
 PART = "the logs"

@@ -7,20 +7,22 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from bridge_client._fits import hyperparameters, marks, outline, search
-from bridge_client._fits.guard import Guard
-from bridge_client._fits.hyperparameters import text
-from bridge_client._fits.names import is_lightnings
-from bridge_client.claims import digest
+from bridge_client._identity import fingerprint, hyperparameters
+from bridge_client._protocol.fingerprints import digest
+from bridge_client._session import search
+from bridge_client._state import digests
+from bridge_client._state.best_effort import BestEffort
+from bridge_client._state.names import is_lightnings
+from bridge_client._state.spelling import text
 from bridge_client.lightning.internals import Internals
 
 _LOADERS = 64
 
 
-class Marks(marks.Marks):
-    def __init__(self, trainer: Any, name: str, guard: Guard) -> None:
+class Marks(fingerprint.Marks):
+    def __init__(self, trainer: Any, name: str, best_effort: BestEffort) -> None:
         self._trainer = trainer
-        super().__init__(trainer.lightning_module, name, guard)
+        super().__init__(trainer.lightning_module, name, best_effort)
 
     def _settings(self) -> None:
         saved = dict(self._module.hparams)
@@ -62,19 +64,19 @@ def timers_of(trainer: Any) -> list[Any]:
 
 def data_mark(source: Any) -> tuple[int, str]:
     """The number of samples, where it shows, and a digest. `source` is a data module, or holds loaders."""
-    sketch = outline.Outline()
+    sketch = digests.Digester()
     if hasattr(source, "train_dataloader"):
         fields = {name: item for name, item in vars(source).items() if not name.startswith("_hparams")}
         sets = [
-            item for item in fields.values() if isinstance(item, torch.utils.data.Dataset) or outline.is_array(item)
+            item for item in fields.values() if isinstance(item, torch.utils.data.Dataset) or digests.is_array(item)
         ]
-        return sum(map(marks.length, sets)), digest(sketch.of(fields))[:8]
+        return sum(map(fingerprint.length, sets)), digest(sketch.of(fields))[:8]
     loaders = _loaders(source)
     # Lightning adds a sampler for several ranks, and PyTorch's shuffling ones hold nothing but the data set.
     parts = [(loader.dataset, getattr(loader.sampler, "__dict__", {}).get("indices")) for loader in loaders]
-    return sum(marks.length(data) for data, _ in parts), digest(sketch.of(parts) if loaders else type(source).__name__)[
-        :8
-    ]
+    return sum(fingerprint.length(data) for data, _ in parts), digest(
+        sketch.of(parts) if loaders else type(source).__name__
+    )[:8]
 
 
 def _loaders(source: Any) -> list[DataLoader[Any]]:

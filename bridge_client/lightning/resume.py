@@ -6,13 +6,14 @@ import contextlib
 import copy
 from typing import TYPE_CHECKING, Any, Callable
 
-from bridge_client import checkpoints
-from bridge_client._fits import optimizers, script, state
-from bridge_client._fits.guard import Guard
-from bridge_client._fits.verdict import Verdict
-from bridge_client._group import Group
-from bridge_client.checkpoints import Checkpoint
-from bridge_client.claims import OTHER_DATA
+from bridge_client._protocol import checkpoints
+from bridge_client._protocol.checkpoints import Checkpoint
+from bridge_client._protocol.fingerprints import OTHER_DATA
+from bridge_client._ranks.group import Group
+from bridge_client._session.verdict import Verdict
+from bridge_client._state import code, optimizers
+from bridge_client._state.attributes import loads
+from bridge_client._state.best_effort import BestEffort
 from bridge_client.lightning import loggers, shards
 from bridge_client.lightning.finished import Finished
 from bridge_client.lightning.internals import Internals, has_start_hooks
@@ -33,7 +34,7 @@ class Resume:
         found: Checkpoint,
         match: dict[str, Any],
         place: Place | None,
-        guard: Guard,
+        best_effort: BestEffort,
         say: Callable[[str], None],
     ) -> None:
         self.is_loaded = False
@@ -43,7 +44,7 @@ class Resume:
         self._match = match
         self._place = place
         self._say = say
-        self._guard = guard
+        self._best_effort = best_effort
         self._notes: list[str] = list(match.get("changes", []))
         self._state: dict[str, Any] | None = None
 
@@ -57,10 +58,10 @@ class Resume:
         self._stored = stored = Stored.of(self._checkpoint, self._found.path, self._trainer.global_rank)
         self.is_loaded = True
         self._notes += stored.lost
-        self._notes += self._guard.run(script.PART, lambda: script.notice_edits(stored.code, self._say)) or []
-        self._guard.run("ModelCheckpoint's state", self._keep_the_best)
-        self._guard.run(loggers.PART, lambda: loggers.restore_csv_tables(self._trainer, stored.csv))
-        self._copies = self._guard.run("the callbacks' state", self._copy) or {}
+        self._notes += self._best_effort.run(code.PART, lambda: code.notice_edits(stored.code, self._say)) or []
+        self._best_effort.run("ModelCheckpoint's state", self._keep_the_best)
+        self._best_effort.run(loggers.PART, lambda: loggers.restore_csv_tables(self._trainer, stored.csv))
+        self._copies = self._best_effort.run("the callbacks' state", self._copy) or {}
 
     def has_more_to_train(self, group: Group, finished: Finished) -> bool:
         """Where it has not, the script gets what the fit left the first time."""
@@ -94,13 +95,19 @@ class Resume:
         self._checkpoint.clear()
         self._trainer.should_stop &= not self._found.final
         if settings is not None:
-            self._notes += self._guard.run(optimizers.PART, lambda: settings.apply_changes(self._stored.settings)) or []
+            self._notes += (
+                self._best_effort.run(optimizers.PART, lambda: settings.apply_changes(self._stored.settings)) or []
+            )
         if OTHER_DATA in self._notes and OTHER_DATA not in self._match.get("changes", []):
             self._say("warning: the data has changed since the checkpoint; if a split was drawn anew, give it a seed")
         self._notice_counters()
         where = f"resumed at step {self._trainer.global_step} from {self._found.path}"
         return Verdict(
-            where, self._notes, self._found.next_batch, self._place.data.own_order if self._place else list, self._guard
+            where,
+            self._notes,
+            self._found.next_batch,
+            self._place.data.own_order if self._place else list,
+            self._best_effort,
         )
 
     @property
@@ -114,7 +121,7 @@ class Resume:
     def _unpack(self, packed: bytes | None) -> dict[str, Any] | None:
         if not packed:
             return None
-        return self._guard.run(_STATE, lambda: {**state.loads(packed), "ranks": self._stored.world_size})
+        return self._best_effort.run(_STATE, lambda: {**loads(packed), "ranks": self._stored.world_size})
 
     def _load_shards_again(self) -> None:
         with self._expecting():
@@ -125,9 +132,9 @@ class Resume:
 
         def stepped() -> Any:
             packed = shards.read_state(self._found.path, 0)
-            return state.loads(packed).get("stepped") if packed else None
+            return loads(packed).get("stepped") if packed else None
 
-        flags = self._guard.run(_STATE, stepped) if self._internals.loads_into_a_template() else None
+        flags = self._best_effort.run(_STATE, stepped) if self._internals.loads_into_a_template() else None
         return shards.expecting(self._trainer, flags or [])
 
     def _notice_counters(self) -> None:

@@ -10,13 +10,13 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Callable
 
-from bridge_client import checkpoints, environment, mounts
-from bridge_client._fits import optimizers, randomness, script
-from bridge_client._fits.guard import PLACE, Guard
-from bridge_client._group import Group, RankFailed
-from bridge_client._storage import shares
-from bridge_client.checkpoints import Checkpoint
-from bridge_client.errors import BridgeError
+from bridge_client._protocol import checkpoints, environment
+from bridge_client._protocol.checkpoints import Checkpoint
+from bridge_client._protocol.errors import BridgeError
+from bridge_client._ranks.group import Group, RankFailed
+from bridge_client._state import code, optimizers, randomness
+from bridge_client._state.best_effort import PLACE, BestEffort
+from bridge_client._storage import mounts, shares
 from bridge_client.lightning import loggers, shards, writer
 from bridge_client.lightning.finished import Finished
 from bridge_client.lightning.session import Session
@@ -34,7 +34,7 @@ class Saves:
     # Set as the loop begins.
     finished: Finished
 
-    def __init__(self, session: Session, guard: Guard) -> None:
+    def __init__(self, session: Session, best_effort: BestEffort) -> None:
         # There is work that the checkpoint which the fit began from lacks.
         self.unsaved = False
         # The newest checkpoint has yet to get a digest of the batch after it.
@@ -42,7 +42,7 @@ class Saves:
         self.settings: optimizers.Settings | None = None
         self._session = session
         self._trainer = session.trainer
-        self._guard = guard
+        self._best_effort = best_effort
         self._to_add: dict[str, Any] | None = None
         self._keeps = False
 
@@ -52,7 +52,7 @@ class Saves:
         def parts() -> tuple[list[Any], list[Any]]:
             return self._trainer.optimizers, [config.scheduler for config in self._trainer.lr_scheduler_configs]
 
-        self.settings = self.settings or self._guard.run(optimizers.PART, lambda: optimizers.Settings(parts))
+        self.settings = self.settings or self._best_effort.run(optimizers.PART, lambda: optimizers.Settings(parts))
 
     def add_state(self, checkpoint: dict[str, Any]) -> None:
         if self._to_add is not None:
@@ -70,7 +70,9 @@ class Saves:
         if not loop.is_open:
             return
         # A loader's state that could not be taken once would fail Lightning's save too.
-        without = self._session.internals.without_loader_states if PLACE in self._guard.lost else contextlib.nullcontext
+        without = (
+            self._session.internals.without_loader_states if PLACE in self._best_effort.lost else contextlib.nullcontext
+        )
 
         def write(path: str) -> None:
             writer.write(group, trainer, path)
@@ -81,7 +83,7 @@ class Saves:
             saved = store.save(group, write, trainer.global_step, final)
         saved = dataclasses.replace(saved, note=self._note(group), save_seconds=time.monotonic() - began)
         if final:
-            size = group.on(0, lambda: self._guard.run("its size", lambda: checkpoints.size(saved.path)) or 0)
+            size = group.on(0, lambda: self._best_effort.run("its size", lambda: checkpoints.size(saved.path)) or 0)
             saved = dataclasses.replace(saved, size=size, stopped_early=bool(trainer.should_stop))
         if loop.record(group, store.add(saved)):
             store.prune(group)
@@ -94,11 +96,11 @@ class Saves:
         if is_saved or not (self.unsaved and self.are_worth_it(group)):
             return
         # The script's hooks for a save may draw random numbers, and the run must go on as it would have without it.
-        drawn = self._guard.run("the random state", randomness.take)
+        drawn = self._best_effort.run("the random state", randomness.take)
         with session.loop.saving_periodically(group):
             self.save(group, capture())
             group.say(f"periodic save at step {step}: {session.store.newest_path}")
-        self._guard.run("the random state", lambda: randomness.put(drawn or {}))
+        self._best_effort.run("the random state", lambda: randomness.put(drawn or {}))
         session.search.saved(time.monotonic() - began)
 
     def save_final(self, group: Group) -> None:
@@ -160,19 +162,19 @@ class Saves:
     @contextlib.contextmanager
     def _adding(self, group: Group, state: bytes | None, mark: str = "") -> Iterator[None]:
         """Checkpoints that Lightning makes inside the block get our key."""
-        guard, states = self._guard, {}
+        best_effort, states = self._best_effort, {}
         if not self._session.internals.saves_a_folder():
             # A strategy of the user's may have each rank write a checkpoint of its own.
             states = dict(enumerate(group.bytes_to_first(state))) or ({group.rank: state} if state else {})
         self._to_add = Stored(
             world_size=group.size,
             ranks=states,
-            csv=guard.run(loggers.PART, lambda: loggers.csv_tables(self._trainer)) or [],
+            csv=best_effort.run(loggers.PART, lambda: loggers.csv_tables(self._trainer)) or [],
             mark=mark,
-            code=guard.run(script.PART, script.sources) or {},
-            settings=(self.settings and guard.run(optimizers.PART, self.settings.stored)) or {},
-            counters=guard.run("the module's counters", self.finished.counters) or {},
-            lost=list(guard.lost.values()),
+            code=best_effort.run(code.PART, code.sources) or {},
+            settings=(self.settings and best_effort.run(optimizers.PART, self.settings.stored)) or {},
+            counters=best_effort.run("the module's counters", self.finished.counters) or {},
+            lost=list(best_effort.lost.values()),
         ).packed()
         try:
             yield
@@ -181,7 +183,7 @@ class Saves:
 
     def _note(self, group: Group) -> str:
         owner = owner_of(group, self._trainer)
-        places = group.on(0, lambda: self._guard.run(loggers.PART, lambda: loggers.whereabouts(self._trainer)))
+        places = group.on(0, lambda: self._best_effort.run(loggers.PART, lambda: loggers.whereabouts(self._trainer)))
         note = json.dumps({"owner": owner, "loggers": places or []})
         return note if len(note) <= _MAX_NOTE_BYTES else json.dumps({"owner": owner})
 

@@ -7,13 +7,13 @@ import math
 import time
 from typing import Any, Callable, NoReturn
 
-from bridge_client._fits import search
-from bridge_client._group import Group
-from bridge_client._loop import Loop
 from bridge_client._patches import nothing
-from bridge_client._storage.store import Store
-from bridge_client.checkpoints import Checkpoint
-from bridge_client.errors import Interrupted
+from bridge_client._protocol.checkpoints import Checkpoint
+from bridge_client._protocol.errors import Interrupted
+from bridge_client._ranks.group import Group
+from bridge_client._session import search
+from bridge_client._session.connection import Connection
+from bridge_client._storage.catalog import Catalog
 from bridge_client.lightning import loggers
 from bridge_client.lightning.internals import Internals
 
@@ -21,10 +21,10 @@ from bridge_client.lightning.internals import Internals
 class Session:
     """Alone it serves an evaluation, which saves nothing: the next attempt runs it again."""
 
-    def __init__(self, trainer: Any, stage: str | None, signal: str | int | None, store: Store) -> None:
+    def __init__(self, trainer: Any, stage: str | None, signal: str | int | None, store: Catalog) -> None:
         self.trainer = trainer
         self.internals = Internals(trainer)
-        self.loop = Loop(stage, [signal, self.internals.requeue_signal()], has_workers=True)
+        self.loop = Connection(stage, [signal, self.internals.requeue_signal()], has_workers=True)
         self.group = Group()
         self.store = store
         self.patches = contextlib.ExitStack()

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from bridge_client import _patches
-from bridge_client._fits import outline
-from bridge_client.claims import digest
+from bridge_client._protocol.fingerprints import digest
+from bridge_client._state import digests
 from bridge_client.lightning import buffers
 
 # In a checkpoint that is a folder, each rank keeps its own state here, and reads no other's.
@@ -94,10 +94,10 @@ def probe(trainer: Any) -> dict[str, str]:
     found = {"learning rates": digest(rates), "choice of frozen layers": digest(flags)}
     found["buffers"] = digest(buffers.samples(trainer))
     for place, (shard, optimizer) in enumerate(_optimized(trainer)):
-        found[f"weights {place}"] = digest(outline.sample(shard))
+        found[f"weights {place}"] = digest(digests.sample(shard))
         for name, value in optimizer.state.get(shard, {}).items():
             if isinstance(value, torch.Tensor):
-                found[f"optimizer's {name} {place}"] = digest(outline.sample(value))
+                found[f"optimizer's {name} {place}"] = digest(digests.sample(value))
     return found
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from bridge_client._fits.outline import bytes_of
-from bridge_client.errors import BridgeError
+from bridge_client._protocol.errors import BridgeError
+from bridge_client._state.digests import bytes_of
 from bridge_client.lightning import shards
 
 KEY = "requeue_bridge"

@@ -10,8 +10,9 @@ from typing import Any, Callable
 
 import torch
 
-from bridge_client import _patches, checkpoints
-from bridge_client._group import Group
+from bridge_client import _patches
+from bridge_client._protocol import checkpoints
+from bridge_client._ranks.group import Group
 from bridge_client._storage.shares import plain_errors
 from bridge_client.lightning import shards
 from bridge_client.lightning.internals import Internals, overrides

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from bridge_client.claims import OWN
+from bridge_client._protocol.fingerprints import OWN
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core import events as e
 from host_agent.core import hangs, news, orders, periodic, policy, records, stages, stops, timing, unprotected

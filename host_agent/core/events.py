@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Union
 
-from bridge_client.claims import Work
+from bridge_client._protocol.work import Work
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core.job import Job
 from host_agent.core.records import Failure, Record

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from bridge_client.claims import INHERITED, LOOP, OTHER_DATA, SHAPES, SITE, TASK
+from bridge_client._protocol.fingerprints import INHERITED, LOOP, OTHER_DATA, SHAPES, SITE, TASK
 from host_agent.core.records import Checkpoint, Fit, Progress
 from host_agent.core.state import State
 

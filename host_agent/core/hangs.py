@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from bridge_client.claims import Work
+from bridge_client._protocol.work import Work
 from host_agent.core import alerts
 from host_agent.core import events as e
 from host_agent.core.job import Cause

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from bridge_client.claims import Work
+from bridge_client._protocol.work import Work
 from host_agent.core import events as e
 from host_agent.core import timing
 from host_agent.core.state import LAUNCHED, Course, Phase, State, Turn

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bridge_client.claims import Work
+from bridge_client._protocol.work import Work
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core import events as e
 from host_agent.core import stops

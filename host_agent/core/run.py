@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from bridge_client.claims import LOOP
+from bridge_client._protocol.fingerprints import LOOP
 from host_agent.core import records as r
 from host_agent.core.job import Cause, Job, Site
 from host_agent.core.records import Checkpoint, Fit, Outcome, Progress

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from bridge_client.claims import digest, kind_of
+from bridge_client._protocol.fingerprints import digest, kind_of
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core import records
 from host_agent.core.fits import Judge

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from bridge_client.claims import Work
+from bridge_client._protocol.work import Work
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core.events import Died, Effect, Say, Task
 from host_agent.core.job import Cause, Job, Script, Site

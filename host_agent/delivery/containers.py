@@ -11,10 +11,10 @@ import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from bridge_client import environment
+from bridge_client._protocol import environment
 from host_agent.core.job import PathGuard
 from host_agent.core.state import State
-from host_agent.delivery import kit, shell
+from host_agent.delivery import bundle, shell
 from host_agent.errors import AgentError
 from host_agent.scheduler import FOLLOWS, KEPT, RESUMES
 from host_agent.settings import Settings
@@ -33,7 +33,7 @@ def make_folders(settings: Settings, run_folder: Path) -> Path | None:
     if not settings.hooks:
         return None
     run_folder.mkdir(parents=True, exist_ok=True)
-    return kit.build(run_folder.parents[1], _without_outer_agent(os.environ))
+    return bundle.build(run_folder.parents[1], _without_outer_agent(os.environ))
 
 
 def workload_environ(

@@ -7,11 +7,11 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from bridge_client import environment
-from bridge_client.claims import digest
+from bridge_client._protocol import environment
+from bridge_client._protocol.fingerprints import digest
 from host_agent import log
 from host_agent.core.job import PathGuard
-from host_agent.delivery import kit
+from host_agent.delivery import bundle
 
 
 def client_path(folder: Path, environ: Mapping[str, str]) -> str:
@@ -30,7 +30,7 @@ def first_node(folder: Path, private: Path, environ: Mapping[str, str], guard: P
             found["PATH"] = os.pathsep.join([str(host), environ.get("PATH", os.defpath)])
     if guard is not PathGuard.NONE:
         found["REQUEUE_BRIDGE_PATH_GUARD"] = guard.value
-        found["BASH_ENV"] = str(shutil.copyfile(kit.HOOKS / "bash_env.sh", private / "bash_env.sh"))
+        found["BASH_ENV"] = str(shutil.copyfile(bundle.HOOKS / "bash_env.sh", private / "bash_env.sh"))
         found["REQUEUE_BRIDGE_BASH_ENV"] = environ.get("BASH_ENV", "")
     return found
 
@@ -39,7 +39,7 @@ def _without_colon(folder: Path, environ: Mapping[str, str]) -> Path:
     """A search path cannot hold one."""
     if os.pathsep not in str(folder):
         return folder
-    link = kit.data_home(environ) / "kits" / digest(str(folder))
+    link = bundle.data_home(environ) / "kits" / digest(str(folder))
     try:
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(folder)

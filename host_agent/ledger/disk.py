@@ -7,9 +7,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from bridge_client import checkpoints
-from bridge_client._storage import folder as stage_folder
-from bridge_client.checkpoints import Checkpoint
+from bridge_client._protocol import checkpoints
+from bridge_client._protocol.checkpoints import Checkpoint
 from host_agent.core.run import Run, Stage
 from host_agent.ledger import places
 
@@ -46,8 +45,8 @@ def superseded(state_dir: Path, run: Run) -> Iterator[Path]:
         yield from places.checkpoint_folder(state_dir, run.id).glob(pattern)
     for stage in run.stages.values():
         stored = [path for folder in _stage_folders(run, stage) for path in sorted(folder.iterdir())]
-        yield from (path for path in stored if path.name.startswith(stage_folder.PARTIAL))
-        if len(ours := [path for path in stored if stage_folder.NAME.fullmatch(path.name)]) < 2:
+        yield from (path for path in stored if path.name.startswith(checkpoints.PARTIAL))
+        if len(ours := [path for path in stored if checkpoints.NAME.fullmatch(path.name)]) < 2:
             continue
         recorded = [one for one in reversed([*stage.checkpoints.values()]) if Path(one.path) in ours]
         # It is read whole, as a resume would: there will be nothing to fall back on.
@@ -67,7 +66,7 @@ def _stage_folders(run: Run, stage: Stage) -> list[Path]:
     """Those that the client has made, and signed for this run: `--run-id` can give two ledgers the same name."""
     paths = (Path(path) for path in stage.checkpoints if not checkpoints.is_url(path))
     found = {
-        path.parent for path in paths if stage_folder.NAME.fullmatch(path.name) and path.parent.parent.name == run.id
+        path.parent for path in paths if checkpoints.NAME.fullmatch(path.name) and path.parent.parent.name == run.id
     }
     return sorted(folder for folder in found if os.path.isdir(folder) and _signature(folder) in ("", run.began))
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from bridge_client.text import printable
+from bridge_client._protocol.text import printable
 from host_agent import ledger
 from host_agent.core.records import Failure
 from host_agent.core.run import Attempt, Run

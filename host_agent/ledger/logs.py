@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from bridge_client import text
+from bridge_client._protocol import text
 from host_agent import log
 from host_agent.core.run import Attempt, Run
 

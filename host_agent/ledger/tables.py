@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from bridge_client.text import printable
+from bridge_client._protocol.text import printable
 from host_agent.core import records
 from host_agent.settings import spell
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Callable
 
-from bridge_client.text import printable
+from bridge_client._protocol.text import printable
 from host_agent.errors import REFUSED, USAGE, AgentError
 from host_agent.ledger import disk, places
 from host_agent.ledger.lookup import Place

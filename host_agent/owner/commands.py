@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from bridge_client.text import printable
+from bridge_client._protocol.text import printable
 from host_agent import options
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from datetime import datetime
 
-from bridge_client.text import printable
+from bridge_client._protocol.text import printable
 from host_agent.core import records
 from host_agent.core.news import News
 from host_agent.errors import AgentError

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bridge_client import environment
+from bridge_client._protocol import environment
 from host_agent.core import alerts
 from host_agent.core.ending import OVERTIME_SECONDS
 from host_agent.core.events import Signal

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Callable, Union
 
-from bridge_client import __version__
+from bridge_client._protocol.version import VERSION
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent import log
 from host_agent.core import events as e
@@ -28,7 +28,7 @@ from host_agent.ledger import places
 from host_agent.ledger.identity import Found
 from host_agent.ledger.logs import Logs
 from host_agent.ledger.writer import Writer, written
-from host_agent.runtime import last_words, private
+from host_agent.runtime import exit_records, private
 from host_agent.runtime.alerts import Alerts
 from host_agent.runtime.clerk import Clerk
 from host_agent.runtime.launch import Launcher
@@ -77,7 +77,7 @@ class Driver:
         with contextlib.closing(self._ledger), contextlib.closing(self._server), contextlib.ExitStack() as on_error:
             on_error.callback(self._launcher.close_mailbox)
             on_error.callback(lambda: self._launcher.workload.kill(self._job.ids))
-            self._feed(e.Begun(self._logs.names, __version__, self._clerk.is_stopped(), str(self._state_dir)))
+            self._feed(e.Begun(self._logs.names, VERSION, self._clerk.is_stopped(), str(self._state_dir)))
             self._clerk.start()
             self._ledger.remember_the_run()
             while self._state.phase is not Phase.DONE:
@@ -123,7 +123,7 @@ class Driver:
                     self._feed(gone or e.LoopGone(claim))
         if activity == pb.ACTIVITY_STARTING or isinstance(news, e.Exited):
             has_ended = news == e.Exited(0, len(self._state.launches))
-            for death in last_words.deaths(self._socket.parent, script_has_ended=has_ended):
+            for death in exit_records.deaths(self._socket.parent, script_has_ended=has_ended):
                 self._feed(death)
         if isinstance(news, Incoming):
             self._feed(news.request, news)

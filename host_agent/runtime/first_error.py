@@ -9,7 +9,7 @@ import re
 import signal
 from collections.abc import Sequence
 
-from bridge_client._vitals.report import Facts
+from bridge_client._protocol.files import Facts
 from host_agent.core.records import Failure, Fault
 from host_agent.scheduler import srun_lines
 from host_agent.scheduler.srun_lines import OUT_OF_MEMORY, Ended

@@ -9,8 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Callable
 
-from bridge_client import wire
-from bridge_client._transport import last_word
+from bridge_client._protocol import files
 from host_agent import log
 from host_agent.core import events as e
 from host_agent.core import timing
@@ -49,8 +48,8 @@ class Launcher:
     def start(self, command: Sequence[str], environ: Mapping[str, str], answer: Answer) -> Callable[[], int]:
         """Returns what waits for the command's status."""
         # What the launch before has left beside the socket would be taken for this one's.
-        shutil.rmtree(self._private / last_word.FOLDER, ignore_errors=True)
-        for path in (*self._private.glob(f"{wire.lifeline('')}*"), self._private / wire.LEFT_REQUEST):
+        shutil.rmtree(self._private / files.EXIT_RECORDS, ignore_errors=True)
+        for path in (*self._private.glob(f"{files.lifeline('')}*"), self._private / files.LEFT_REQUEST):
             path.unlink(missing_ok=True)
         self.make_folder()
         self._logs.mark()

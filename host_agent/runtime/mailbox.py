@@ -21,10 +21,8 @@ from pathlib import Path
 from typing import IO, Callable
 from urllib.parse import unquote
 
-from bridge_client import wire
-from bridge_client._transport import last_word, mail, notes
-from bridge_client._transport.unary import CallFailed, Code
-from bridge_client._vitals import pace
+from bridge_client._protocol import files, letters
+from bridge_client._protocol.codes import CallFailed, Code
 from host_agent import service
 from host_agent.ownership import is_own
 from host_agent.runtime.reports import for_at_most
@@ -32,9 +30,9 @@ from host_agent.runtime.reports import for_at_most
 _BUSY_SECONDS, _BUSY_FOR_SECONDS = 0.05, 5.0
 _COPY_SECONDS = 0.5
 _PATIENCE_SECONDS = 3.0
-_MOST_BYTES = 2 * wire.MAX_REQUEST_BYTES
+_MOST_BYTES = 2 * letters.MAX_REQUEST_BYTES
 _NOTES = re.compile(
-    rf"({wire.lifeline('')}|{pace.file_name('')})\w*|{last_word.FOLDER}/[\d-]+|{re.escape(wire.LEFT_REQUEST)}"
+    rf"({files.lifeline('')}|{files.heartbeat('')})\w*|{files.EXIT_RECORDS}/[\d-]+|{re.escape(files.LEFT_REQUEST)}"
 )
 # Takes a method's number and a request, and calls its last argument where the notes must be current.
 Answer = Callable[[int, bytes, Callable[[], None]], bytes]
@@ -87,12 +85,12 @@ class Mailbox:
     def _run(self) -> None:
         used_at = -math.inf
         while not self._closed.wait(
-            _BUSY_SECONDS if time.monotonic() < used_at + _BUSY_FOR_SECONDS else mail.IDLE_SECONDS
+            _BUSY_SECONDS if time.monotonic() < used_at + _BUSY_FOR_SECONDS else letters.IDLE_SECONDS
         ):
             names = self._names()
             self._was_used |= bool(names)
             self._answered &= set(names)
-            for name in (name for name in names if name.startswith(mail.CALL) and name not in self._answered):
+            for name in (name for name in names if name.startswith(letters.CALL) and name not in self._answered):
                 used_at = time.monotonic()
                 self._take_call(name)
             if names and time.monotonic() >= self._copied_at + _COPY_SECONDS:
@@ -114,7 +112,7 @@ class Mailbox:
                 data = file.read(_MOST_BYTES)
         except OSError:
             return
-        if (call := mail.opened(data)) is None and len(data) == _MOST_BYTES:
+        if (call := letters.opened(data)) is None and len(data) == _MOST_BYTES:
             self._answered.add(name)
         elif call is not None and self._room.acquire(blocking=False):
             self._answered.add(name)
@@ -122,13 +120,13 @@ class Mailbox:
 
     def _reply(self, name: str, method: int, request: bytes) -> None:
         try:
-            reply = mail.letter(Code.OK, self._answer(method, request, self._copy_notes))
+            reply = letters.letter(Code.OK, self._answer(method, request, self._copy_notes))
         except CallFailed as error:
-            reply = mail.letter(error.code, str(error).encode())
+            reply = letters.letter(error.code, str(error).encode())
         finally:
             self._room.release()
         with contextlib.suppress(OSError), self._open(name) as file:
-            os.pwrite(file.fileno(), reply, len(mail.letter(method, request)))
+            os.pwrite(file.fileno(), reply, len(letters.letter(method, request)))
 
     # Notes
 
@@ -140,14 +138,14 @@ class Mailbox:
                 return
             self._copied_at = time.monotonic()
             # Oldest first: the ranks that torchrun restarts write under the names of those before them.
-            names = [name for name in self._names() if name.startswith(notes.NOTE) and name.count("@") == 3]
+            names = [name for name in self._names() if name.startswith(files.NOTE) and name.count("@") == 3]
             for name in sorted(names, key=lambda name: name.rpartition("@")[2]):
                 with contextlib.suppress(OSError):
                     self._copy(name, *map(unquote, name.split("@")[1:3]))
 
     def _copy(self, name: str, target: str, node: str) -> None:
         with self._open(name) as file:
-            is_gone = file.read(1) == notes.LOCKED and self._is_free(file, node)
+            is_gone = file.read(1) == files.LOCKED and self._is_free(file, node)
             data = os.pread(file.fileno(), _MOST_BYTES, 0)
         if not (data and _NOTES.fullmatch(target)) or self._closed.is_set():
             return
@@ -156,7 +154,7 @@ class Mailbox:
         if data != self._copied.get(name):
             os.pwrite(self._copies[name].fileno(), data[1:], 0)
             self._copied[name] = data
-        if is_gone or data[:1] == notes.CLOSED:
+        if is_gone or data[:1] == files.CLOSED:
             os.unlink(self._folder / name)
             self._copies.pop(name).close()
             del self._copied[name]

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Callable, NamedTuple
 
-from bridge_client._vitals import pace
-from bridge_client._vitals.report import HEAD_BYTES, Facts
-from bridge_client.claims import Work
+from bridge_client._protocol import files
+from bridge_client._protocol.files import HEAD_BYTES, Facts
+from bridge_client._protocol.work import Work
 from host_agent.core.events import Beat
 
 _MOST_BYTES = 1 << 17
@@ -64,14 +64,16 @@ class Paces:
         """Of these open loops. The files of those that have closed are removed."""
         for claim in self._last.keys() - claims:
             del self._last[claim]
-            (self._private / pace.file_name(claim)).unlink(missing_ok=True)
+            (self._private / files.heartbeat(claim)).unlink(missing_ok=True)
         for claim in claims:
             try:
-                page = (self._private / pace.file_name(claim)).read_bytes()[: pace.LAYOUT.size]
+                page = (self._private / files.heartbeat(claim)).read_bytes()[: files.HEARTBEAT.size]
             except OSError:
                 page = b""
             if page != self._last.get(claim, b""):
                 self._last[claim] = page
                 # Where something has cleared /dev/shm, silence means nothing.
-                _, work, step = pace.LAYOUT.unpack(page) if len(page) == pace.LAYOUT.size else (0, Work.DONE, -1)
+                _, work, step = (
+                    files.HEARTBEAT.unpack(page) if len(page) == files.HEARTBEAT.size else (0, Work.DONE, -1)
+                )
                 yield Beat(claim, Work(work) if work in list(Work) else Work.DONE, None if step < 0 else step)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from bridge_client.claims import digest
+from bridge_client._protocol.fingerprints import digest
 from host_agent.core.job import PathGuard, Script
 from host_agent.scheduler import Scheduler, SchedulerError
 from host_agent.settings import Settings

@@ -16,9 +16,8 @@ from urllib.parse import quote
 import grpc
 from google.protobuf.message import DecodeError
 
-from bridge_client import wire
-from bridge_client._transport import mail
-from bridge_client._transport.unary import CallFailed, Code
+from bridge_client._protocol import files, letters
+from bridge_client._protocol.codes import CallFailed, Code
 from bridge_client.v1 import bridge_pb2 as pb
 from bridge_client.v1 import bridge_pb2_grpc as rpc
 from host_agent import service
@@ -41,7 +40,7 @@ class Server:
         self._server = grpc.server(
             ThreadPoolExecutor(8),
             maximum_concurrent_rpcs=service.MAX_CALLS,
-            options=[("grpc.max_receive_message_length", wire.MAX_REQUEST_BYTES)],
+            options=[("grpc.max_receive_message_length", letters.MAX_REQUEST_BYTES)],
         )
         rpc.add_BridgeServicer_to_server(self, self._server)
         self._server.add_insecure_port(f"unix:{quote(str(socket))}")
@@ -58,23 +57,23 @@ class Server:
     def collect(self) -> None:
         """Pass on the request that a client has left while the agent was frozen, if any."""
         with contextlib.suppress(OSError, DecodeError, CallFailed):
-            with open(self._socket.with_name(wire.LEFT_REQUEST), "rb") as file:
-                request = pb.RequestRequeueRequest.FromString(file.read(wire.MAX_REQUEST_BYTES))
+            with open(self._socket.with_name(files.LEFT_REQUEST), "rb") as file:
+                request = pb.RequestRequeueRequest.FromString(file.read(letters.MAX_REQUEST_BYTES))
             service.check(request, self._token, self._job_ids)
             self._post(Incoming(request, Future()))
 
     def gone(self, claim: str) -> LoopGone | None:
         """A loop holds a lock on its file, which dies with it. An older client has no such file."""
-        with contextlib.suppress(OSError), open(self._socket.with_name(wire.lifeline(claim)), "r+b", 0) as file:
+        with contextlib.suppress(OSError), open(self._socket.with_name(files.lifeline(claim)), "r+b", 0) as file:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return LoopGone(claim, by_itself=bool(file.read(1)))
         return None
 
     def answer_mail(self, method: int, data: bytes, copy_notes: Callable[[], None]) -> bytes:
-        if len(data) > wire.MAX_REQUEST_BYTES:
-            raise CallFailed(Code.RESOURCE_EXHAUSTED, f"a request has {wire.MAX_REQUEST_BYTES} bytes at most")
+        if len(data) > letters.MAX_REQUEST_BYTES:
+            raise CallFailed(Code.RESOURCE_EXHAUSTED, f"a request has {letters.MAX_REQUEST_BYTES} bytes at most")
         try:
-            request = getattr(pb, f"{mail.METHODS[method]}Request").FromString(data)
+            request = getattr(pb, f"{letters.METHODS[method]}Request").FromString(data)
         except (IndexError, DecodeError):
             raise CallFailed(Code.INVALID_ARGUMENT, "that is no request of this protocol") from None
         if getattr(request, "activity", None) != pb.ACTIVITY_TRAINING:
@@ -95,7 +94,7 @@ class Server:
             most = service.MAX_RECORDS_PER_SECOND
             raise CallFailed(Code.RESOURCE_EXHAUSTED, f"over {most} records a second; slow down")
         self._post(call := Incoming(request, Future()))
-        if not wait([call.outcome], wire.DEADLINE_SECONDS).done:
+        if not wait([call.outcome], letters.DEADLINE_SECONDS).done:
             raise CallFailed(Code.UNAVAILABLE, "the attempt is ending")
         reply, ticket = call.outcome.result()
         if ticket is not None:

@@ -6,7 +6,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from bridge_client import environment
+from bridge_client._protocol import environment
 from host_agent.core.job import Job
 from host_agent.scheduler.cluster import TIMEOUT_SECONDS
 from host_agent.scheduler.slurm import Slurm

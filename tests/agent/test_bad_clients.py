@@ -11,7 +11,8 @@ import threading
 import grpc
 import pytest
 
-from bridge_client.wire import pb, rpc
+from bridge_client.v1 import bridge_pb2 as pb
+from bridge_client.v1 import bridge_pb2_grpc as rpc
 from host_agent import service
 from tests.rig.wait import until
 

@@ -128,18 +128,18 @@ def test_a_silent_agent_costs_one_warning_and_no_checkpoint(agent, capfd, fate):
 def test_a_call_starts_no_thread_and_a_fork_may_come_in_the_middle(agent):
     code = """if True:
         import os, sys, threading
-        from bridge_client import wire
+        from bridge_client._transport import calls
 
         def call():
             while not over.wait(0.001):
-                wire.get_status()
+                calls.get_status()
 
         over, threads = threading.Event(), set()
         threading.Thread(target=call).start()
         for _ in range(100):
             threads.add(len(os.listdir("/proc/self/task")))
             if not (pid := os.fork()):
-                os._exit(wire.get_status().attempt)
+                os._exit(calls.get_status().attempt)
             assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
         over.set()
         print(threads, {"grpc", "google.protobuf"} & sys.modules.keys())

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from bridge_client import Bridge, BridgeError, wire
-from bridge_client._transport import mail, notes
-from bridge_client._transport.unary import CallFailed, Code
-from bridge_client.errors import Unreachable
+from bridge_client import Bridge, BridgeError
+from bridge_client._protocol.codes import CallFailed, Code
+from bridge_client._protocol.errors import Unreachable
+from bridge_client._transport import calls, mail, notes
 from tests.agent.test_false_finishes import CRASHES, job
 from tests.rig import tools
 from tests.rig.agent import run
@@ -31,10 +31,10 @@ def caller(request, agent):
 
 def test_large_requests_and_replies(caller):
     for step in range(20):
-        assert wire.record_checkpoint("", {"path": f"/{step}" + "é" * 2000, "note": "n" * 4096, "step": step}).written
-    assert [one.step for one in wire.get_status(list_checkpoints=True).checkpoints] == list(range(20))[::-1]
+        assert calls.record_checkpoint("", {"path": f"/{step}" + "é" * 2000, "note": "n" * 4096, "step": step}).written
+    assert [one.step for one in calls.get_status(list_checkpoints=True).checkpoints] == list(range(20))[::-1]
     fit = {"marks": {str(at): "m" * 300 for at in range(100)}}
-    assert wire.get_status(stage="large", claim="c", fit=fit, activity="ACTIVITY_STARTING").match.stage == "large"
+    assert calls.get_status(stage="large", claim="c", fit=fit, activity="ACTIVITY_STARTING").match.stage == "large"
     assert until(lambda: caller.records("fit"))[0]["marks"] == fit["marks"]
 
 
@@ -49,7 +49,7 @@ def test_large_requests_and_replies(caller):
 def test_refusals_keep_their_text(caller, variables, step, refusal):
     os.environ.update(variables)
     with pytest.raises(BridgeError, match=f"^the agent refused the call: {refusal}$"):
-        wire.request_requeue("", {"step": step})
+        calls.request_requeue("", {"step": step})
     assert not caller.records("request")
 
 
@@ -57,7 +57,7 @@ def test_a_frozen_agent_finds_the_request_that_was_left(caller):
     with Bridge() as bridge:
         caller.process.send_signal(signal.SIGSTOP)
         with pytest.raises(Unreachable, match="deadline exceeded"):
-            wire.get_status()
+            calls.get_status()
         Path("state").write_text("saved")
         assert not bridge.request_requeue("state", 4)
         caller.process.send_signal(signal.SIGCONT)
@@ -93,14 +93,14 @@ def test_a_crash_that_the_script_hides_is_a_failure(tmp_path, code):
 
 def test_the_pace_of_a_killed_process_is_not_taken_for_progress(agent):
     """Its file stays, and the process that torchrun starts in its place has the same claim."""
-    copy = Path(os.environ[SOCKET]).with_name("pace-00")
+    copy = Path(os.environ[SOCKET]).with_name("heartbeat-00")
     old, new = (notes.Postcard(copy.name, os.environ[MAILBOX]) for _ in range(2))
     old.write(b"old")
     new.write(b"new")
     os.environ[SOCKET] = "elsewhere/agent.sock"
-    wire.get_status()
+    calls.get_status()
     written = copy.stat().st_mtime_ns
-    wire.get_status()
+    calls.get_status()
     assert (copy.read_bytes(), copy.stat().st_mtime_ns) == (b"new", written)
 
 

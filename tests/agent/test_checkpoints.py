@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from bridge_client import Bridge, BridgeError
-from bridge_client._storage import store
+from bridge_client._storage import catalog
 from tests.rig import tools
 from tests.rig.wait import until
 
@@ -37,7 +37,7 @@ def fail_reads(patch, where, path, times):
         return real(name, *arguments, **keywords)
 
     patch.setattr(owner, where, failing)
-    patch.setattr(store, "_PAUSES", (0.01,) * 6)
+    patch.setattr(catalog, "_PAUSES", (0.01,) * 6)
 
 
 @pytest.mark.parametrize("where", ["open", "stat"])

@@ -8,7 +8,9 @@ from unittest import mock
 
 import pytest
 
-from bridge_client import Bridge, BridgeError, _watch, wire
+from bridge_client import Bridge, BridgeError
+from bridge_client._ranks import stop_coordinator
+from bridge_client._transport import calls
 from host_agent.core import timing
 from tests.rig.agent import run
 
@@ -88,7 +90,7 @@ def learned(agent, waits):
     with Bridge() as bridge:
         bridge.resume_checkpoint()
         for now in times:
-            with mock.patch.object(_watch, "clock", return_value=now):
+            with mock.patch.object(stop_coordinator, "clock", return_value=now):
                 assert not bridge.stop_requested()
     agent.next_attempt(99)
     return agent.records("decision")[-1]["wait_seconds"]
@@ -113,9 +115,9 @@ def test_a_hang_that_never_ends_is_not_learned(agent):
     with Bridge() as bridge:
         bridge.resume_checkpoint()
         for now in (0, 1, 3):
-            with mock.patch.object(_watch, "clock", return_value=now):
+            with mock.patch.object(stop_coordinator, "clock", return_value=now):
                 bridge.stop_requested()
-        with mock.patch.object(_watch, "clock", return_value=5000):
+        with mock.patch.object(stop_coordinator, "clock", return_value=5000):
             signal.raise_signal(signal.SIGUSR1)
             agent.wait_for("stop due")
     agent.next_attempt(99)
@@ -124,7 +126,7 @@ def test_a_hang_that_never_ends_is_not_learned(agent):
 
 def test_an_older_clients_hang_counts_for_minutes_at_most(agent):
     for seconds in (4999, 5000):
-        wire.get_status(wait_seconds=seconds)
+        calls.get_status(wait_seconds=seconds)
     agent.next_attempt(99)
     assert agent.log.count("set --min-margin") == 1
     assert agent.records("decision")[0]["wait_seconds"] == timing.DOUBTED_WAIT_SECONDS
@@ -133,4 +135,4 @@ def test_an_older_clients_hang_counts_for_minutes_at_most(agent):
 @pytest.mark.parametrize("wait", [float("nan"), -1.0, 1e9])
 def test_a_wait_that_cannot_be_is_refused(agent, wait):
     with pytest.raises(BridgeError, match="give seconds from 0"):
-        wire.get_status(waits=[1.0, wait])
+        calls.get_status(waits=[1.0, wait])

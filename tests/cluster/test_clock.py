@@ -82,8 +82,8 @@ def test_a_save_of_40_seconds_is_never_cut_off(cluster):
 
 def test_a_limit_too_short_for_progress_is_a_message_and_not_a_loop(cluster):
     floor = cluster.start(COUNT, "--time=1", agent="--min-margin 2m")
-    slow = """python -c "from bridge_client import wire
-wire.request_requeue('', {'path': '$PWD', 'step': 1, 'save_seconds': 70})" """
+    slow = """python -c "from bridge_client._transport import calls
+calls.request_requeue('', {'path': '$PWD', 'step': 1, 'save_seconds': 70})" """
     measured = cluster.start(slow, "--time=1")
     assert floor.ending() == ("FAILED", 124, 0)
     assert "leaves nothing of the time limit of 1m" in floor.log

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from benchmarks import scale
 from bridge_client import BridgeError
-from bridge_client._group import Group
+from bridge_client._ranks.group import Group
 
 
 def test_ten_times_the_ranks_cost_at_most_twelve_times_the_bytes():

@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Subset
 
-from bridge_client import BridgeError, Interrupted, start
+from bridge_client import BridgeError, Interrupted
+from bridge_client._startup import start
 from tests.lightning.fits import how_it_resumed, trainer
 from tests.workloads.models import At, Model, Rows, loader, pl
 

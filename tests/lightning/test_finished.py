@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bridge_client import Interrupted
-from bridge_client.lightning import search
+from bridge_client._session import search
 from tests.lightning.fits import PLAIN, alone, how_it_resumed, trainer, undisturbed
 from tests.workloads.models import At, CountsPasses, Fit, Model, Scores, loader, pl
 

@@ -10,7 +10,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from bridge_client import Interrupted
-from bridge_client.lightning import data, loggers, optimizers, order, outline, randomness, script, sums
+from bridge_client._state import code, digests, optimizers, order, randomness
+from bridge_client.lightning import loggers
+from bridge_client.lightning.exact import data, sums
 from bridge_client.lightning.internals import Internals
 from tests.lightning.fits import PLAIN, Killed, how_it_resumed, interrupt, kill, trainer
 from tests.workloads.models import ROWS, At, Fit, Model, Rows, StatefulStream, loader, pl, stateful
@@ -145,8 +147,8 @@ def survives(agent, capsys, fit, plant=lambda attempt: None):
         *((Internals, name) for name in ("counters", "set_counters", "cycle")),
         *((loggers, name) for name in ("csv_tables", "restore_csv_tables", "whereabouts", "return_to")),
         *((optimizers.Settings, name) for name in ("__init__", "apply_changes")),
-        *((outline, name) for name in ("of", "of_weights")),
-        (script, "sources"),
+        *((digests, name) for name in ("of", "of_weights")),
+        (code, "sources"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )

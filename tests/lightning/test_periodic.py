@@ -7,7 +7,7 @@ import numpy
 import pytest
 import torch
 
-from bridge_client._watch import Watch
+from bridge_client._ranks.stop_coordinator import StopCoordinator
 from tests.lightning.fits import PLAIN, Killed, kill, trainer, undisturbed
 from tests.rig.agent import run
 from tests.workloads.models import CONFIGURATIONS, At, Fit, Model, loader, pl
@@ -16,7 +16,7 @@ from tests.workloads.models import CONFIGURATIONS, At, Fit, Model, loader, pl
 @pytest.fixture
 def always_due(monkeypatch):
     """In place of the agent's clock, which could not hit every step."""
-    monkeypatch.setattr(Watch, "reached_save", lambda watch: True)
+    monkeypatch.setattr(StopCoordinator, "reached_save", lambda watch: True)
 
 
 def steps_saved(agent, stage):

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from bridge_client import Checkpoint, checkpoints
+from bridge_client import Checkpoint
+from bridge_client._protocol import checkpoints
 from tests.lightning.fits import PLAIN, how_it_resumed, interrupt, undisturbed
 from tests.workloads.models import At, Fit
 

@@ -105,7 +105,7 @@ def test_tensorboard_keeps_one_history(agent, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     for attempt in range(2):
-        interrupt(agent, Fit(PLAIN, tmp_path, attempt, At(4), logger=pl.loggers.TensorBoardLogger("board")))
-    Fit(PLAIN, tmp_path, 9, logger=pl.loggers.TensorBoardLogger("board")).run()
-    [version] = Path("board/lightning_logs").iterdir()
+        interrupt(agent, Fit(PLAIN, tmp_path, attempt, At(4), logger=pl.loggers.TensorBoardLogger("kv")))
+    Fit(PLAIN, tmp_path, 9, logger=pl.loggers.TensorBoardLogger("kv")).run()
+    [version] = Path("kv/lightning_logs").iterdir()
     assert [event.step for event in EventAccumulator(str(version)).Reload().Scalars("loss_step")] == list(range(10))

@@ -2,7 +2,7 @@
 
 import math
 
-from bridge_client.claims import Work
+from bridge_client._protocol.work import Work
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core.events import SIGTERM, Beat, Died, Exited, LoopGone
 from host_agent.core.records import Failure, Fault

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bridge_client._vitals.report import Facts
+from bridge_client._protocol.files import Facts
 from host_agent.runtime import first_error, stacks
 from host_agent.runtime.reports import Report
 

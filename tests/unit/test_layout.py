@@ -11,14 +11,17 @@ from bridge_client import _patches
 from bridge_client.lightning import internals
 from host_agent.core import machine
 from tests.rig import diagram
+from tests.rig.agent import run
 from tests.rig.tools import CHECKOUT
 from tests.simulation.world import World
 
 PAGE = (CHECKOUT / "docs/contributing.md").read_text()
-# From the page's table: each place, and the places that it may import besides its own.
+# From the page's tables. The client's folders, from the top down; those in one row must not import each other.
+LAYERS = [re.findall(r"`(\w+)`", row) for row in re.findall(r"^\| \d+ \| (.*?) \|", PAGE, re.M)]
+# Each place of the agent, and the places that it may import besides its own.
 RULES = {
     place: re.findall(r"`([\w.*]+)`", allowed)
-    for place, allowed in re.findall(r"^\| `((?:host_agent|bridge_client)[\w.]*)` \|.*\| (.*) \|$", PAGE, re.M)
+    for place, allowed in re.findall(r"^\| `(host_agent[\w.]*)` \|.*\| (.*) \|$", PAGE, re.M)
 }
 PURE = {"__future__", "collections", "dataclasses", "datetime", "enum", "functools", "math", "re", "typing"}
 MODULES = {
@@ -29,41 +32,76 @@ MODULES = {
 
 
 def imports(module):
-    """Of any depth, but not those that only the type checker makes."""
-    nodes = [ast.parse(MODULES[module].read_text())]
-    for node in nodes:
+    """Of any depth, also those that only the type checker makes, and those of ours that a string names."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, module
             whole = (f"{node.module}.{alias.name}" for alias in node.names)
             yield from (name if name in MODULES else node.module for name in whole)
-        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-            nodes += ast.iter_child_nodes(node)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("__import__", "import_module")):
+            yield from (name for name in re.findall(r"[\w.]+", ast.unparse(node.args[0])) if name in MODULES)
+
+
+def ours(module):
+    return [name for name in imports(module) if name in MODULES]
 
 
 def place_of(module):
-    # That package's own file only passes the callback on.
-    module = f"{module}.callback" if module == "bridge_client.lightning" else module
     return max((place for place in RULES if f"{module}.".startswith(f"{place}.")), key=len)
 
 
+def folder_of(module):
+    """The files at the client's top that have no row of their own are its public face."""
+    name = module.partition(".")[2].partition(".")[0]
+    is_listed = any(name in row for row in LAYERS)
+    assert is_listed or MODULES[module].parent.name == "bridge_client", f"add {name} to the table"
+    return name if is_listed else "bridge_client"
+
+
 @pytest.mark.parametrize("place", RULES)
-def test_each_place_imports_only_what_it_may(place):
-    package, members = place.partition(".")[0], [module for module in MODULES if place_of(module) == place]
+def test_each_place_of_the_agent_imports_only_what_it_may(place):
+    members = [module for module in MODULES if module.startswith("host_agent") and place_of(module) == place]
     assert members
-    allowed = {place, *(name if name in MODULES else f"{package}.{name}" for name in RULES[place])}
+    allowed = {place, *(name if name in MODULES else f"host_agent.{name}" for name in RULES[place])}
     for module in members:
-        ours = [name for name in imports(module) if name in MODULES]
-        everything = {name for name in ours if f"{name.partition('.')[0]}.*" in RULES[place]}
-        assert [name for name in ours if not {name, place_of(name)} & (allowed | everything)] == [], module
+        for name in ours(module):
+            if name.startswith("bridge_client"):
+                assert folder_of(name) in ("_protocol", "v1"), (module, name)
+            else:
+                assert {name, place_of(name)} & allowed or "host_agent.*" in RULES[place], (module, name)
+
+
+def test_the_clients_folders_import_only_downwards():
+    depth = {folder: at for at, row in enumerate(LAYERS) for folder in row}
+    client = [module for module in MODULES if module.startswith("bridge_client")]
+    assert {*map(folder_of, client)} == depth.keys()
+    for module in client:
+        for name in ours(module):
+            assert name.startswith("bridge_client"), (module, name)
+            upper, lower = folder_of(module), folder_of(name)
+            assert upper == lower or depth[upper] < depth[lower], (module, name)
+
+
+def test_the_start_up_code_names_nothing_of_the_client():
+    """The bundle runs a copy of it in every Python of the job."""
+    assert "bridge_client" not in MODULES["bridge_client._startup.start"].read_text()
+
+
+def test_the_agent_loads_only_the_protocol_of_the_client():
+    agent = [module for module in MODULES if module.startswith("host_agent")]
+    code = f"import sys, {', '.join(agent)}; print(*sys.modules)"
+    loaded = {name for name in run(sys.executable, "-c", code, check=True).stdout.split() if name in MODULES}
+    assert {name.split(".")[1] for name in loaded if name.startswith("bridge_client.")} == {"_protocol", "v1"}
 
 
 def test_the_core_imports_nothing_that_could_do_anything():
     modules = [module for module in MODULES if module.startswith("host_agent.core")]
     for module in [*modules, "host_agent.settings", "host_agent.errors"]:
         assert {name.partition(".")[0] for name in imports(module) if name not in MODULES} <= PURE, module
-    assert set(imports("bridge_client.claims")) <= {"__future__", "collections.abc", "enum", "hashlib"}
+    for module in ("bridge_client._protocol.fingerprints", "bridge_client._protocol.work"):
+        assert set(imports(module)) <= {"__future__", "collections.abc", "enum", "hashlib"}
 
 
 def test_a_step_leaves_its_state_as_it_was_and_gives_the_same_again(monkeypatch):

@@ -11,7 +11,7 @@ from tests.rig.agent import run
 
 SCRIPT = """
 import os, sys, threading, time
-from bridge_client._vitals.motion import Motion
+from bridge_client._health.motion import Motion
 
 def compute():
     while True: pass

@@ -4,10 +4,11 @@ import signal
 
 import pytest
 
-from bridge_client import BridgeError, mounts
+from bridge_client import BridgeError
+from bridge_client._protocol.signals import parse_signal
+from bridge_client._protocol.text import printable
+from bridge_client._storage import mounts
 from bridge_client.scontrol import expand
-from bridge_client.signals import parse_signal
-from bridge_client.text import printable
 from host_agent.settings import parse_duration, parse_run_id, parse_statuses, spell
 
 DURATIONS = {

@@ -7,7 +7,7 @@ import lightning as L
 import mishaps
 import torch
 
-from bridge_client.lightning import search
+from bridge_client._session import search
 
 
 class Model(L.LightningModule):

@@ -17,9 +17,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from bridge_client import BridgeError, Interrupted, checkpoints
-from bridge_client._group import Group
-from bridge_client._loop import Loop
+from bridge_client import BridgeError, Interrupted
+from bridge_client._protocol import checkpoints
+from bridge_client._ranks.group import Group
+from bridge_client._session.connection import Connection
 from bridge_client.lightning import RequeueCallback
 from bridge_client.lightning.internals import Internals
 from tests.rig.agent import Agent
@@ -182,7 +183,7 @@ class WarmsUp(Model):
 
 def late_optimizer():
     """A stop, and then a periodic save at every step."""
-    with mock.patch.object(Loop, "save_requested", return_value=True):
+    with mock.patch.object(Connection, "save_requested", return_value=True):
         return outcome(Run("late", model=WarmsUp), Night({(0, True, 1)}))
 
 

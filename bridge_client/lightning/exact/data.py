@@ -5,22 +5,21 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Callable
 
-from bridge_client._fits import randomness
-from bridge_client._fits.guard import PLACE, Guard
-from bridge_client._fits.verdict import RESIZED
-from bridge_client.claims import OTHER_DATA
+from bridge_client._protocol.fingerprints import OTHER_DATA
+from bridge_client._session.verdict import RESIZED
+from bridge_client._state import order, randomness
+from bridge_client._state.best_effort import PLACE, BestEffort
+from bridge_client._state.loaders import Tracked, has_persistent_workers, unvouched
 from bridge_client.lightning import marks
-from bridge_client.lightning.exact import order
-from bridge_client.lightning.exact.loaders import Tracked, has_persistent_workers, unvouched
 from bridge_client.lightning.internals import Internals
 
 
 class Data:
-    def __init__(self, trainer: Any, internals: Internals, replay: bool, guard: Guard) -> None:
+    def __init__(self, trainer: Any, internals: Internals, replay: bool, best_effort: BestEffort) -> None:
         self._trainer = trainer
         self._internals = internals
         self._replay = replay
-        self._guard = guard
+        self._best_effort = best_effort
         self._order = order.Order()
         self._first_data: str | None = None
         self._tracked: list[Tracked] = []
@@ -33,19 +32,22 @@ class Data:
     def load_data(self, load: Callable[[], None]) -> None:
         """Wraps the call of `train_dataloader()`, which may itself draw random numbers."""
         if self._internals.data_is_due():
-            self._loaded = {"epoch": self._trainer.current_epoch, "random": self._guard.run(PLACE, randomness.take)}
+            self._loaded = {
+                "epoch": self._trainer.current_epoch,
+                "random": self._best_effort.run(PLACE, randomness.take),
+            }
         load()
 
     def loader_ready(self, load_states: Callable[[], None]) -> None:
         load_states()
         self.release()
         loaders = self._internals.train_loaders()
-        self._tracked = [Tracked(loader, self._replay, self._order, self._guard) for loader in loaders]
-        self._guard.run(PLACE, lambda: self._order.watch(self._loaders()))
+        self._tracked = [Tracked(loader, self._replay, self._order, self._best_effort) for loader in loaders]
+        self._best_effort.run(PLACE, lambda: self._order.watch(self._loaders()))
         # The fit's marks cover loaders that it was given. Those made again for a later epoch bear traces of training.
         passed_over = self._loaded.get("epoch") or not hasattr(self._internals.data_sources()[0], "train_dataloader")
         self._first_data = (
-            None if passed_over else self._guard.run("a digest of the data", lambda: marks.data_mark(loaders)[1])
+            None if passed_over else self._best_effort.run("a digest of the data", lambda: marks.data_mark(loaders)[1])
         )
         if self._standing_by:
             for tracked in self._tracked:
@@ -53,7 +55,7 @@ class Data:
         self._stand_ins.enter_context(self._internals.iterating(self._tracked, self._iterator_made, self._fetching))
 
     def validation_begins(self) -> None:
-        self._guard.run(PLACE, lambda: self._order.watch(self._loaders()))
+        self._best_effort.run(PLACE, lambda: self._order.watch(self._loaders()))
 
     def own_order(self) -> list[str]:
         return [name for tracked in self._tracked for name in order.own_order(tracked.loader)]
@@ -87,7 +89,7 @@ class Data:
         """Make the loaders as they were made before, but start nothing."""
         loaded: dict[str, Any] = saved["loaded"] if saved else {"epoch": self._trainer.current_epoch, "random": None}
         self._internals.drop_loaders()
-        self._guard.run("the random state", lambda: randomness.put(loaded["random"] or {}))
+        self._best_effort.run("the random state", lambda: randomness.put(loaded["random"] or {}))
         self._standing_by = True
         self._internals.load_data_as_in(loaded["epoch"])
         self._standing_by = False
@@ -100,7 +102,7 @@ class Data:
 
     def restore(self, saved: dict[str, Any] | None, ranks_before: int) -> list[str]:
         """Go to the saved place, and leave the random state as it was there. Returns what is approximate."""
-        notes = None if saved is None else self._guard.run(PLACE, lambda: self._go_to(saved, ranks_before))
+        notes = None if saved is None else self._best_effort.run(PLACE, lambda: self._go_to(saved, ranks_before))
         if notes is not None:
             return notes
         self._resuming = None
@@ -180,6 +182,6 @@ class Data:
         # The batch that Lightning holds in hand is fetched again on resume.
         # A single plain loader gets back to this random state by skipping ahead, which saves a copy each step.
         needed = len(self._tracked) > 1 or self._tracked[0].stateful
-        self._before_fetch = self._guard.run(
+        self._before_fetch = self._best_effort.run(
             PLACE, lambda: {**self._positions(), "prefetch_random": randomness.take() if needed else None}
         )

@@ -6,11 +6,12 @@ import functools
 import os
 from typing import Any, Callable, NoReturn
 
-from bridge_client import environment
-from bridge_client._fits import outline, verdict
-from bridge_client._fits.guard import PLACE
-from bridge_client._fits.trace import Trace
-from bridge_client._group import Group
+from bridge_client._protocol import environment
+from bridge_client._ranks.group import Group
+from bridge_client._session import verdict
+from bridge_client._session.trace import Trace
+from bridge_client._state import digests
+from bridge_client._state.best_effort import PLACE
 from bridge_client.lightning import internals, loggers
 from bridge_client.lightning.exact.place import Place
 from bridge_client.lightning.fit import Fit
@@ -27,9 +28,9 @@ def why_not(trainer: Any) -> str:
 
 class Exact:
     def __init__(self, fit: Fit, replay: bool) -> None:
-        self._fit, self._session, self._guard = fit, fit.session, fit.guard
+        self._fit, self._session, self._best_effort = fit, fit.session, fit.best_effort
         self._trainer, self._internals = fit.session.trainer, fit.session.internals
-        self.place = Place(self._trainer, self._internals, replay, fit.guard)
+        self.place = Place(self._trainer, self._internals, replay, fit.best_effort)
         self._trace: Trace | None = None
         self._step_at_fetch = -1
         # From the start of the validation under way: the state to save, and a digest of the weights.
@@ -49,7 +50,7 @@ class Exact:
         if request := os.environ.get(environment.COMPARE):
             module, rank = self._trainer.lightning_module, self._trainer.global_rank
             self._trace = Trace(
-                module, lambda: self._trainer.global_step, rank, session.loop.stage, self._guard, request
+                module, lambda: self._trainer.global_step, rank, session.loop.stage, self._best_effort, request
             )
             session.wrap("backward", self._trace.backward)
 
@@ -84,16 +85,16 @@ class Exact:
         if self._trace and self._trace.running:
             self._trace.batch(batch)
         if self._fit.verdict or self._fit.saves.owes_next_batch:
-            found = verdict.of_batch(group, batch, self._guard)
+            found = verdict.of_batch(group, batch, self._best_effort)
             self._fit.give_verdict(group, found)
             self._tell_next_batch(group, found)
         return convert(batch)
 
     def look_ahead(self, group: Group, in_turn: bool) -> None:
         """At a stop, fetch the batch that a resume must begin with."""
-        own = self._guard.run(PLACE, self.place.data.own_order)
+        own = self._best_effort.run(PLACE, self.place.data.own_order)
         if in_turn or group.any(own):
-            found = verdict.of_batch(group, self._guard.run(PLACE, self._internals.peek), self._guard)
+            found = verdict.of_batch(group, self._best_effort.run(PLACE, self._internals.peek), self._best_effort)
             self._tell_next_batch(group, found if in_turn or not found else verdict.OUT_OF_TURN + found)
 
     def _tell_next_batch(self, group: Group, found: str) -> None:
@@ -155,7 +156,9 @@ class Exact:
         return group.any(self._weights is not None and self._weights != self._probe())
 
     def _probe(self) -> list[str] | None:
-        return self._guard.run("a digest of the weights", lambda: outline.of_weights(self._trainer.lightning_module))
+        return self._best_effort.run(
+            "a digest of the weights", lambda: digests.of_weights(self._trainer.lightning_module)
+        )
 
     # For `rehearse --compare`
 

@@ -13,9 +13,9 @@ from typing import Any, Callable
 
 import torch
 
-from bridge_client._fits.guard import PLACE, Guard
-from bridge_client._fits.state import loads
-from bridge_client._group import Group
+from bridge_client._ranks.group import Group
+from bridge_client._state.attributes import loads
+from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client.lightning import buffers, shards
 from bridge_client.lightning.exact.data import Data
 from bridge_client.lightning.exact.sums import Sums
@@ -29,23 +29,23 @@ _SHARDS = "a digest of the shards"
 
 
 class Place:
-    def __init__(self, trainer: Any, internals: Internals, replay: bool, guard: Guard) -> None:
-        self.data = Data(trainer, internals, replay, guard)
-        self._sums = guard.run(_METRICS, lambda: Sums(trainer, internals))
+    def __init__(self, trainer: Any, internals: Internals, replay: bool, best_effort: BestEffort) -> None:
+        self.data = Data(trainer, internals, replay, best_effort)
+        self._sums = best_effort.run(_METRICS, lambda: Sums(trainer, internals))
         self._trainer = trainer
         self._internals = internals
-        self._guard = guard
+        self._best_effort = best_effort
 
     def capture(self, place: str, between_steps: bool) -> bytes | None:
         """None where not even the loops' counters can be had, which leaves Lightning's own resume."""
-        counters = self._guard.run(_COUNTERS, self._internals.counters)
-        data, sums = self._guard.run(PLACE, self.data.capture), self.capture_sums()
+        counters = self._best_effort.run(_COUNTERS, self._internals.counters)
+        data, sums = self._best_effort.run(PLACE, self.data.capture), self.capture_sums()
         between_steps = self._internals.holds_no_gradients(between_steps)
-        sharded = self._guard.run(_SHARDS, lambda: self._shards(place)) if self._internals.is_sharded() else None
-        own = self._guard.run(_BUFFERS, lambda: buffers.take(self._trainer))
+        sharded = self._best_effort.run(_SHARDS, lambda: self._shards(place)) if self._internals.is_sharded() else None
+        own = self._best_effort.run(_BUFFERS, lambda: buffers.take(self._trainer))
 
         def packed(data: dict[str, Any] | None) -> bytes:
-            version, lost = self._internals.package().__version__, list(self._guard.lost.values())
+            version, lost = self._internals.package().__version__, list(self._best_effort.lost.values())
             state = {"place": place, "between_steps": between_steps, "lightning": version, "lost": lost}
             return pickle.dumps(
                 {**state, "counters": counters, "data": data, "sums": sums, "buffers": own, **(sharded or {})}
@@ -53,14 +53,16 @@ class Place:
 
         if counters is None:
             return None
-        return self._guard.run(PLACE, lambda: packed(data)) or self._guard.run(_COUNTERS, lambda: packed(None))
+        return self._best_effort.run(PLACE, lambda: packed(data)) or self._best_effort.run(
+            _COUNTERS, lambda: packed(None)
+        )
 
     def capture_sums(self) -> bytes | None:
-        return None if self._sums is None else self._guard.run(_METRICS, self._sums.capture)
+        return None if self._sums is None else self._best_effort.run(_METRICS, self._sums.capture)
 
     def restore_sums(self, saved: bytes | None) -> bool:
         sums = self._sums
-        return bool(saved and sums and self._guard.run(_METRICS, lambda: sums.restore(saved)))
+        return bool(saved and sums and self._best_effort.run(_METRICS, lambda: sums.restore(saved)))
 
     def resume(
         self, group: Group, state: dict[str, Any], checkpoint: dict[str, Any], load_shards: Callable[[], None]
@@ -81,15 +83,17 @@ class Place:
             load_shards()
             # The first time, a hook may have had gathered copies in hand, and left the shards as they were.
             shards.make_trainable(trainer, state.get("thawed", []))
-        self._guard.run("what the start hooks had done", lambda: self._undo_start_hooks(checkpoint, is_hooked))
+        self._best_effort.run("what the start hooks had done", lambda: self._undo_start_hooks(checkpoint, is_hooked))
         checkpoint.clear()
-        self._guard.run(_BUFFERS, lambda: buffers.put(trainer, state.get("buffers") or {}))
+        self._best_effort.run(_BUFFERS, lambda: buffers.put(trainer, state.get("buffers") or {}))
 
-        self._guard.run(_COUNTERS, lambda: internals.set_counters(state["counters"]))
+        self._best_effort.run(_COUNTERS, lambda: internals.set_counters(state["counters"]))
         same = (state["lightning"], state["ranks"]) == (internals.package().__version__, trainer.world_size)
         notes = [] if same and self.restore_sums(state["sums"]) else ["this epoch's running metrics start afresh"]
         if "shards" in state and state["ranks"] == trainer.world_size:
-            notes += self._guard.run(_SHARDS, lambda: shards.differences(state["shards"], shards.probe(trainer))) or []
+            notes += (
+                self._best_effort.run(_SHARDS, lambda: shards.differences(state["shards"], shards.probe(trainer))) or []
+            )
         notes += self.data.restore(state["data"], state["ranks"])
         if trainer.global_rank >= state["ranks"]:
             # A new rank must not draw the same numbers as an old one.
@@ -104,7 +108,7 @@ class Place:
     def restore_end(self, end: dict[str, Any]) -> None:
         """Leave the loaders and the sums as a finished fit left them."""
         if (ended := end.get("going_on", {}).get("state")) and (data := loads(ended)["data"]):
-            self._guard.run("what the finished fit left", lambda: self.data.restore_end(data))
+            self._best_effort.run("what the finished fit left", lambda: self.data.restore_end(data))
         self.restore_sums(end.get("sums"))
 
     def _shards(self, place: str) -> dict[str, Any]:

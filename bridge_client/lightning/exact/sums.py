@@ -6,8 +6,8 @@ import io
 import pickle
 from typing import Any
 
-from bridge_client._fits.outline import is_from
-from bridge_client._fits.state import Bounded, TooLarge, Unpickler
+from bridge_client._state.attributes import Bounded, TooLarge, Unpickler
+from bridge_client._state.digests import is_from
 from bridge_client.lightning.internals import Internals, overrides
 
 # Rank 0 may hold every rank's state during a save.

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bridge_client import automatic
-from bridge_client._watch import Watch
+from bridge_client._ranks.stop_coordinator import StopCoordinator
 
 
 @pytest.fixture(autouse=True)
@@ -24,4 +24,4 @@ def agent(agent):
 @pytest.fixture
 def always_due(monkeypatch):
     """In place of the agent's clock, which could not hit every step."""
-    monkeypatch.setattr(Watch, "reached_save", lambda watch: True)
+    monkeypatch.setattr(StopCoordinator, "reached_save", lambda watch: True)

@@ -1,0 +1,1 @@
+"""A fit's fingerprint, by which a later attempt knows it again."""

@@ -1,0 +1,3 @@
+"""The release, which the agent and its client share."""
+
+VERSION = "0.1.0"

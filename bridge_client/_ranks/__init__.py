@@ -1,0 +1,1 @@
+"""What the ranks do together: exchanges, signals, and agreeing on a step."""

@@ -1,0 +1,1 @@
+"""What runs as each Python of a job starts. It imports nothing else of ours."""

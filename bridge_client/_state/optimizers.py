@@ -1,0 +1,58 @@
+"""Lets an edit of an optimizer's or a scheduler's settings take effect, which a trainer's restore would undo."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any, Callable
+
+from bridge_client._state import digests, names
+from bridge_client._state.spelling import shortened, text
+
+PART = "the optimizer's settings"
+# These follow from the others, or are where training has got to.
+_DERIVED = ("params", "param_names", "initial_lr", "last_epoch", "_last_lr", "_step_count")
+
+
+class Settings:
+    """As the script has just made them, before anything is restored. `parts` gives optimizers and schedulers."""
+
+    def __init__(self, parts: Callable[[], tuple[list[Any], list[Any]]]) -> None:
+        self._parts = parts
+        self._made = {
+            f"{place}: {name}": copy.deepcopy(fields.get("initial_lr", value) if name == "lr" else value)
+            for place, fields in self._places()
+            for name, value in fields.items()
+            if name not in _DERIVED and not names.is_time(value) and digests.is_plain(value)
+        }
+
+    def stored(self) -> dict[str, Any]:
+        return {key: value if type(value) is float else _spelled(value) for key, value in self._made.items()}
+
+    def apply_changes(self, before: dict[str, Any]) -> list[str]:
+        """After the restore. `before` is what `stored` gave in the attempt that saved."""
+        now, places, changes = self.stored(), dict(self._places()), []
+        for key in (key for key in now if before.get(key, now[key]) != now[key]):
+            (place, _, name), new = key.rpartition(": "), self._made[key]
+            fields = places[place]
+            if name == "lr" and "initial_lr" in fields and isinstance(before[key], float) and before[key]:
+                # The schedule goes on from where it is.
+                fields["lr"], fields["initial_lr"] = fields["lr"] * new / before[key], new
+            else:
+                fields[name] = new
+            changes.append(f"{name} of {place.rstrip(' 0123456789.')} was {before[key]} and is now {now[key]}")
+        return list(dict.fromkeys(changes))
+
+    def _places(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        optimizers, schedulers = self._parts()
+        for number, optimizer in enumerate(optimizers):
+            for at, group in enumerate(optimizer.param_groups):
+                yield f"the optimizer {number}.{at}", group
+        for number, scheduler in enumerate(schedulers):
+            schedulers += getattr(scheduler, "_schedulers", [])
+            yield f"{type(scheduler).__name__} {number}", vars(scheduler)
+
+
+def _spelled(value: object) -> str:
+    # `text` would call each dict "a dict", and a scheduler keeps its milestones and phases in some.
+    return text(value) if isinstance(value, digests.SCALARS) else shortened(repr(value))

@@ -1,0 +1,175 @@
+"""The order that a loader's samplers and data sets keep in themselves: counters, shuffled lists, generators."""
+
+from __future__ import annotations
+
+import pickle
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+
+from bridge_client._state import code, digests, randomness
+from bridge_client._state.attributes import Attributes, dumps, loads
+from bridge_client._state.names import extends_lightning, is_lightnings
+
+# By part and attribute: how the value is stored, and the stored value.
+Saved = dict[str, dict[str, tuple[str, bytes]]]
+
+_MAX_BYTES = 8 << 20
+_MAX_PARTS = 64
+_MAX_LISTED = 32
+_MAX_SHUFFLED = 2_000_000
+_STOCK = ("torch.", "torchdata.")
+# Numbers that mean something only in this process.
+_HANDLE = re.compile(r"(^|_)(fd|fds|pid|handle|fileno|descriptor)(_|$)")
+
+
+def is_stateful(part: object) -> bool:
+    return hasattr(type(part), "state_dict") and hasattr(type(part), "load_state_dict")
+
+
+def _is_stock(part: object) -> bool:
+    return type(part).__module__.startswith(_STOCK) or is_lightnings(type(part).__module__)
+
+
+def parts(loader: object) -> Iterator[tuple[str, Any]]:
+    """The loader and what it draws on, each with a name that is the same in every process."""
+    found, seen = [("loader", loader)], {id(loader)}
+    for name, part in found:
+        yield name, part
+        for field, value in getattr(part, "__dict__", {}).items():
+            if type(value) in digests.SCALARS:
+                continue
+            listed = type(value) in (list, tuple) and len(value) <= _MAX_LISTED
+            for at, inner in enumerate(value) if listed else [("", value)]:
+                if id(inner) not in seen and len(found) < _MAX_PARTS and _belongs(inner, part):
+                    seen.add(id(inner))
+                    found.append((f"{name}.{field}{at}", inner))
+
+
+def _belongs(inner: object, outer: object) -> bool:
+    kind = type(inner)
+    if (
+        kind in digests.SCALARS
+        or isinstance(inner, (type, torch.Tensor, torch.nn.Module))
+        or not hasattr(inner, "__dict__")
+    ):
+        return False
+    if isinstance(inner, (Dataset, Sampler, DataLoader)):
+        return True
+    if extends_lightning(kind) or kind.__module__ == "builtins":
+        return False
+    # The stages of a library's pipeline, but not the tables and clients of other libraries that it holds.
+    package = kind.__module__.partition(".")[0]
+    kindred = not _is_stock(inner) and package == type(outer).__module__.partition(".")[0]
+    return kindred or code.is_own(kind) or (_is_stock(outer) and hasattr(kind, "__iter__") and not _is_table(inner))
+
+
+def _is_table(part: object) -> bool:
+    return _is_stock(part) or hasattr(type(part), "__getitem__")
+
+
+def own_order(loader: object) -> list[str]:
+    """The classes, other than PyTorch's, that decide in which order the loader reads."""
+    if not isinstance(loader, DataLoader):
+        return [] if type(loader) in (list, tuple, range) else [type(loader).__name__]
+    deciding = [part for _, part in parts(loader) if hasattr(type(part), "__iter__")]
+    found = [part for part in deciding if isinstance(part, IterableDataset) or not hasattr(type(part), "__getitem__")]
+    return [type(part).__name__ for part in found if not _is_stock_order(part)]
+
+
+def _is_stock_order(part: object) -> bool:
+    home = getattr(type(part).__iter__, "__module__", "")  # type: ignore[attr-defined]
+    return home.startswith(_STOCK) or is_lightnings(home)
+
+
+class _Part:
+    def __init__(self, owner: object) -> None:
+        self._attributes = Attributes(owner, frozenset({"_iterator"}))
+        lists = {name: value for name, value in vars(owner).items() if type(value) is list}
+        # The items may be batches or paths, so of a shuffle only the order is kept.
+        self._lists = {
+            name: list(items)
+            for name, items in lists.items()
+            if 1 < len(items) <= _MAX_SHUFFLED and type(items[0]) is not int
+        }
+        self._lengths = repr(sorted((name, len(items)) for name, items in lists.items())).encode()
+        self._given_up = False
+
+    def take(self) -> dict[str, tuple[str, bytes]]:
+        """All that has changed, or none of it: a flag that says "loaded" must not come without what was loaded."""
+        fields = vars(self._attributes.owner)
+        generators = {name: value for name, value in fields.items() if randomness.is_generator(value)}
+        taken = {name: ("generator", pickle.dumps(randomness.read(value))) for name, value in generators.items()}
+        changed = {} if self._given_up else self._attributes.changed()
+        try:
+            stored = {name: self._stored(name, value) for name, value in changed.items() if name not in generators}
+        except (pickle.PicklingError, TypeError, AttributeError):
+            # Most often a cache. Where it does decide the order, the check of the next batch shows it.
+            self._given_up = True
+            return taken
+        return {**taken, **stored, "": ("lengths", self._lengths)} if stored else taken
+
+    def _stored(self, name: str, value: Any) -> tuple[str, bytes]:
+        way = "in place" if self._attributes.is_the_first(name) else "anew"
+        if type(value) is list and len(value) == len(self._lists.get(name, ())) > 0:
+            places = {id(item): at for at, item in enumerate(self._lists[name])}
+            first = [places.get(id(item)) for item in value]
+            # Inner lists may have been shuffled too.
+            if None not in first and not isinstance(value[0], list):
+                return f"shuffled {way}", dumps(first, _MAX_BYTES)
+        if _HANDLE.search(name) or not digests.is_plain(value):
+            raise TypeError(name)
+        return way, dumps(value, _MAX_BYTES)
+
+    def put(self, saved: dict[str, tuple[str, bytes]]) -> None:
+        fields = vars(self._attributes.owner)
+        # An order of the data as it was would leave out what has been added since.
+        resized = saved.get("", ("", self._lengths))[1] != self._lengths
+        present = self.take()
+        for name, (way, stored) in saved.items():
+            # A running iterator may hold the present object, so one that is right stays.
+            if not name or present.get(name) == (way, stored) or (resized and way != "generator"):
+                continue
+            value = loads(stored)
+            if way != "generator":
+                value = [self._lists[name][at] for at in value] if way.startswith("shuffled") else value
+                self._attributes.put(name, value, way.endswith("in place"))
+            elif randomness.is_generator(fields.get(name)):
+                randomness.write(fields[name], value)
+
+
+class Order:
+    """For one fit. Only what has changed since a part was first seen is kept, as the rest is built again."""
+
+    def __init__(self) -> None:
+        self._parts: dict[int, _Part] = {}
+
+    def watch(self, loaders: list[Any]) -> None:
+        """Begin with the parts that are new, and forget those of loaders that have been replaced."""
+        earlier, self._parts = self._parts, {}
+        for loader in loaders:
+            for _, part in _own_parts(loader, False):
+                self._parts[id(part)] = earlier.get(id(part)) or self._part(part)
+
+    def take(self, loader: object, stateful: bool = False) -> Saved:
+        """`stateful` says that the loader restores those of its parts that have a `state_dict`."""
+        return {name: taken for name, part in _own_parts(loader, stateful) if (taken := self._part(part).take())}
+
+    def put(self, saved: Saved, loader: object, stateful: bool = False) -> None:
+        for name, part in _own_parts(loader, stateful):
+            if name in saved:
+                self._part(part).put(saved[name])
+
+    def _part(self, part: object) -> _Part:
+        if id(part) not in self._parts:
+            self._parts[id(part)] = _Part(part)
+        return self._parts[id(part)]
+
+
+def _own_parts(loader: object, stateful: bool) -> list[tuple[str, Any]]:
+    found = [(name, part) for name, part in parts(loader) if hasattr(part, "__dict__") and not _is_stock(part)]
+    restored = tuple(f"{name}." for name, part in found if stateful and is_stateful(part))
+    return [(name, part) for name, part in found if not f"{name}.".startswith(restored)]

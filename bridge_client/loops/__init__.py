@@ -1,0 +1,1 @@
+"""The adapter for a loop of one's own."""
