@@ -8,6 +8,14 @@ import click
 
 from bridge_client._protocol.signals import parse_signal
 from host_agent import settings as spellings
+from host_agent.settings import Settings
+
+# Everything after the first word of the command is the command's.
+RUNS_COMMAND = {"allow_interspersed_args": False}
+
+
+def settings(given: dict[str, Any]) -> Settings:
+    return Settings(**{name: value for name, value in given.items() if value is not None})
 
 
 def option(name: str, parse: Any, metavar: str, default: Any, description: str) -> Callable[[Any], Any]:

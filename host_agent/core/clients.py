@@ -7,8 +7,9 @@ import math
 
 from bridge_client._protocol.fingerprints import OWN
 from bridge_client.v1 import bridge_pb2 as pb
+from host_agent.core import commands, hangs, periodic, policy, records, stages, stops, timing, unprotected
 from host_agent.core import events as e
-from host_agent.core import hangs, news, orders, periodic, policy, records, stages, stops, timing, unprotected
+from host_agent.core import status as run_status
 from host_agent.core.job import Cause
 from host_agent.core.records import Outcome
 from host_agent.core.state import Asked, Conclusion, FollowUp, Standing, Turn
@@ -111,7 +112,7 @@ def _status(turn: Turn, request: pb.GetStatusRequest) -> pb.Status:
         return status
     stage = status.match.stage if status.HasField("match") else request.stage
     _follow(turn, request, stage)
-    orders.called(turn, request, stage)
+    commands.called(turn, request, stage)
     periodic.answer(turn, request, stage, status)
     if request.list_checkpoints:
         for record in reversed(list(turn.state.run.stage(stage).checkpoints.values())):
@@ -146,7 +147,7 @@ def _follow(turn: Turn, request: pb.GetStatusRequest, stage: str) -> None:
     if request.best and request.best != turn.state.run.stage(stage).best:
         turn.write(records.Best(turn.time, stage, request.best))
     if request.last_step and request.activity == pb.ACTIVITY_TRAINING:
-        news.change(turn, claim, last_step=request.last_step)
+        run_status.change(turn, claim, last_step=request.last_step)
     _learn_waits(turn, request)
     if state.cause and loops.told_at is None:
         turn.change_loops(told_at=turn.now)
@@ -175,15 +176,15 @@ def _record(turn: Turn, stage: str, checkpoint: pb.Checkpoint) -> None:
     if old and all(
         getattr(old, name) == getattr(new, name) for name in ("stage", "path", "step", "final", "fingerprint")
     ):
-        return orders.saved(turn, stage, new.path)
+        return commands.saved(turn, stage, new.path)
     seconds = new.save_seconds
     if seconds is None and told_at is not None and (new.fingerprint or OWN).startswith(OWN):
         seconds = turn.now - told_at
     turn.write(new := dataclasses.replace(new, save_seconds=seconds and timing.awake(turn.state, turn.now, seconds)))
     turn.change_loops(unsaved_since=turn.now)
     periodic.restart_clock(turn, stage)
-    news.saved(turn, stage, new.step)
-    orders.saved(turn, stage, new.path)
+    run_status.saved(turn, stage, new.step)
+    commands.saved(turn, stage, new.path)
     if told_at is None:
         # Once a stop is due, the save that answers it follows.
         _not_saving(turn, turn.state.launch.loops.claims.get(stage))

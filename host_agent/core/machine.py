@@ -8,7 +8,19 @@ from typing import Any, Callable
 
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent import errors
-from host_agent.core import alerts, clients, ending, hangs, news, orders, policy, records, stops, timing, unprotected
+from host_agent.core import (
+    alerts,
+    clients,
+    commands,
+    ending,
+    hangs,
+    policy,
+    records,
+    status,
+    stops,
+    timing,
+    unprotected,
+)
 from host_agent.core import events as e
 from host_agent.core.job import Cause, Job
 from host_agent.core.records import Outcome
@@ -119,7 +131,7 @@ def _launched(turn: Turn, answer: e.Answer) -> None:
 
 def _move_on(turn: Turn) -> None:
     """The moves that follow from what is known, whichever event made it known."""
-    orders.answer_in_vain(turn)
+    commands.answer_in_vain(turn)
     state, launch = turn.state, turn.state.launch
     if launch.status is not None:
         # A signal to the whole job kills the script, while the loop that it started is still saving.
@@ -130,7 +142,7 @@ def _move_on(turn: Turn) -> None:
         turn.enter(Phase.STOPPING)
     # Another process's request must not cut short a fit() that has yet to save.
     saved = launch.asked is not Asked.NO and not launch.loops.open - {""}
-    in_vain = state.is_stopped and orders.nobody_will_save(state)
+    in_vain = state.is_stopped and commands.nobody_will_save(state)
     if state.phase is not Phase.EXITING and (saved or in_vain or launch.grace_from):
         turn.change_launch(grace_from=launch.grace_from or turn.now)
         turn.enter(Phase.EXITING)
@@ -143,7 +155,7 @@ def _exited(turn: Turn, event: e.Exited) -> None:
 
 def _beat(turn: Turn, event: e.Beat) -> None:
     hangs.beat(turn, event)
-    news.beat(turn, event)
+    status.beat(turn, event)
 
 
 def _grace_over(turn: Turn, _: e.Timer) -> None:
@@ -222,8 +234,8 @@ _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     e.Exited: (_exited, _UNENDED),
     e.LoopGone: (clients.gone, _UNENDED),
     e.Beat: (_beat, _UNENDED),
-    e.StopOrder: (orders.stop, _UNDECIDED),
-    e.SaveOrder: (orders.save, _UNDECIDED),
+    e.StopOrder: (commands.stop, _UNDECIDED),
+    e.SaveOrder: (commands.save, _UNDECIDED),
     e.Died: (clients.died, _UNENDED),
     pb.GetStatusRequest: (clients.called, _UNDECIDED),
     pb.RecordCheckpointRequest: (clients.called, _UNDECIDED),

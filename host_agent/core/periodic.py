@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from bridge_client.v1 import bridge_pb2 as pb
-from host_agent.core import orders, timing
+from host_agent.core import commands, timing
 from host_agent.core.state import State, Turn
 
 _FIRST_SECONDS, _USUAL_SECONDS = 60.0, 1800.0
@@ -30,7 +30,7 @@ def answer(turn: Turn, request: pb.GetStatusRequest, stage: str, status: pb.Stat
         restart_clock(turn, stage, is_first=not request.save_taken)
     if request.can_save and not (turn.state.cause or turn.state.suspicion):
         since, is_first = turn.state.launch.loops.save_clocks[stage]
-        if orders.wants_a_save(turn.state, stage):
+        if commands.wants_a_save(turn.state, stage):
             status.save_in = 0.0
         elif (due := since + period(turn.state, is_first)) < math.inf:
             status.save_in = max(0.0, due - turn.now)

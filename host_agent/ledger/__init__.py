@@ -1,4 +1,4 @@
-"""A run's files in the state folder: its records, which jobs belong to it, and reports on it."""
+"""A run's files in the state folder: its records, its logs, its control files, and which jobs belong to it."""
 
 from collections.abc import Mapping
 from typing import Any

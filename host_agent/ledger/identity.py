@@ -19,7 +19,7 @@ from host_agent.core.job import LIVE_STATES, Job, Site
 from host_agent.core.records import Outcome, seconds
 from host_agent.core.run import Run
 from host_agent.errors import UNFINISHED, AgentError, Superfluous
-from host_agent.ledger import logs, places, store
+from host_agent.ledger import jsonl, logs, places
 from host_agent.ownership import require_own
 from host_agent.scheduler import FOLLOWS, RESUMES, Scheduler
 
@@ -68,7 +68,7 @@ class Finder:
             raise Superfluous(SECOND_AGENT)
         run = self._restarted() or self._followed() or self._resumed() or self._named() or self._new()
         self._require_free(run)
-        file = store.attempt_file(places.run_folder(self._folder, run.id), run.next_number)
+        file = jsonl.attempt_file(places.run_folder(self._folder, run.id), run.next_number)
         file.parent.mkdir(parents=True, exist_ok=True)
         marker.parent.mkdir(parents=True, exist_ok=True)
         # Of jobs that start together, one makes this file. The others look again, and find the run taken.
@@ -87,10 +87,10 @@ class Finder:
 
     def _load(self, run_id: str) -> Run:
         folder = places.run_folder(self._folder, run_id)
-        files = [path for _, path in store.attempt_files(folder)]
+        files = [path for _, path in jsonl.attempt_files(folder)]
         require_own(folder, places.checkpoint_folder(self._folder, run_id), *files)
         deadline = time.monotonic() + _FIRST_LINE_SECONDS
-        while (run := store.load(self._folder, run_id)).attempts and not run.attempts[-1].start:
+        while (run := jsonl.load(self._folder, run_id)).attempts and not run.attempts[-1].start:
             if time.monotonic() > deadline:
                 break
             time.sleep(0.2)
@@ -187,7 +187,7 @@ def _resumed_by(job: Job, given: str) -> Path | None:
     if not given:
         return None
     folder = Path(given)
-    if not (run := store.load(folder.parents[1], folder.name)).attempts:
+    if not (run := jsonl.load(folder.parents[1], folder.name)).attempts:
         raise AgentError(f"{folder}, which this job resumes, is gone; keep --state-dir on a disk that all nodes share")
     # A job that the script submits before it starts the agent inherits the variable.
     return folder if any(one.follow_up == job.target for one in run.attempts) else None

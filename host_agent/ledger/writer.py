@@ -13,7 +13,7 @@ from typing import Callable
 
 from host_agent import log
 from host_agent.core.records import Record
-from host_agent.ledger import store
+from host_agent.ledger import jsonl
 
 _PATIENCE_SECONDS = 2.0
 _MOST_SMALL_FILES = 1000
@@ -41,14 +41,14 @@ class Writer:
         self._packer, self._packed = zlib.compressobj(1), bytearray()
 
     def append(self, record: Record) -> None:
-        self._thread.submit(self._write, f"{store.encode(record)}\n".encode())
+        self._thread.submit(self._write, f"{jsonl.encode(record)}\n".encode())
 
     def sync(self) -> Future[bool]:
         """A ticket for all records so far; see `written`."""
         return self._thread.submit(self._write, b"")
 
     def remember_the_run(self) -> None:
-        earlier = (path for _, path in store.attempt_files(self._path.parent) if path != self._path)
+        earlier = (path for _, path in jsonl.attempt_files(self._path.parent) if path != self._path)
         self._thread.submit(self._remember, itertools.chain([self._marker], earlier))
 
     def remember(self, small_files: Iterable[Path]) -> None:

@@ -23,7 +23,7 @@ from host_agent.core.run import Run
 from host_agent.core.state import Setup, State
 from host_agent.errors import OWN_FAILURE, AgentError, Superfluous
 from host_agent.ledger import identity, places
-from host_agent.runtime import private, script
+from host_agent.runtime import batch_script, private
 from host_agent.runtime.alerts import Alerts
 from host_agent.runtime.driver import Driver, Inbox
 from host_agent.scheduler import Refused, Scheduler, SchedulerError, retry
@@ -41,7 +41,7 @@ def run_attempt(settings: Settings, scheduler: Scheduler, command: Sequence[str]
         try:
             _check(job := retry(deadline, scheduler.job))
             site, poll_seconds = _site(scheduler), random.uniform(*_POLL_SECONDS)
-            setup = Setup(settings, job, site, poll_seconds, script=script.read(command, scheduler, settings))
+            setup = Setup(settings, job, site, poll_seconds, script=batch_script.read(command, scheduler, settings))
             finder = identity.Finder(job, site, scheduler, settings.run_id, os.environ)
             with state_errors(settings):
                 found = retry(deadline, lambda: finder.begin(places.given(settings.state_dir, job.work_dir)))

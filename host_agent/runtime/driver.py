@@ -30,7 +30,7 @@ from host_agent.ledger.logs import Logs
 from host_agent.ledger.writer import Writer, written
 from host_agent.runtime import exit_records, private
 from host_agent.runtime.alerts import Alerts
-from host_agent.runtime.clerk import Clerk
+from host_agent.runtime.control_thread import Clerk
 from host_agent.runtime.launch import Launcher
 from host_agent.runtime.reports import Paces
 from host_agent.runtime.server import Incoming, Server

@@ -23,8 +23,8 @@ from urllib.parse import unquote
 
 from bridge_client._protocol import files, letters
 from bridge_client._protocol.codes import CallFailed, Code
-from host_agent import service
 from host_agent.ownership import is_own
+from host_agent.runtime import protocol
 from host_agent.runtime.reports import for_at_most
 
 _BUSY_SECONDS, _BUSY_FOR_SECONDS = 0.05, 5.0
@@ -46,7 +46,7 @@ class Mailbox:
         self._copied: dict[str, bytes] = {}
         self._copying = threading.Lock()
         self._copied_at = -math.inf
-        self._room = threading.Semaphore(service.MAX_CALLS)
+        self._room = threading.Semaphore(protocol.MAX_CALLS)
         self._closed = threading.Event()
         # A free lock proves nothing until one of that node's has been seen held: some file systems keep them apart.
         self._nodes_with_locks: set[str] = set()

@@ -20,9 +20,9 @@ from bridge_client._protocol import files, letters
 from bridge_client._protocol.codes import CallFailed, Code
 from bridge_client.v1 import bridge_pb2 as pb
 from bridge_client.v1 import bridge_pb2_grpc as rpc
-from host_agent import service
 from host_agent.core.events import Call, LoopGone
 from host_agent.ledger.writer import written
+from host_agent.runtime import protocol
 
 
 class Incoming(NamedTuple):
@@ -39,7 +39,7 @@ class Server:
         self._second = self._records = 0
         self._server = grpc.server(
             ThreadPoolExecutor(8),
-            maximum_concurrent_rpcs=service.MAX_CALLS,
+            maximum_concurrent_rpcs=protocol.MAX_CALLS,
             options=[("grpc.max_receive_message_length", letters.MAX_REQUEST_BYTES)],
         )
         rpc.add_BridgeServicer_to_server(self, self._server)
@@ -59,7 +59,7 @@ class Server:
         with contextlib.suppress(OSError, DecodeError, CallFailed):
             with open(self._socket.with_name(files.LEFT_REQUEST), "rb") as file:
                 request = pb.RequestRequeueRequest.FromString(file.read(letters.MAX_REQUEST_BYTES))
-            service.check(request, self._token, self._job_ids)
+            protocol.check(request, self._token, self._job_ids)
             self._post(Incoming(request, Future()))
 
     def gone(self, claim: str) -> LoopGone | None:
@@ -89,9 +89,9 @@ class Server:
     GetStatus = RecordCheckpoint = RequestRequeue = _answer_call
 
     def _answer(self, request: Call) -> Any:
-        service.check(request, self._token, self._job_ids)
+        protocol.check(request, self._token, self._job_ids)
         if isinstance(request, pb.RecordCheckpointRequest) and self._floods():
-            most = service.MAX_RECORDS_PER_SECOND
+            most = protocol.MAX_RECORDS_PER_SECOND
             raise CallFailed(Code.RESOURCE_EXHAUSTED, f"over {most} records a second; slow down")
         self._post(call := Incoming(request, Future()))
         if not wait([call.outcome], letters.DEADLINE_SECONDS).done:
@@ -106,4 +106,4 @@ class Server:
             second = int(time.monotonic())
             self._records = self._records + 1 if second == self._second else 1
             self._second = second
-            return self._records > service.MAX_RECORDS_PER_SECOND
+            return self._records > protocol.MAX_RECORDS_PER_SECOND

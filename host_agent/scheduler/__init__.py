@@ -1,4 +1,4 @@
-"""What the agent needs from a scheduler. `slurm` gives it, and `rehearsal` stands in for that."""
+"""What the agent needs from a scheduler. `slurm` gives it, and a rehearsal has a stand-in."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ FOLLOWS = "REQUEUE_BRIDGE_FOLLOWS"
 RESUMES = "REQUEUE_BRIDGE_RESUMES"
 # Before the name of a variable of Slurm's that a later job of the run must see as the first one did.
 KEPT = "REQUEUE_BRIDGE_KEPT_"
+# Begins the id of a job that no Slurm knows of.
+REHEARSAL_PREFIX = "rehearsal-"
 _LONGEST_PAUSE_SECONDS = 20.0
 
 

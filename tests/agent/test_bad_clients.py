@@ -13,7 +13,7 @@ import pytest
 
 from bridge_client.v1 import bridge_pb2 as pb
 from bridge_client.v1 import bridge_pb2_grpc as rpc
-from host_agent import service
+from host_agent.runtime import protocol
 from tests.rig.wait import until
 
 CODES = grpc.StatusCode
@@ -81,7 +81,7 @@ def test_a_thousand_callers_at_once(agent):
         calls = [stub.RequestRequeue.future(pb.RequestRequeueRequest(caller=caller()), timeout=120) for stub in stubs]
         codes = collections.Counter(call.code() for call in calls)
     assert set(codes) <= {CODES.OK, CODES.RESOURCE_EXHAUSTED}
-    assert codes[CODES.OK] >= service.MAX_CALLS
+    assert codes[CODES.OK] >= protocol.MAX_CALLS
     agent.next_attempt()
     assert len(agent.records("request")) == len(agent.records("end")) == 1
 
@@ -104,4 +104,4 @@ def test_a_flood_of_records_does_not_hold_up_a_stop(agent, channel):
         over.set()
         thread.join()
     seconds = collections.Counter(one["time"][:19] for one in agent.records("checkpoint"))
-    assert 0 < max(seconds.values()) <= 3 * service.MAX_RECORDS_PER_SECOND
+    assert 0 < max(seconds.values()) <= 3 * protocol.MAX_RECORDS_PER_SECOND

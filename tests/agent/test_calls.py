@@ -134,8 +134,3 @@ def test_another_python_whose_own_packages_are_broken(tmp_path, python):
     script = f"PYTHONPATH=$PWD:$PYTHONPATH {tools.installed(python)}/bin/python {count}"
     done = run("bridge-agent", "rehearse", "--stop-after=0.2s", "--finish", "--", "sh", "-c", script, cwd=tmp_path)
     assert done.returncode == 0 and re.search("counted to [1-9]", done.stdout), done.stderr
-
-
-def test_lend_is_accepted_and_fetches_nothing(tmp_path):
-    done = run("bridge-agent", "lend", "3.12", env={"XDG_DATA_HOME": str(tmp_path), "PIP_NO_INDEX": "1"})
-    assert (done.returncode, list(tmp_path.iterdir())) == (0, []) and "nothing to fetch" in done.stdout

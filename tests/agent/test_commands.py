@@ -31,7 +31,6 @@ ONCE = ("bridge-agent", "rehearse", "--stop-after=never")
         ("bridge-agent rehearse -- nonesuch", {}, 127, "PATH"),
         ("bridge-agent rehearse --state-dir /proc/state -- true", {}, 125, "writable folder"),
         ("bridge-agent history", {}, 1, "--state-dir"),
-        ("bridge-agent lend latest", {}, 2, "3.12"),
         ("bridge-requeue", {}, 69, "bridge-agent run"),
         ("bridge-requeue due", {"REQUEUE_BRIDGE_SOCKET": "nonesuch/agent.sock"}, 69, "all nodes share"),
         ("bridge-requeue record", {}, 2, "--checkpoint"),

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from click.testing import CliRunner
 
-from host_agent.owner import commands
+from host_agent.commands import cli
 from tests.rig.agent import run
 
 
@@ -29,7 +29,7 @@ def state(tmp_path):
 
 def shown(state, wanted=None):
     words = ["--json", f"--state-dir={state}", *filter(None, [wanted])]
-    return json.loads(CliRunner().invoke(commands.history, words, catch_exceptions=False).output)
+    return json.loads(CliRunner().invoke(cli.history, words, catch_exceptions=False).output)
 
 
 @pytest.mark.parametrize("markers", [True, False])

@@ -9,10 +9,10 @@ from host_agent.core.job import Script as ScriptText
 from host_agent.core.records import Fault, Record
 from host_agent.core.run import Attempt
 from host_agent.core.state import Phase, Setup, State
-from host_agent.ledger import store
+from host_agent.ledger import jsonl
 from host_agent.scheduler import Refused
 from tests.simulation.clock import Process
-from tests.simulation.script import Script
+from tests.simulation.workload import Script
 
 _COMMANDS = (e.Look, e.RequeueJob, e.SetWait, e.SignalSteps, e.Submit, e.Release, e.Discard, e.Place, e.Exclude)
 
@@ -84,7 +84,7 @@ class Agent:
         self.world.stepped(self, before, event, effects)
         for effect in effects:
             if isinstance(effect, Record):
-                self.lines.append(store.encode(effect))
+                self.lines.append(jsonl.encode(effect))
             elif isinstance(effect, e.Task):
                 Process(self.clock, self._perform(effect))
             elif effect is e.Do.TERMINATE and not self.world.plan.srun:
@@ -115,7 +115,7 @@ class Agent:
     def _end(self, status):
         self.alive = False
         self.script.die(137)
-        records = map(store.decode, self.lines)
+        records = map(jsonl.decode, self.lines)
         self.world.attempt_ended(self, self.world.run.after([Attempt(self.world.run.next_number), *records]))
         if status is not None:
             self.clock.after(

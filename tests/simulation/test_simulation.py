@@ -88,7 +88,7 @@ FAULTS = {
         "        self.do(record) if 'Stop' not in repr(record) else None\n",
         "replay",
     ),
-    "a field that is not read": ("ledger/store", "found.keys() & ", "found.keys() - {'maybe_grace'} & ", "replay"),
+    "a field that is not read": ("ledger/jsonl", "found.keys() & ", "found.keys() - {'maybe_grace'} & ", "replay"),
 }
 FIRST_BROKEN = f"""
 from tests.simulation.world import broken_by

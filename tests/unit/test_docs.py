@@ -35,7 +35,8 @@ def test_each_link_leads_somewhere(page):
 
 def test_the_reference_has_every_command_and_option():
     reference = (CHECKOUT / "docs/reference.md").read_text()
-    for name, command in agent.commands.items():
+    for name in agent.list_commands(None):
+        command = agent.get_command(None, name)
         assert re.search(rf"(`|bridge-agent ){name}\b", reference)
         for option in (word for parameter in command.params for word in parameter.opts if word.startswith("--")):
             assert option in reference

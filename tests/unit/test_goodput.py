@@ -2,9 +2,9 @@
 
 import pytest
 
+from host_agent.commands import goodput
 from host_agent.core import records as r
 from host_agent.core.records import Outcome, time_of
-from host_agent.ledger import goodput
 
 BASE = 1_800_000_000
 

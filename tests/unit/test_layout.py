@@ -96,6 +96,14 @@ def test_the_agent_loads_only_the_protocol_of_the_client():
     assert {name.split(".")[1] for name in loaded if name.startswith("bridge_client.")} == {"_protocol", "v1"}
 
 
+def test_no_place_of_the_agent_may_import_one_below_it_in_the_table():
+    """So there is no cycle between them."""
+    above = []
+    for place, allowed in list(RULES.items())[:-1]:
+        assert {place_of(name if name in MODULES else f"host_agent.{name}") for name in allowed} <= {*above}, place
+        above.append(place)
+
+
 def test_the_core_imports_nothing_that_could_do_anything():
     modules = [module for module in MODULES if module.startswith("host_agent.core")]
     for module in [*modules, "host_agent.settings", "host_agent.errors"]:

@@ -8,9 +8,7 @@ import secrets
 import time
 
 from host_agent.core.job import Job, Site
-
-# Of its jobs' ids.
-PREFIX = "rehearsal-"
+from host_agent.scheduler import REHEARSAL_PREFIX
 
 
 class Rehearsal:
@@ -19,7 +17,8 @@ class Rehearsal:
     def __init__(self) -> None:
         # Inside an interactive allocation, the workload's job id is that allocation's.
         ids = (os.environ.get("SLURM_JOB_ID", "rehearsal"),)
-        self._job = Job(f"{PREFIX}{secrets.token_hex(3)}", ids, os.getuid(), os.getcwd(), time.time(), name="rehearsal")
+        target = REHEARSAL_PREFIX + secrets.token_hex(3)
+        self._job = Job(target, ids, os.getuid(), os.getcwd(), time.time(), name="rehearsal")
 
     def job(self) -> Job:
         return self._job

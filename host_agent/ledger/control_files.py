@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from host_agent.core.events import SaveAnswer
-from host_agent.core.news import News
+from host_agent.core.status import News
 from host_agent.ledger import places
 from host_agent.ownership import is_own
 from host_agent.scheduler.submission import Submission

@@ -13,12 +13,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from host_agent import errors, log
+from host_agent.commands import history
 from host_agent.core.records import Outcome
 from host_agent.core.run import Run
-from host_agent.ledger import history, places, store
-from host_agent.runtime import comparison
+from host_agent.ledger import jsonl, places
+from host_agent.rehearsal import comparison
+from host_agent.rehearsal.scheduler import Rehearsal
 from host_agent.runtime.attempt import run_attempt, state_errors
-from host_agent.scheduler.rehearsal import Rehearsal
 from host_agent.settings import Settings, spell
 
 # With no client by then, the rehearsal has its answer.
@@ -44,7 +45,7 @@ def rehearse(settings: Settings, command: Sequence[str], stop_after: float, fini
             break
     if not (stop_after or compare):
         return status
-    run = store.load(state_dir, run_id)
+    run = jsonl.load(state_dir, run_id)
     passed = _report(run, count, bool(compare)) and status in (0, errors.REQUEUED)
     if compare and count > 1:
         first, folder = run.whole_attempts()[-count].number, places.checkpoint_folder(state_dir, run_id) / "compare"
@@ -62,10 +63,10 @@ def rehearse(settings: Settings, command: Sequence[str], stop_after: float, fini
 def _stopper(settings: Settings, state_dir: Path, run_id: str, stop_after: float) -> Iterator[None]:
     """Sends the agent its warning signal once the workload has trained for a while."""
     over = threading.Event()
-    earlier = len(store.load(state_dir, run_id).attempts)
+    earlier = len(jsonl.load(state_dir, run_id).attempts)
 
     def ready() -> bool:
-        begun = store.load(state_dir, run_id).attempts[earlier:]
+        begun = jsonl.load(state_dir, run_id).attempts[earlier:]
         # A loop announces itself long before it trains; a shell script's first call is all there is.
         called = any(attempt.training or (attempt.client and not attempt.client.loop) for attempt in begun)
         return called or bool(begun and settings.notify_signal)

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Callable
 
 from bridge_client._protocol.text import printable
+from host_agent.commands import disk
+from host_agent.commands.lookup import Place
+from host_agent.commands.runs import Life, Runs, Seen
+from host_agent.commands.tables import spell_bytes
 from host_agent.errors import REFUSED, USAGE, AgentError
-from host_agent.ledger import disk, places
-from host_agent.ledger.lookup import Place
-from host_agent.ledger.tables import spell_bytes
-from host_agent.owner.runs import Life, Runs, Seen
+from host_agent.ledger import places
 from host_agent.ownership import is_own
 
 

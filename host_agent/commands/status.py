@@ -9,14 +9,15 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from bridge_client._protocol.text import printable
+from host_agent.commands import goodput
+from host_agent.commands.runs import Life, NotStarted, Runs, Seen
+from host_agent.commands.tables import Row, table
 from host_agent.core import records
-from host_agent.core.news import News
+from host_agent.core.status import News
 from host_agent.errors import AgentError
-from host_agent.ledger import goodput, logs, store
-from host_agent.ledger.desk import FRESH_SECONDS
-from host_agent.ledger.tables import Row, table
-from host_agent.owner.runs import Life, NotStarted, Runs, Seen
-from host_agent.scheduler import rehearsal
+from host_agent.ledger import jsonl, logs
+from host_agent.ledger.control_files import FRESH_SECONDS
+from host_agent.scheduler import REHEARSAL_PREFIX
 from host_agent.settings import spell
 
 _COLUMNS = ("job", "run", "name", "state", "step", "speed", "finish_seconds", "unsaved_seconds", "news_age_seconds")
@@ -38,7 +39,7 @@ def show(runs: Runs, wanted: str | None, as_json: bool) -> str:
         why = f"it has not started yet ({waiting.job.reason})"
         row = {"job": wanted, "run": None, "name": waiting.job.name, "state": "queued", "why": why, "step": None}
         return json.dumps(row, indent=2) if as_json else printable(f"job {wanted}: queued; {why}")
-    if not store.load(*found.places[0]).last_job.startswith(rehearsal.PREFIX):
+    if not jsonl.load(*found.places[0]).last_job.startswith(REHEARSAL_PREFIX):
         runs.do_without_a_silent_slurm()
     rows = [facts(runs.see(place)) for place in found.places]
     if found.is_array:

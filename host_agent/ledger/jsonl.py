@@ -17,9 +17,9 @@ from host_agent.ledger.places import run_folder
 
 FORMAT = 1
 _FILE = re.compile(r"attempt-(\d+)\.jsonl")
-_KINDS = (r.Start, r.Client, r.Training, r.Done, r.Claim, r.Rival, r.Fit, r.Checkpoint, r.Batch, r.Stop, r.Request)
-_ENDINGS = (r.Best, r.Failure, r.Relaunch, r.Decision, r.End)
-_TYPES: dict[str, type[r.Record]] = {kind.__name__.lower(): kind for kind in (*_KINDS, *_ENDINGS)}
+_OF_LOOPS = (r.Client, r.Training, r.Done, r.Claim, r.Rival, r.Fit, r.Checkpoint, r.Batch, r.Best, r.Request)
+_OF_THE_AGENT = (r.Start, r.Stop, r.Failure, r.Relaunch, r.Decision, r.End)
+_TYPES: dict[str, type[r.Record]] = {kind.__name__.lower(): kind for kind in (*_OF_LOOPS, *_OF_THE_AGENT)}
 _ENUMS = {"outcome": r.Outcome, "counts": r.Progress, "fault": r.Fault}
 
 

@@ -8,11 +8,12 @@ import time
 from collections.abc import Iterator
 
 from host_agent import log
+from host_agent.commands import goodput
+from host_agent.commands.runs import Life, Runs, Seen
 from host_agent.core import policy, records
 from host_agent.core.records import Outcome
 from host_agent.errors import REFUSED, AgentError
-from host_agent.ledger import goodput, identity, places, store
-from host_agent.owner.runs import Life, Runs, Seen
+from host_agent.ledger import identity, jsonl, places
 from host_agent.scheduler import Refused, SchedulerError, submission
 from host_agent.settings import spell
 
@@ -135,7 +136,7 @@ def _lost(seen: Seen) -> float:
 
 
 def _note(seen: Seen, record: records.Record) -> None:
-    store.append(store.attempt_file(places.run_folder(*seen.place), seen.last.number), record)
+    jsonl.append(jsonl.attempt_file(places.run_folder(*seen.place), seen.last.number), record)
 
 
 def _newest(seen: Seen) -> str:

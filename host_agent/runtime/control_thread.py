@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Callable
 
 from host_agent.core import events as e
-from host_agent.core import news
+from host_agent.core import status
 from host_agent.core.records import Outcome
 from host_agent.core.state import Phase, State
 from host_agent.ledger import identity, places
-from host_agent.ledger.desk import Desk
+from host_agent.ledger.control_files import Desk
 from host_agent.runtime.reports import for_at_most
 from host_agent.scheduler import FOLLOWS, SchedulerError
 from host_agent.scheduler.follow_up import FollowUpJobs
@@ -38,7 +38,7 @@ class Clerk:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._restore: Callable[[], None] = lambda: None
         self._heard: set[str] = set()
-        self._began, self._told = time.time(), news.News(0.0, 0, "")
+        self._began, self._told = time.time(), status.News(0.0, 0, "")
 
     def is_stopped(self) -> bool:
         return bool(self._jobs & self._desk.stopped_jobs())
@@ -100,7 +100,7 @@ class Clerk:
         heard, self._heard = self._heard, self._heard | self._desk.save_orders()
         for name in self._heard - heard:
             self._post(e.SaveOrder(name))
-        latest, told = news.of(state, now), self._told
+        latest, told = status.of(state, now), self._told
         pause = min(_RAREST_NEWS_SECONDS, (now - self._began) / _NEWS_IN_A_LIFE)
         if now >= told.time + pause or (latest.stage, latest.doing == "hung") != (told.stage, told.doing == "hung"):
             self._told = latest

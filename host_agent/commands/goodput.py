@@ -11,8 +11,8 @@ from pathlib import Path
 
 from host_agent.core import records as r
 from host_agent.core.run import Run
-from host_agent.ledger import places, store
-from host_agent.ledger.desk import FRESH_SECONDS, Desk
+from host_agent.ledger import jsonl, places
+from host_agent.ledger.control_files import FRESH_SECONDS, Desk
 
 
 class Use(enum.Enum):
@@ -29,7 +29,7 @@ def of(state_dir: Path, run: Run) -> dict[Use, float]:
     news, last = Desk(state_dir, run.id).news(), run.attempts[-1] if run.attempts else None
     heard = news.time if news and last and not last.end and news.attempt == last.number else 0.0
     hung = heard - news.progressed_at if heard and news and news.doing == "hung" and news.progressed_at else 0.0
-    entries = store.entries(places.run_folder(state_dir, run.id))
+    entries = jsonl.entries(places.run_folder(state_dir, run.id))
     records = (one for one in entries if isinstance(one, r.Record))
     spent = account(records, heard - hung, is_alive=time.time() - heard < FRESH_SECONDS)
     return {**spent, Use.LOST: spent[Use.LOST] + hung}

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from bridge_client._protocol.text import printable
 from host_agent import ledger
+from host_agent.commands import disk, goodput
+from host_agent.commands.goodput import Use
+from host_agent.commands.tables import Row, spell_bytes, table
 from host_agent.core.records import Failure
 from host_agent.core.run import Attempt, Run
 from host_agent.errors import AgentError
-from host_agent.ledger import disk, goodput, logs
-from host_agent.ledger.goodput import Use
-from host_agent.ledger.store import load
-from host_agent.ledger.tables import Row, spell_bytes, table
+from host_agent.ledger import logs
+from host_agent.ledger.jsonl import load
 from host_agent.settings import spell
 
 _NAMED_STAGES = 10

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from host_agent.core.job import Job
-from host_agent.runtime import script
+from host_agent.runtime import batch_script
 from host_agent.scheduler import dependents
 from host_agent.settings import Settings
 
@@ -53,13 +53,13 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("text", SCRIPTS)
 def test_what_will_go_wrong_is_named_and_nothing_else(text):
-    warnings = script.examine(text, (), Settings()).warnings
+    warnings = batch_script.examine(text, (), Settings()).warnings
     assert [SCRIPTS[text] in warning for warning in warnings] == [True] * bool(SCRIPTS[text])
 
 
 def test_the_options_of_the_shell_and_of_the_agent_count():
-    assert not script.examine("srun a | b\nls", ["-eo", "pipefail"], Settings()).warnings
-    assert not script.examine("trap save USR2", (), Settings(notify_signal=signal.SIGUSR2)).warnings
+    assert not batch_script.examine("srun a | b\nls", ["-eo", "pipefail"], Settings()).warnings
+    assert not batch_script.examine("trap save USR2", (), Settings(notify_signal=signal.SIGUSR2)).warnings
 
 
 @pytest.mark.parametrize(

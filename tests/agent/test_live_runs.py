@@ -212,6 +212,7 @@ def test_a_script_with_no_loop_is_told_what_to_add(start_agent):
 
 
 def test_each_help_has_an_example():
-    for name, command in {"": cli.agent, **cli.agent.commands}.items():
+    commands = {name: cli.agent.get_command(None, name) for name in cli.agent.list_commands(None)}
+    for name, command in {"": cli.agent, **commands}.items():
         assert f"bridge-agent {name}" in command.help.partition("Example")[2], name
     assert "Example" in run("bridge-requeue", "--help").stdout

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Callable, NamedTuple
 
 from host_agent.ledger import identity, places
-from host_agent.ledger.store import attempt_files
+from host_agent.ledger.jsonl import attempt_files
 
 
 class Place(NamedTuple):

@@ -1,4 +1,4 @@
-"""The commands for a login node. Each imports its work late, since `bridge-agent run` must start quickly."""
+"""The commands for a login node. Each imports its work late, so that none waits for the others' imports."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from bridge_client._protocol.text import printable
 from host_agent import options
 
 if TYPE_CHECKING:
-    from host_agent.owner.runs import Runs
+    from host_agent.commands.runs import Runs
 
 _json = click.option("--json", "as_json", is_flag=True, help="For scripts.")
 _job = click.argument("job")
 
 
 def _runs(state_dir: str | None) -> Runs:
-    from host_agent.owner.runs import Runs
+    from host_agent.commands.runs import Runs
 
     return Runs(state_dir)
 
@@ -36,7 +36,7 @@ def status(job: str | None, as_json: bool, state_dir: str | None) -> None:
     Example:
       bridge-agent status 4711
     """
-    from host_agent.owner.status import show
+    from host_agent.commands.status import show
 
     click.echo(show(_runs(state_dir), job, as_json))
 
@@ -53,9 +53,9 @@ def save(job: str, state_dir: str | None) -> None:
     Example:
       bridge-agent save 4711
     """
-    from host_agent.owner import orders
+    from host_agent.commands import control
 
-    click.echo(printable(orders.save(_runs(state_dir), job)))
+    click.echo(printable(control.save(_runs(state_dir), job)))
 
 
 @click.command()
@@ -70,9 +70,9 @@ def stop(job: str, state_dir: str | None) -> None:
     Example:
       bridge-agent stop 4711
     """
-    from host_agent.owner import orders
+    from host_agent.commands import control
 
-    click.echo(printable(orders.stop(_runs(state_dir), job)))
+    click.echo(printable(control.stop(_runs(state_dir), job)))
 
 
 @click.command()
@@ -87,9 +87,9 @@ def resume(job: str, state_dir: str | None) -> None:
     Example:
       bridge-agent resume 4711
     """
-    from host_agent.owner import orders
+    from host_agent.commands import control
 
-    click.echo(orders.resume(_runs(state_dir), job))
+    click.echo(control.resume(_runs(state_dir), job))
 
 
 @click.command()
@@ -105,7 +105,7 @@ def history(run_or_job: str | None, as_json: bool, state_dir: str | None) -> Non
     Example:
       bridge-agent history 4711
     """
-    from host_agent.ledger.history import of_run, of_runs
+    from host_agent.commands.history import of_run, of_runs
 
     runs = _runs(state_dir)
     found, is_list = (runs.all(), True) if run_or_job is None else runs.matching(run_or_job)
@@ -128,7 +128,7 @@ def clean(jobs: tuple[str, ...], everything: bool, yes: bool, state_dir: str | N
       bridge-agent clean
       bridge-agent clean --everything 4711
     """
-    from host_agent.owner.clean import clean
+    from host_agent.commands.clean import clean
 
     def agrees() -> bool:
         return yes or (sys.stdin.isatty() and click.confirm("Delete these?"))
@@ -136,4 +136,18 @@ def clean(jobs: tuple[str, ...], everything: bool, yes: bool, state_dir: str | N
     clean(_runs(state_dir), jobs, everything, agrees, click.echo)
 
 
-ALL = (status, save, stop, resume, history, clean)
+@click.command()
+def hook() -> None:
+    """Print the enroot hook, for a site to install for everyone.
+
+    \b
+    Example, as root:
+      bridge-agent hook > /etc/enroot/hooks.d/90-requeue-bridge.sh
+      chmod +x /etc/enroot/hooks.d/90-requeue-bridge.sh
+    """
+    from host_agent.delivery import bundle
+
+    click.echo((bundle.HOOKS / bundle.ENROOT_HOOK).read_text(), nl=False)
+
+
+ALL = (status, save, stop, resume, history, clean, hook)

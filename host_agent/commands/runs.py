@@ -12,16 +12,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from host_agent import log
+from host_agent.commands import lookup
+from host_agent.commands.lookup import Matches, Place
 from host_agent.core import records
 from host_agent.core.job import LIVE_STATES, RUNNING_STATES, Job
 from host_agent.core.records import Outcome
 from host_agent.core.run import Attempt, Run
 from host_agent.errors import REFUSED, AgentError
-from host_agent.ledger import identity, lookup, places, store
-from host_agent.ledger.desk import FRESH_SECONDS, Desk
-from host_agent.ledger.lookup import Matches, Place
+from host_agent.ledger import identity, jsonl, places
+from host_agent.ledger.control_files import FRESH_SECONDS, Desk
 from host_agent.ownership import is_own
-from host_agent.scheduler import Refused, SchedulerError, rehearsal
+from host_agent.scheduler import REHEARSAL_PREFIX, Refused, SchedulerError
 from host_agent.scheduler.cluster import Cluster
 
 # Between two attempts of a rehearsal.
@@ -69,7 +70,7 @@ class Seen:
         """How and why it ended, once it has."""
         if self.last.end and self.last.outcome not in records.GOING_ON and not self.last.was_resumed:
             return self.last.end.outcome.value, self.last.end.why
-        if self.last.job.startswith(rehearsal.PREFIX) and self.last.end:
+        if self.last.job.startswith(REHEARSAL_PREFIX) and self.last.end:
             return "ended", "the rehearsal is over"
         if self.last.end:
             return (
@@ -146,7 +147,7 @@ class Runs:
 
     def one(self, wanted: str) -> Seen:
         if (found := self.own(wanted)).is_array:
-            task = store.load(*found.places[0]).last_job
+            task = jsonl.load(*found.places[0]).last_job
             raise AgentError(f"job {wanted} is an array, and each task is a run; name one, such as {task}", REFUSED)
         (seen := self.see(found.places[0])).require_reach()
         seen.require_the_original([seen.last])
@@ -165,9 +166,9 @@ class Runs:
 
     def see(self, place: Place) -> Seen:
         # Slurm first: a follow-up is in the ledger before the job that it follows has left the queue.
-        is_rehearsal = store.load(*place).last_job.startswith(rehearsal.PREFIX)
+        is_rehearsal = jsonl.load(*place).last_job.startswith(REHEARSAL_PREFIX)
         queue = {} if is_rehearsal else self._queue
-        run = store.load(*place)
+        run = jsonl.load(*place)
         last = run.attempts[-1] if run.attempts else Attempt(0)
         if is_rehearsal or not (start := next((one.start for one in reversed(run.attempts) if one.start), None)):
             return Seen(place, run, Life.RUNNING if _is_rehearsing(place, last) else Life.ENDED)

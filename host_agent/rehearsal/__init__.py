@@ -1,0 +1,1 @@
+"""`bridge-agent rehearse` runs the real agent without Slurm. A job never imports this."""
