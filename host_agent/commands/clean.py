@@ -10,7 +10,7 @@ from typing import Callable
 from bridge_client._protocol.text import printable
 from host_agent.commands import disk
 from host_agent.commands.lookup import Place
-from host_agent.commands.runs import Life, Runs, Seen
+from host_agent.commands.runs import Life, Runs, RunView
 from host_agent.commands.tables import spell_bytes
 from host_agent.errors import REFUSED, USAGE, AgentError
 from host_agent.ledger import places
@@ -24,29 +24,29 @@ def clean(
     if everything and not wanted:
         raise AgentError("--everything also deletes final models, so name each run or job that it is for", USAGE)
     named = [place for one in wanted for place in runs.own(one).places]
-    plans: dict[Place, tuple[Seen, list[Path]]] = {}
+    plans: dict[Place, tuple[RunView, list[Path]]] = {}
     for place in dict.fromkeys(named or (one for one in runs.all() if is_own(places.run_folder(*one)))):
         try:
-            seen = _ended(runs, place)
+            view = _ended(runs, place)
         except AgentError as error:
             if wanted:
                 raise
             show(printable(f"left alone: {error}"))
             continue
-        if paths := list(dict.fromkeys((disk.folders if everything else disk.superseded)(place.state_dir, seen.run))):
-            plans[place] = seen, paths
+        if paths := list(dict.fromkeys((disk.folders if everything else disk.superseded)(place.state_dir, view.run))):
+            plans[place] = view, paths
     sizes = {path: disk.size(path) for _, paths in plans.values() for path in paths}
-    for seen, paths in plans.values():
-        show(printable(f"run {seen.run.id} ({seen.ending[0]}):"))
+    for view, paths in plans.values():
+        show(printable(f"run {view.run.id} ({view.outcome[0]}):"))
         show("\n".join(printable(f"  {spell_bytes(sizes[path]):>9}  {path}") for path in paths))
     stays = "" if everything else "; each stage keeps its final model and its newest checkpoint, unless --everything"
     show((f"{spell_bytes(sum(sizes.values()))} would be freed" if plans else "there is nothing to free") + stays)
     if plans and not agrees():
         return show("nothing was deleted; add --yes to delete these")
     runs.forget_the_queue()
-    for place, (seen, paths) in plans.items():
+    for place, (view, paths) in plans.items():
         # The question may have stood for hours.
-        if _ended(runs, place).run != seen.run:
+        if _ended(runs, place).run != view.run:
             raise AgentError(f"run {place.run_id} has gone on meanwhile; give the command again", REFUSED)
         for path in paths:
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
@@ -54,9 +54,9 @@ def clean(
         show(f"freed {spell_bytes(sum(sizes.values()))}")
 
 
-def _ended(runs: Runs, place: Place) -> Seen:
-    (seen := runs.see(place)).require_reach()
-    seen.require_the_original(seen.run.attempts)
-    if seen.life is not Life.ENDED:
+def _ended(runs: Runs, place: Place) -> RunView:
+    (view := runs.view(place)).require_reach()
+    view.require_the_original(view.run.attempts)
+    if view.life is not Life.ENDED:
         raise AgentError(f"run {place.run_id} is alive; `bridge-agent stop {place.run_id}` would end it", REFUSED)
-    return seen
+    return view

@@ -1,4 +1,4 @@
-"""Where a run's time went. Each second from its first start to its last word is counted once."""
+"""Where a run's time went. Each second from its first start to its last record is counted once."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 from host_agent.core import records as r
 from host_agent.core.run import Run
 from host_agent.ledger import jsonl, places
-from host_agent.ledger.control_files import FRESH_SECONDS, Desk
+from host_agent.ledger.control_files import FRESH_SECONDS, ControlFiles
 
 
 class Use(enum.Enum):
@@ -26,9 +26,9 @@ class Use(enum.Enum):
 
 
 def of(state_dir: Path, run: Run) -> dict[Use, float]:
-    news, last = Desk(state_dir, run.id).news(), run.attempts[-1] if run.attempts else None
-    heard = news.time if news and last and not last.end and news.attempt == last.number else 0.0
-    hung = heard - news.progressed_at if heard and news and news.doing == "hung" and news.progressed_at else 0.0
+    status, last = ControlFiles(state_dir, run.id).status(), run.attempts[-1] if run.attempts else None
+    heard = status.time if status and last and not last.end and status.attempt == last.number else 0.0
+    hung = heard - status.progressed_at if heard and status and status.doing == "hung" and status.progressed_at else 0.0
     entries = jsonl.entries(places.run_folder(state_dir, run.id))
     records = (one for one in entries if isinstance(one, r.Record))
     spent = account(records, heard - hung, is_alive=time.time() - heard < FRESH_SECONDS)
@@ -46,17 +46,17 @@ def lost(spent: Mapping[Use, float]) -> float:
 
 
 def account(records: Iterable[r.Record], heard: float = 0.0, is_alive: bool = False) -> dict[Use, float]:
-    """`heard` is the time of the last news of an attempt that has no end."""
-    books = _Books()
+    """`heard` is the time of the last status of an attempt that has no end."""
+    accounts = _Accounts()
     for record in records:
-        books.enter(record)
-    books.pass_time(heard)
-    books.end_launch(Use.TRAINING if is_alive else Use.LOST, Use.SCRIPT)
-    books.spent[Use.TRAINING] += sum(seconds for spans in books.kept.values() for _, seconds in spans)
-    return books.spent
+        accounts.enter(record)
+    accounts.pass_time(heard)
+    accounts.end_launch(Use.TRAINING if is_alive else Use.LOST, Use.SCRIPT)
+    accounts.spent[Use.TRAINING] += sum(seconds for spans in accounts.kept.values() for _, seconds in spans)
+    return accounts.spent
 
 
-class _Books:
+class _Accounts:
     def __init__(self) -> None:
         self.spent = dict.fromkeys(Use, 0.0)
         # By stage: spans of training, each with the step of the checkpoint that holds it. A resume from an earlier

@@ -104,7 +104,7 @@ def _closing_lines(whole: Row) -> Iterator[str]:
 
 def summary(run: Run) -> Row:
     first, last = (run.attempts[0], run.attempts[-1]) if run.attempts else (Attempt(0),) * 2
-    checkpoint, last_word = run.last_checkpoint(), last.end or last.decision
+    checkpoint, ending = run.last_checkpoint(), last.end or last.decision
     return {
         "run": run.id,
         "name": last.start and last.start.name,
@@ -114,27 +114,27 @@ def summary(run: Run) -> Row:
         "step": checkpoint and checkpoint.step,
         "checkpoint": checkpoint and checkpoint.path,
         "state": last.outcome.value if last.outcome else "running or killed",
-        "why": last_word and last_word.why,
+        "why": ending and ending.why,
     }
 
 
 def attempts(run: Run) -> list[Row]:
     rows, whole = [], run.whole_attempts()
     for attempt, following in zip(whole, [*whole[1:], None]):
-        checkpoint, last_word = attempt.checkpoint, attempt.end or attempt.decision
+        checkpoint, ending = attempt.checkpoint, attempt.end or attempt.decision
         rows.append(
             {
                 "attempt": attempt.number,
                 "job": attempt.job or None,
                 "started": attempt.start and attempt.start.time,
-                "ended": last_word and last_word.time,
+                "ended": ending and ending.time,
                 "stopped_by": attempt.stop and attempt.stop.reason,
                 "first_step": next((training.step for training in attempt.training.values()), None),
                 "last_step": checkpoint and checkpoint.step,
                 "checkpoint": checkpoint and checkpoint.path,
                 "save_seconds": checkpoint and checkpoint.save_seconds,
                 "lost_seconds": following and _lost(attempt, following),
-                "outcome": last_word.outcome.value if last_word else "killed" if following else "running or killed",
+                "outcome": ending.outcome.value if ending else "killed" if following else "running or killed",
                 "status": attempt.end and attempt.end.status,
                 "log": logs.where(attempt),
                 "launches": attempt.launch,

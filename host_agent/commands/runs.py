@@ -20,7 +20,7 @@ from host_agent.core.records import Outcome
 from host_agent.core.run import Attempt, Run
 from host_agent.errors import REFUSED, AgentError
 from host_agent.ledger import identity, jsonl, places
-from host_agent.ledger.control_files import FRESH_SECONDS, Desk
+from host_agent.ledger.control_files import FRESH_SECONDS, ControlFiles
 from host_agent.ownership import is_own
 from host_agent.scheduler import REHEARSAL_PREFIX, Refused, SchedulerError
 from host_agent.scheduler.cluster import Cluster
@@ -49,7 +49,7 @@ class NotStarted(AgentError):
 
 
 @dataclass(frozen=True)
-class Seen:
+class RunView:
     """A run, as the ledger and Slurm showed it at one time."""
 
     place: Place
@@ -58,15 +58,15 @@ class Seen:
     job: Job | None = None
 
     @property
-    def desk(self) -> Desk:
-        return Desk(*self.place)
+    def control_files(self) -> ControlFiles:
+        return ControlFiles(*self.place)
 
     @property
     def last(self) -> Attempt:
         return self.run.attempts[-1] if self.run.attempts else Attempt(0)
 
     @property
-    def ending(self) -> tuple[str, str]:
+    def outcome(self) -> tuple[str, str]:
         """How and why it ended, once it has."""
         if self.last.end and self.last.outcome not in records.GOING_ON and not self.last.was_resumed:
             return self.last.end.outcome.value, self.last.end.why
@@ -115,13 +115,13 @@ class Runs:
         return lookup.every_run(folders)
 
     def live(self) -> list[Place]:
-        """Those that the user's jobs lead to, and those with fresh news, such as this directory's rehearsals."""
+        """Those that the user's jobs lead to, and those with a fresh status, such as this directory's rehearsals."""
         work_dirs = (places.given(None, job.work_dir) for job in self._queue.values())
         guesses = [folder for one in set(work_dirs) for folder in (*places.stand_ins(one), one)]
         folders = lookup.with_runs([*self._near, *places.registered(), *guesses])
         found = {Place(folder, name) for folder in folders for name in identity.marked_runs(folder, self._queue)}
         found.update(
-            place for place in lookup.every_run(self._near if self.slurm else folders) if _has_fresh_news(place)
+            place for place in lookup.every_run(self._near if self.slurm else folders) if _has_fresh_status(place)
         )
         return sorted(place for place in found if is_own(places.run_folder(*place)))
 
@@ -145,13 +145,13 @@ class Runs:
                 raise AgentError(f"run {place.run_id} belongs to another user, and only they may do this", REFUSED)
         return found
 
-    def one(self, wanted: str) -> Seen:
+    def one(self, wanted: str) -> RunView:
         if (found := self.own(wanted)).is_array:
             task = jsonl.load(*found.places[0]).last_job
             raise AgentError(f"job {wanted} is an array, and each task is a run; name one, such as {task}", REFUSED)
-        (seen := self.see(found.places[0])).require_reach()
-        seen.require_the_original([seen.last])
-        return seen
+        (view := self.view(found.places[0])).require_reach()
+        view.require_the_original([view.last])
+        return view
 
     def do_without_a_silent_slurm(self) -> None:
         """For a command that only looks."""
@@ -164,28 +164,28 @@ class Runs:
     def forget_the_queue(self) -> None:
         vars(self).pop("_queue", None)
 
-    def see(self, place: Place) -> Seen:
+    def view(self, place: Place) -> RunView:
         # Slurm first: a follow-up is in the ledger before the job that it follows has left the queue.
         is_rehearsal = jsonl.load(*place).last_job.startswith(REHEARSAL_PREFIX)
         queue = {} if is_rehearsal else self._queue
         run = jsonl.load(*place)
         last = run.attempts[-1] if run.attempts else Attempt(0)
         if is_rehearsal or not (start := next((one.start for one in reversed(run.attempts) if one.start), None)):
-            return Seen(place, run, Life.RUNNING if _is_rehearsing(place, last) else Life.ENDED)
+            return RunView(place, run, Life.RUNNING if _is_rehearsing(place, last) else Life.ENDED)
         jobs = (queue.get(target) for target in (start.job, run.last_job))
         # Slurm reuses its ids, and clusters that share a file system have the same ones.
         job = next((job for job in jobs if job and start.work_dir in ("", job.work_dir)), None)
         if self.slurm is None or (start.cluster and not (job and job.is_federated) and start.cluster != self._cluster):
             is_over = last.end and last.end.final and not last.follow_up
-            return Seen(place, run, Life.ENDED if is_over else Life.ELSEWHERE)
+            return RunView(place, run, Life.ENDED if is_over else Life.ELSEWHERE)
         if job is None:
-            return Seen(place, run, Life.ENDED)
+            return RunView(place, run, Life.ENDED)
         if last.end and job.target == start.job and job.restarts <= start.restarts:
             is_the_same = job.state != "PENDING" and job.start <= records.seconds(last.end.time) + FRESH_SECONDS
             life = Life.QUEUED if last.outcome in records.GOING_ON else Life.ENDING
-            return Seen(place, run, life, job) if is_the_same else Seen(place, run, Life.ENDED)
+            return RunView(place, run, life, job) if is_the_same else RunView(place, run, Life.ENDED)
         has_left = job.state == "COMPLETING" and job.target == start.job and job.restarts <= start.restarts
-        return Seen(place, run, Life.RUNNING if job.state in RUNNING_STATES or has_left else Life.QUEUED, job)
+        return RunView(place, run, Life.RUNNING if job.state in RUNNING_STATES or has_left else Life.QUEUED, job)
 
     @functools.cached_property
     def _queue(self) -> dict[str, Job]:
@@ -227,8 +227,8 @@ class Runs:
         )
 
 
-def _has_fresh_news(place: Place) -> bool:
-    return (news := Desk(*place).news()) is not None and time.time() - news.time < FRESH_SECONDS
+def _has_fresh_status(place: Place) -> bool:
+    return (status := ControlFiles(*place).status()) is not None and time.time() - status.time < FRESH_SECONDS
 
 
 def _is_rehearsing(place: Place, last: Attempt) -> bool:
@@ -236,4 +236,4 @@ def _is_rehearsing(place: Place, last: Attempt) -> bool:
     if last.end:
         return last.outcome is Outcome.REQUEUED and time.time() - records.seconds(last.end.time) < _TURN_SECONDS
     began = records.seconds(last.start.time) if last.start else places.run_folder(*place).stat().st_mtime
-    return time.time() - began < FRESH_SECONDS or _has_fresh_news(place)
+    return time.time() - began < FRESH_SECONDS or _has_fresh_status(place)

@@ -10,17 +10,17 @@ from datetime import datetime
 
 from bridge_client._protocol.text import printable
 from host_agent.commands import goodput
-from host_agent.commands.runs import Life, NotStarted, Runs, Seen
+from host_agent.commands.runs import Life, NotStarted, Runs, RunView
 from host_agent.commands.tables import Row, table
 from host_agent.core import records
-from host_agent.core.status import News
+from host_agent.core.status import RunStatus
 from host_agent.errors import AgentError
 from host_agent.ledger import jsonl, logs
 from host_agent.ledger.control_files import FRESH_SECONDS
 from host_agent.scheduler import REHEARSAL_PREFIX
 from host_agent.settings import spell
 
-_COLUMNS = ("job", "run", "name", "state", "step", "speed", "finish_seconds", "unsaved_seconds", "news_age_seconds")
+_COLUMNS = ("job", "run", "name", "state", "step", "speed", "finish_seconds", "unsaved_seconds", "status_age_seconds")
 _EXPLAINED = {
     "starting": "no step has ended yet",
     "running": "the script is outside its training loop, or does not report its steps",
@@ -41,7 +41,7 @@ def show(runs: Runs, wanted: str | None, as_json: bool) -> str:
         return json.dumps(row, indent=2) if as_json else printable(f"job {wanted}: queued; {why}")
     if not jsonl.load(*found.places[0]).last_job.startswith(REHEARSAL_PREFIX):
         runs.do_without_a_silent_slurm()
-    rows = [facts(runs.see(place)) for place in found.places]
+    rows = [facts(runs.view(place)) for place in found.places]
     if found.is_array:
         return _list(rows, as_json)
     return json.dumps(rows[0], indent=2) if as_json else "\n".join(map(printable, _lines(rows[0])))
@@ -52,75 +52,75 @@ def _live(runs: Runs) -> list[Row]:
     for place in runs.live():
         # `history` shows a run that cannot be read.
         with contextlib.suppress(AgentError):
-            if (seen := runs.see(place)).life not in (Life.ENDING, Life.ENDED):
-                rows.append(facts(seen))
+            if (view := runs.view(place)).life not in (Life.ENDING, Life.ENDED):
+                rows.append(facts(view))
     return rows
 
 
-def facts(seen: Seen) -> Row:
-    run, last, now, told = seen.run, seen.last, time.time(), seen.desk.news()
-    may_run = seen.life in (Life.RUNNING, Life.ELSEWHERE)
+def facts(view: RunView) -> Row:
+    run, last, now, told = view.run, view.last, time.time(), view.control_files.status()
+    may_run = view.life in (Life.RUNNING, Life.ELSEWHERE)
     is_current = may_run and told is not None and told.attempt == last.number and not last.end
-    news = told if told and is_current else News(0.0, last.number, "")
-    saved = run.last_checkpoint() if news.stage is None else run.newest(news.stage)
+    status = told if told and is_current else RunStatus(0.0, last.number, "")
+    saved = run.last_checkpoint() if status.stage is None else run.newest(status.stage)
     saved_step = saved.step if saved else None
-    stage = saved.stage if saved and news.stage is None else news.stage
-    words = (one.time for one in (last.start, last.checkpoint, last.decision, last.end) if one)
-    heard = max([news.time, *map(records.seconds, words)])
-    state, why = _state(seen, news, now - heard)
-    # The ledger may be ahead of the news.
-    is_ahead = saved is not None and saved_step is not None and records.seconds(saved.time) > news.time
-    step = saved_step if news.step is None or is_ahead else news.step
-    speed = news.steps_per_second if state not in ("hung", "silent", "suspended") else None
-    unsaved_since = news.unsaved_since and max(news.unsaved_since, records.seconds(saved.time) if saved else 0.0)
-    spent = goodput.of(seen.place.state_dir, run)
-    spent[goodput.Use.QUEUED] += max(0.0, now - heard) if seen.life is Life.QUEUED and not _is_over(seen) else 0.0
+    stage = saved.stage if saved and status.stage is None else status.stage
+    times = (one.time for one in (last.start, last.checkpoint, last.decision, last.end) if one)
+    heard = max([status.time, *map(records.seconds, times)])
+    state, why = _state(view, status, now - heard)
+    # The ledger may be ahead of the status.
+    is_ahead = saved is not None and saved_step is not None and records.seconds(saved.time) > status.time
+    step = saved_step if status.step is None or is_ahead else status.step
+    speed = status.steps_per_second if state not in ("hung", "silent", "suspended") else None
+    unsaved_since = status.unsaved_since and max(status.unsaved_since, records.seconds(saved.time) if saved else 0.0)
+    spent = goodput.of(view.place.state_dir, run)
+    spent[goodput.Use.QUEUED] += max(0.0, now - heard) if view.life is Life.QUEUED and not _is_over(view) else 0.0
     return {
         "run": run.id,
-        "job": seen.job.target if seen.job else run.last_job or None,
+        "job": view.job.target if view.job else run.last_job or None,
         "name": last.start and last.start.name,
         "state": state,
         "why": why,
         "attempt": last.number,
         "stage": None if stage is None else stage or "main",
         "step": step,
-        "last_step": news.last_step,
+        "last_step": status.last_step,
         "steps_per_second": speed and float(f"{speed:.4g}"),
-        "finish_seconds": round(max(0, news.last_step - step) / speed) if news.last_step and step and speed else None,
+        "finish_seconds": round(max(0, status.last_step - step) / speed)
+        if status.last_step and step and speed
+        else None,
         "checkpoint": saved and saved.path,
         "checkpoint_step": saved_step,
         "checkpoint_age_seconds": saved and _since(records.seconds(saved.time), now),
-        "unsaved_steps": None if news.step is None or step is None else max(0, step - (saved_step or 0)),
+        "unsaved_steps": None if status.step is None or step is None else max(0, step - (saved_step or 0)),
         "unsaved_seconds": _since(unsaved_since, now),
-        "last_progress_seconds": _since(news.progressed_at, now),
-        "next_stop_seconds": news.stop_at and round(max(0.0, news.stop_at - now)),
+        "last_progress_seconds": _since(status.progressed_at, now),
+        "next_stop_seconds": status.stop_at and round(max(0.0, status.stop_at - now)),
         "lost_seconds": round(goodput.lost(spent), 1),
         "news_age_seconds": _since(heard, now),
         "log": logs.where(last),
     }
 
 
-def _is_over(seen: Seen) -> bool:
-    return bool(seen.last.end and seen.last.end.final)
+def _is_over(view: RunView) -> bool:
+    return bool(view.last.end and view.last.end.final)
 
 
-def _state(seen: Seen, news: News, silence: float) -> tuple[str, str | None]:
-    job = seen.job
-    if seen.life is Life.ELSEWHERE and (silence > FRESH_SECONDS or not news.doing):
-        return "unknown", "it sends no news, and its cluster's Slurm cannot be asked"
-    if seen.life is Life.QUEUED:
+def _state(view: RunView, status: RunStatus, silence: float) -> tuple[str, str | None]:
+    job = view.job
+    if view.life is Life.ELSEWHERE and (silence > FRESH_SECONDS or not status.doing):
+        return "unknown", "it writes no status, and its cluster's Slurm cannot be asked"
+    if view.life is Life.QUEUED:
         return "queued", f"Slurm's reason: {job.reason}" if job and job.reason not in ("", "None") else None
-    if seen.life in (Life.ENDING, Life.ENDED):
-        return seen.ending
+    if view.life in (Life.ENDING, Life.ENDED):
+        return view.outcome
     if job and job.is_suspended:
         return "suspended", "Slurm has paused the job"
-    if seen.last.end or (job and seen.last.start and job.restarts > seen.last.start.restarts):
+    if view.last.end or (job and view.last.start and job.restarts > view.last.start.restarts):
         return "starting", "Slurm has started the job, and its agent has yet to begin"
-    if seen.last.start and not seen.last.start.work_dir:
-        return "running", "its agent is of an older release, which sends no news"
     if silence > FRESH_SECONDS:
         return "silent", "Slurm says that the job runs, but its agent has stopped writing; check its node and its disk"
-    return news.doing or "starting", _EXPLAINED.get(news.doing)
+    return status.doing or "starting", _EXPLAINED.get(status.doing)
 
 
 def _since(then: float | None, now: float) -> float | None:
@@ -130,7 +130,7 @@ def _since(then: float | None, now: float) -> float | None:
 def _list(rows: list[Row], as_json: bool) -> str:
     if as_json:
         return json.dumps(rows, indent=2)
-    shown = [{**row, "speed": _speed(row)} for row in rows]
+    shown = [{**row, "speed": _speed(row), "status_age_seconds": row["news_age_seconds"]} for row in rows]
     return table(_COLUMNS, shown) if rows else "no run of yours is alive; `bridge-agent history` lists those that ended"
 
 
@@ -152,7 +152,7 @@ def _details(row: Row) -> Iterator[tuple[str, str]]:
         total = f" of {row['last_step']}" * bool(row["last_step"])
         yield "step", f"{row['step']}{total}, in stage {row['stage']}, attempt {row['attempt']}"
     if speed := _speed(row):
-        # Beyond what the age of the news explains.
+        # Beyond what the age of the status explains.
         idle = (row["last_progress_seconds"] or 0) - row["news_age_seconds"]
         is_late = idle > max(10.0, 5 / row["steps_per_second"])
         yield "speed", speed + f", but no progress for {spell(idle)}" * is_late
@@ -171,7 +171,7 @@ def _details(row: Row) -> Iterator[tuple[str, str]]:
     if row["log"]:
         yield "log", row["log"]
     if row["news_age_seconds"] is not None:
-        yield "age of this news", spell(row["news_age_seconds"])
+        yield "age of this status", spell(row["news_age_seconds"])
 
 
 def _ahead(seconds: float) -> str:

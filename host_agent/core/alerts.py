@@ -42,7 +42,7 @@ def launched(turn: Turn) -> None:
 def send(turn: Turn, kind: Kind, why: str, failed: Attempt | None = None) -> None:
     if turn.state.setup.settings.alert:
         turn.do(
-            event(kind, why, turn.time, turn.state.job.target, turn.state.run, failed, turn.state.launch.pulse.step)
+            event(kind, why, turn.time, turn.state.job.target, turn.state.run, failed, turn.state.launch.watchdog.step)
         )
 
 

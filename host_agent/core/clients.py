@@ -12,7 +12,7 @@ from host_agent.core import events as e
 from host_agent.core import status as run_status
 from host_agent.core.job import Cause
 from host_agent.core.records import Outcome
-from host_agent.core.state import Asked, Conclusion, FollowUp, Standing, Turn
+from host_agent.core.state import Asked, Conclusion, FollowUp, LoopState, Turn
 from host_agent.settings import spell
 
 _CHECKPOINT_FIELDS = [field.name for field in pb.Checkpoint.DESCRIPTOR.fields]
@@ -46,7 +46,7 @@ def gone(turn: Turn, event: e.LoopGone) -> None:
         # No loop hears of the clock until Slurm has borne it out.
         suspected = state.suspicion and not (event.by_itself and state.suspicion.cause is Cause.CLOCK)
         cut_short, died_at = bool(state.cause or suspected), loops.died_at if event.by_itself else turn.now
-        turn.change_loops(standing=Standing.BROKEN, cut_short=loops.cut_short or cut_short, died_at=died_at)
+        turn.change_loops(state=LoopState.BROKEN, cut_short=loops.cut_short or cut_short, died_at=died_at)
         if event.by_itself:
             _note_the_end(turn, event.claim)
 
@@ -68,11 +68,11 @@ def _note_the_end(turn: Turn, claim: str) -> None:
 def _after_a_death(turn: Turn, claim: str) -> None:
     """A script that has seen the failure, and then trains again, has dealt with it."""
     if (death := turn.state.launch.loops.death) is None:
-        return turn.change_loops(mended_at=turn.now)
+        return turn.change_loops(handled_at=turn.now)
     # torchrun starts the same loop again.
     if claim == death.claim or not turn.state.setup.script.drops_statuses:
         turn.say(f"warning: a training process {death.how}, and the script has gone on; check that you meant that")
-        turn.change_loops(death=None, mended_at=turn.now, has_outlived_a_death=True)
+        turn.change_loops(death=None, handled_at=turn.now, has_outlived_a_death=True)
 
 
 def _close(turn: Turn, claim: str) -> None:
@@ -108,7 +108,7 @@ def _status(turn: Turn, request: pb.GetStatusRequest) -> pb.Status:
     if request.claim and request.activity == pb.ACTIVITY_STARTING:
         _after_a_death(turn, request.claim)
     if not stages.admit(turn, request, status):
-        turn.change_loops(standing=Standing.UNPROTECTED)
+        turn.change_loops(state=LoopState.UNPROTECTED)
         return status
     stage = status.match.stage if status.HasField("match") else request.stage
     _follow(turn, request, stage)
@@ -129,7 +129,7 @@ def _follow(turn: Turn, request: pb.GetStatusRequest, stage: str) -> None:
         hangs.progress(turn)
         unsaved_since = turn.now if claim else loops.unsaved_since
         turn.change_loops(
-            open=loops.open | {claim}, standing=Standing.OPEN, died_at=-math.inf, unsaved_since=unsaved_since
+            open=loops.open | {claim}, state=LoopState.OPEN, died_at=-math.inf, unsaved_since=unsaved_since
         )
     elif request.activity == pb.ACTIVITY_SAVING and state.cause is not Cause.CANCELLED:
         turn.change_loops(saving_since={claim: turn.now, **loops.saving_since})
@@ -138,7 +138,7 @@ def _follow(turn: Turn, request: pb.GetStatusRequest, stage: str) -> None:
     elif request.activity == pb.ACTIVITY_DONE:
         _close(turn, claim)
         _note_the_end(turn, claim)
-        turn.change_loops(standing=Standing.DONE if loops.standing is Standing.OPEN else loops.standing)
+        turn.change_loops(state=LoopState.DONE if loops.state is LoopState.OPEN else loops.state)
     if request.next_batch and (newest := state.run.newest(stage)) and not newest.next_batch:
         turn.write(records.Batch(turn.time, stage, request.next_batch))
     if request.HasField("save_seconds"):

@@ -11,14 +11,13 @@ from host_agent.core.state import State, Turn
 
 # A loop passes over a save where it has one of that step. And it tells of a try as it begins, so two have failed.
 _TRIES = 3
-_DEAF_CALLS = 3
-_DEAF = (
-    "the script never asks whether to save; have its loop call `bridge.save_requested()` or `bridge-requeue save-due`, "
-    "and upgrade any requeue-bridge in its image"
+_CALLS_WITHOUT_ASKING = 3
+_NEVER_ASKS = (
+    "the script never asks whether to save; have its loop call `bridge.save_requested()` or `bridge-requeue save-due`"
 )
 
 
-def stop(turn: Turn, _: e.StopOrder) -> None:
+def stop(turn: Turn, _: e.StopCommand) -> None:
     if not turn.state.is_stopped:
         turn.change(is_stopped=True)
         turn.say("the run's owner has stopped it, so it will not continue")
@@ -29,32 +28,34 @@ def nobody_will_save(state: State) -> bool:
     """A shell script has no loop to announce, and saves when it next asks."""
     client, launch = state.run.attempts[-1].client, state.launch
     may_ask = launch.loops.has_called and client is not None and not client.loop
-    return launch.pulse.is_hang or not (launch.loops.open or launch.notified or may_ask)
+    return launch.watchdog.is_hang or not (launch.loops.open or launch.notified or may_ask)
 
 
-def save(turn: Turn, order: e.SaveOrder) -> None:
+def save(turn: Turn, command: e.SaveCommand) -> None:
     loops = turn.state.launch.loops
     turn.say("the run's owner asks for a save")
-    turn.change(save_orders={**turn.state.save_orders, order.name: 0})
+    turn.change(save_commands={**turn.state.save_commands, command.name: 0})
     turn.change_loops(saves_owed=frozenset(stage for stage, claim in loops.claims.items() if claim in loops.open))
 
 
 def wants_a_save(state: State, stage: str) -> bool:
-    return bool(state.save_orders) or stage in state.launch.loops.saves_owed
+    return bool(state.save_commands) or stage in state.launch.loops.saves_owed
 
 
 def called(turn: Turn, request: pb.GetStatusRequest, stage: str) -> None:
-    loops, work = turn.state.launch.loops, turn.state.launch.pulse.work.get(request.claim)
+    loops, work = turn.state.launch.loops, turn.state.launch.watchdog.work.get(request.claim)
     # Our own adapters always come to ask. Of a plain loop, it shows once it has been round.
     is_plain = request.activity == pb.ACTIVITY_TRAINING and request.wait_seconds and work in (None, Work.LOOP)
     is_shell = request.activity == pb.ACTIVITY_UNSPECIFIED and not request.list_checkpoints
-    if loops.deaf_calls is not None:
-        turn.change_loops(deaf_calls=None if request.can_save else loops.deaf_calls + bool(is_plain or is_shell))
+    if loops.calls_without_asking is not None:
+        turn.change_loops(
+            calls_without_asking=None if request.can_save else loops.calls_without_asking + bool(is_plain or is_shell)
+        )
     if request.save_taken:
         turn.change_loops(saves_owed=loops.saves_owed - {stage})
-        # Loops that run side by side take the same order up.
+        # Loops that run side by side take the same command up.
         if not turn.state.launch.loops.saves_owed & {*turn.state.launch.loops.save_clocks}:
-            turn.change(save_orders={name: tries + 1 for name, tries in turn.state.save_orders.items()})
+            turn.change(save_commands={name: tries + 1 for name, tries in turn.state.save_commands.items()})
 
 
 def saved(turn: Turn, stage: str, path: str) -> None:
@@ -62,25 +63,25 @@ def saved(turn: Turn, stage: str, path: str) -> None:
     _answer(turn, path=path)
 
 
-def answer_in_vain(turn: Turn) -> None:
+def refuse_hopeless_saves(turn: Turn) -> None:
     """Nobody should wait for a save that will not come."""
     state, loops = turn.state, turn.state.launch.loops
-    if not state.save_orders:
+    if not state.save_commands:
         return
-    if max(state.save_orders.values()) >= _TRIES:
+    if max(state.save_commands.values()) >= _TRIES:
         _answer(turn, problem="the loop has tried, but recorded no checkpoint; the job's log says why")
-    elif state.launch.pulse.is_hang:
+    elif state.launch.watchdog.is_hang:
         _answer(turn, problem="the loop hangs; the job's log has its stacks, and `bridge-agent stop` would end it")
     elif loops.claims and not loops.open - {""}:
         newest = state.run.last_checkpoint()
         path = newest.path if newest and newest.final else ""
         _answer(turn, path, "" if path else "the script is outside its training loop; try again when it trains")
-    elif (loops.deaf_calls or 0) >= _DEAF_CALLS:
-        _answer(turn, problem=_DEAF)
+    elif (loops.calls_without_asking or 0) >= _CALLS_WITHOUT_ASKING:
+        _answer(turn, problem=_NEVER_ASKS)
     elif not loops.has_called and (state.was_warned_of_no_client or state.setup.settings.notify_signal):
         _answer(turn, problem="no training loop has called the agent; if the script is still starting, try again later")
 
 
 def _answer(turn: Turn, path: str = "", problem: str = "") -> None:
-    turn.effects += [e.SaveAnswer(name, path, problem) for name in turn.state.save_orders]
-    turn.change(save_orders={})
+    turn.effects += [e.SaveAnswer(name, path, problem) for name in turn.state.save_commands]
+    turn.change(save_commands={})

@@ -16,11 +16,11 @@ from host_agent.core.state import (
     FollowUp,
     GiveUp,
     Launch,
+    LoopState,
     Phase,
     Recovery,
     Relaunch,
     Requeue,
-    Standing,
     State,
     Turn,
 )
@@ -62,7 +62,7 @@ def decide(turn: Turn, answer: e.Answer) -> None:
         turn.change_launch(has_paused=True)
         turn.change(retry_at=turn.now + pause)
         return turn.enter(Phase.PAUSING)
-    _mourn(turn, plan)
+    _warn_of_lost_work(turn, plan)
     turn.write(_decision(turn, plan))
     if isinstance(plan, Relaunch):
         return _relaunch(turn)
@@ -104,7 +104,7 @@ def _note_the_failure(turn: Turn) -> None:
     state, launch = turn.state, turn.state.launch
     if state.run.attempts[-1].failures or (failure := recovery.to_blame(state)) is None:
         return
-    step = launch.pulse.step if failure.step is None else failure.step
+    step = launch.watchdog.step if failure.step is None else failure.step
     failure = dataclasses.replace(failure, time=turn.time, step=step, stage="".join([*launch.loops.claims][-1:]))
     turn.change_launch(failure=failure)
     turn.write(failure)
@@ -120,10 +120,10 @@ def _relaunch(turn: Turn) -> None:
     turn.enter(Phase.LAUNCHING, e.StartLaunch())
 
 
-def _mourn(turn: Turn, plan: Conclusion | Recovery) -> None:
+def _warn_of_lost_work(turn: Turn, plan: Conclusion | Recovery) -> None:
     launch, loops = turn.state.launch, turn.state.launch.loops
     lost = timing.awake(turn.state, launch.ended_at, launch.ended_at - loops.unsaved_since)
-    unsaved = launch.asked is Asked.NO and (loops.open - {""} or loops.standing is Standing.BROKEN)
+    unsaved = launch.asked is Asked.NO and (loops.open - {""} or loops.state is LoopState.BROKEN)
     if unsaved and lost and getattr(plan, "outcome", None) not in (Outcome.FINISHED, Outcome.CANCELLED):
         remedy = "a shorter --save-every would lose less"
         turn.say(f"warning: a loop ended without a save, so up to {spell(lost)} of work was lost; {remedy}")
@@ -138,7 +138,7 @@ def _mourn(turn: Turn, plan: Conclusion | Recovery) -> None:
 def _decision(turn: Turn, plan: Conclusion | Recovery) -> records.Decision:
     launch, loops = turn.state.launch, turn.state.launch.loops
     # A save that was cut off takes longer than it got, and the next margin must know. One that hung shows nothing.
-    ran_out = launch.status is None and not (launch.failure or launch.pulse.is_hang)
+    ran_out = launch.status is None and not (launch.failure or launch.watchdog.is_hang)
     spans = [launch.ended_at - since for since in loops.saving_since.values() if ran_out]
     saves = [1.5 * timing.awake(turn.state, launch.ended_at, seconds) for seconds in spans]
     kind, goes_on = (
@@ -162,7 +162,7 @@ def _broken_stage(state: State) -> str | None:
     """A loop that raises counts as ended, since the script may catch that. Here it has not."""
     launch, loops = state.launch, state.launch.loops
     crashed = state.run.attempts[-1].failures or (state.cause is Cause.NODE_LOST and launch.asked is Asked.NO)
-    broken = loops.open - {""} or loops.standing is Standing.BROKEN
+    broken = loops.open - {""} or loops.state is LoopState.BROKEN
     return next(reversed([*loops.claims]), None) if crashed and broken else None
 
 

@@ -29,12 +29,12 @@ class Begun:
 
 
 @dataclass(frozen=True)
-class StopOrder:
+class StopCommand:
     """From the run's owner: save, end the job, and do not continue."""
 
 
 @dataclass(frozen=True)
-class SaveOrder:
+class SaveCommand:
     """From the run's owner: save, and train on. Each gets one `SaveAnswer`, unless the attempt ends first."""
 
     name: str
@@ -48,7 +48,7 @@ class Signal:
 @dataclass(frozen=True)
 class Exited:
     status: int
-    # Of this attempt. The news may come when the next has begun.
+    # Of this attempt. This event may come when the next has begun.
     launch: int = 1
 
 
@@ -256,6 +256,6 @@ class Alert:
 
 Call = Union[pb.GetStatusRequest, pb.RecordCheckpointRequest, pb.RequestRequeueRequest]
 Reply = Union[pb.Status, pb.RecordCheckpointResponse, pb.RequestRequeueResponse]
-Event = Union[Begun, StopOrder, SaveOrder, Signal, Exited, LoopGone, Died, Beat, Suspended, Timer, Answer, Call]
+Event = Union[Begun, StopCommand, SaveCommand, Signal, Exited, LoopGone, Died, Beat, Suspended, Timer, Answer, Call]
 # A record is written to the ledger, and a reply goes to the call that was the event.
 Effect = Union[Task, Do, Say, SaveAnswer, Alert, Record, Reply]

@@ -31,7 +31,7 @@ class Verdict:
 
 
 def differences(then: Fit, now: Fit, part: str) -> dict[str, str]:
-    """By the name of each mark in `part` that differs, how it does."""
+    """By the name of each entry in `part` that differs, how it does."""
     old, new = getattr(then, part), getattr(now, part)
     optional = {SITE, INHERITED} - (old.keys() & new.keys())
     return {
@@ -64,8 +64,8 @@ def _same(known: Fit, **more: Any) -> Verdict:
     return Verdict(known.stage, known.family, **more)
 
 
-class Judge:
-    """For one verdict. `said` then has the topics of all remarks so far."""
+class Matcher:
+    """A matcher gives one verdict. `said` then has the topics of all remarks so far."""
 
     def __init__(self, state: State) -> None:
         self._run, self._loops, self._on_change = state.run, state.launch.loops, state.setup.settings.on_change
@@ -114,7 +114,7 @@ class Judge:
         return verdict
 
     def _as_it_was(self, known: Fit, fit: Fit) -> Verdict:
-        """The marks are the same. Some hints, together, still show an edit."""
+        """The fingerprint is the same. Some hints, together, still show an edit."""
         saved_at = self._newest(known).time
         redone = any(
             before.family != stage and self._finished(before) and self._newest(before).time > saved_at
@@ -128,7 +128,7 @@ class Judge:
         if then and now and then != now:
             return self._edited(known, [f"the seed on its command line was {then} and is now {now}"])
         remark = (
-            "warning: the command's arguments have changed since the checkpoint, though the fit's marks have not; "
+            "warning: the command's arguments have changed since the checkpoint, though the fit's fingerprint has not; "
             "what they set applies only from here on"
         )
         return _same(known, remarks=self._once("arguments", remark))
@@ -164,7 +164,7 @@ class Judge:
         return _same(known, changes=[OTHER_DATA], remarks=[remark])
 
     def _changed(self, fit: Fit) -> Verdict:
-        """No earlier fit has these marks: this is a new fit, or an edit of one that has not come back."""
+        """No earlier fit has this fingerprint: this is a new fit, or an edit of one that has not come back."""
         taken = {known.family for known in self._run.attempts[-1].fits.values()}
         waiting = [
             known

@@ -9,7 +9,7 @@ from host_agent.core import alerts
 from host_agent.core import events as e
 from host_agent.core.job import Cause
 from host_agent.core.records import Failure, Fault, seconds
-from host_agent.core.state import Phase, Standing, State, Turn
+from host_agent.core.state import LoopState, Phase, State, Turn
 from host_agent.settings import spell
 
 _HOUR = 3600.0
@@ -37,54 +37,54 @@ def beat(turn: Turn, event: e.Beat) -> None:
     launch = turn.state.launch
     if event.claim in launch.loops.open:
         progress(turn)
-        work = {claim: one for claim, one in launch.pulse.work.items() if claim in launch.loops.open}
-        turn.change_pulse(work={**work, event.claim: event.work})
+        work = {claim: one for claim, one in launch.watchdog.work.items() if claim in launch.loops.open}
+        turn.change_watchdog(work={**work, event.claim: event.work})
     if event.step is not None:
-        turn.change_pulse(step=event.step, start_up=launch.pulse.start_up or turn.now - launch.began_at)
+        turn.change_watchdog(step=event.step, start_up=launch.watchdog.start_up or turn.now - launch.began_at)
 
 
 def progress(turn: Turn) -> None:
     """Also just before a loop opens or closes."""
-    pulse, longest = turn.state.launch.pulse, dict(turn.state.launch.pulse.longest)
+    watchdog, longest = turn.state.launch.watchdog, dict(turn.state.launch.watchdog.longest)
     for name in [work.name.lower() for work in _works(turn.state) if work is not None] or [_OUTSIDE]:
-        if not (pulse.is_hang and name in ("step", "loop")):
-            longest[name] = max(longest.get(name, 0.0), round(turn.now - pulse.since, 1))
-    if pulse.is_hang:
-        turn.say(f"the workload has got on again, after {spell(turn.now - pulse.since)}")
-    turn.change_pulse(since=turn.now, longest=longest, look_at=0.0, is_hang=False)
+        if not (watchdog.is_hang and name in ("step", "loop")):
+            longest[name] = max(longest.get(name, 0.0), round(turn.now - watchdog.since, 1))
+    if watchdog.is_hang:
+        turn.say(f"the workload has got on again, after {spell(turn.now - watchdog.since)}")
+    turn.change_watchdog(since=turn.now, longest=longest, look_at=0.0, is_hang=False)
 
 
 def learned(state: State) -> dict[str, float]:
     """What the run has shown so far. Each decision passes it on."""
     earlier = (one.decision.paces for one in reversed(state.run.attempts) if one.decision and one.decision.paces)
-    paces, pulse = dict(next(earlier, {})), state.launch.pulse
-    paces.update({name: max(took, paces.get(name, 0.0)) for name, took in pulse.longest.items()})
+    durations, watchdog = dict(next(earlier, {})), state.launch.watchdog
+    durations.update({name: max(took, durations.get(name, 0.0)) for name, took in watchdog.longest.items()})
     # The latest, since the first may have had data to prepare.
-    return {**paces, START_UP: round(pulse.start_up, 1)} if pulse.start_up else paces
+    return {**durations, START_UP: round(watchdog.start_up, 1)} if watchdog.start_up else durations
 
 
 def limit(state: State) -> float:
     given, launch = state.setup.settings.hang_timeout, state.launch
     if given == math.inf:
         return math.inf
-    paces = learned(state)
+    durations = learned(state)
     if launch.loops.open:
-        return max(_limit_of(state, work, paces) for work in _works(state))
+        return max(_limit_of(state, work, durations) for work in _works(state))
     # Nothing tells what a script does before or between its loops, unless it is on its way back to one.
     if state.run.attempts[-1].client or not state.run.left_waiting():
         return math.inf
     # From the ledger too, since an agent that died with its node has passed nothing on.
     firsts = [(one.start, one.client) for one in state.run.attempts if one.launch == 1]
     known = [seconds(client.time) - seconds(start.time) for start, client in firsts if start and client]
-    seen = _SLACK * max([paces.get(_OUTSIDE, 0.0), *known])
+    seen = _SLACK * max([durations.get(_OUTSIDE, 0.0), *known])
     return max(_OUTSIDE_FLOOR, seen) * _again(state) if given is None else max(given, _LEAST_START_SECONDS, seen)
 
 
 def due(state: State) -> float:
     if state.phase not in (Phase.RUNNING, Phase.STOPPING):
         return math.inf
-    pulse, allowed = state.launch.pulse, _WITHOUT_A_NODE_SECONDS if _outlives_its_loop(state) else limit(state)
-    return min(max(pulse.since + allowed, pulse.look_at), _waits_for_a_dead_node(state))
+    watchdog, allowed = state.launch.watchdog, _WITHOUT_A_NODE_SECONDS if _outlives_its_loop(state) else limit(state)
+    return min(max(watchdog.since + allowed, watchdog.look_at), _waits_for_a_dead_node(state))
 
 
 def look(turn: Turn, _: e.Timer) -> None:
@@ -93,36 +93,36 @@ def look(turn: Turn, _: e.Timer) -> None:
         return
     if turn.now >= _waits_for_a_dead_node(turn.state) - 0.001:
         return _node_is_gone(turn)
-    turn.change_pulse(look_at=math.inf)
-    turn.do((e.Probe if _outlives_its_loop(turn.state) else e.Examine)(turn.state.launch.pulse.since))
+    turn.change_watchdog(look_at=math.inf)
+    turn.do((e.Probe if _outlives_its_loop(turn.state) else e.Examine)(turn.state.launch.watchdog.since))
 
 
 def examined(turn: Turn, answer: e.Answer) -> None:
     """Under `--recover` this gives the launch its failure, and the machine then ends it."""
-    state, pulse, settings = turn.state, turn.state.launch.pulse, turn.state.setup.settings
+    state, watchdog, settings = turn.state, turn.state.launch.watchdog, turn.state.setup.settings
     assert isinstance(answer.task, e.Examine)
-    if answer.task.since != pulse.since or state.phase not in (Phase.RUNNING, Phase.STOPPING):
+    if answer.task.since != watchdog.since or state.phase not in (Phase.RUNNING, Phase.STOPPING):
         return
     if isinstance(answer.task, e.Probe):
         return _node_is_gone(turn) if answer.nodes_alive is False else None
-    stood, allowed = turn.now - pulse.since, limit(state)
+    stood, allowed = turn.now - watchdog.since, limit(state)
     if answer.busy and settings.hang_timeout is None and stood < _BUSY * allowed:
-        return turn.change_pulse(look_at=turn.now + allowed / 2)
+        return turn.change_watchdog(look_at=turn.now + allowed / 2)
     stop = state.run.attempts[-1].stop if settings.recover and state.cause is Cause.TASK_TERMINATED else None
     if stop and turn.now < (killed_by := seconds(stop.time) + state.setup.site.kill_wait + _TORCHRUN_KILL_SECONDS):
-        return turn.change_pulse(look_at=killed_by)
+        return turn.change_watchdog(look_at=killed_by)
     if stop:
         # No launcher sent that SIGTERM for another rank's crash, so someone wants the run to end.
         turn.change(cause=Cause.TERMINATED)
     rank, node = answer.behind or (None, "")
     behind = "" if rank is None else f"; rank {rank} on {node} fell behind"
-    after = "" if pulse.step is None else f" after step {pulse.step}"
+    after = "" if watchdog.step is None else f" after step {watchdog.step}"
     what = f"no progress for {spell(stood)}{after} (the limit is {spell(allowed)}){behind}"
     turn.say(f"warning: a hang: {what}")
     alerts.send(turn, alerts.Kind.HUNG, what)
     for line in answer.lines or [f"no rank has given its stack{f' ({answer.error})' * bool(answer.error)}"]:
         turn.say(line)
-    turn.change_pulse(is_hang=True)
+    turn.change_watchdog(is_hang=True)
     if settings.recover:
         turn.change_launch(failure=Failure(turn.time, Fault.HANG, f"it hung for {spell(stood)}", rank, node))
     else:
@@ -130,21 +130,21 @@ def examined(turn: Turn, answer: e.Answer) -> None:
 
 
 def suspended(turn: Turn, away: float) -> None:
-    launch, pulse = turn.state.launch, turn.state.launch.pulse
+    launch, watchdog = turn.state.launch, turn.state.launch.watchdog
     # Stacks that were being gathered are of no use now.
-    turn.change_pulse(since=pulse.since + away, look_at=math.inf if pulse.is_hang else 0.0)
+    turn.change_watchdog(since=watchdog.since + away, look_at=math.inf if watchdog.is_hang else 0.0)
     turn.change_launch(began_at=launch.began_at + away, shrunk_at=launch.shrunk_at + away)
-    turn.change_loops(courses={claim: one._replace(points=()) for claim, one in launch.loops.courses.items()})
+    turn.change_loops(throughputs={claim: one._replace(points=()) for claim, one in launch.loops.throughputs.items()})
 
 
 def _works(state: State) -> list[Work | None]:
-    return [state.launch.pulse.work.get(claim) for claim in state.launch.loops.open]
+    return [state.launch.watchdog.work.get(claim) for claim in state.launch.loops.open]
 
 
-def _limit_of(state: State, work: Work | None, paces: dict[str, float]) -> float:
+def _limit_of(state: State, work: Work | None, durations: dict[str, float]) -> float:
     if work is None or work is Work.DONE:
         return math.inf
-    given, seen = state.setup.settings.hang_timeout, _SLACK * paces.get(work.name.lower(), 0.0)
+    given, seen = state.setup.settings.hang_timeout, _SLACK * durations.get(work.name.lower(), 0.0)
     if given is not None:
         return max(given, _LEAST_START_SECONDS, seen) if work is Work.STARTING else given
     return max(_FLOORS[work], seen) * _again(state)
@@ -153,7 +153,7 @@ def _limit_of(state: State, work: Work | None, paces: dict[str, float]) -> float
 def _again(state: State) -> float:
     """Honest work that was cut short comes back at the same step."""
     earlier = (failure for one in state.run.since_restart() for failure in one.failures)
-    return float(_AGAIN ** sum(one.fault is Fault.HANG and one.step == state.launch.pulse.step for one in earlier))
+    return float(_AGAIN ** sum(one.fault is Fault.HANG and one.step == state.launch.watchdog.step for one in earlier))
 
 
 def _node_is_gone(turn: Turn) -> None:
@@ -163,21 +163,21 @@ def _node_is_gone(turn: Turn) -> None:
 def _outlives_its_loop(state: State) -> bool:
     """When a node dies the other ranks crash, but srun waits for it until Slurm notices, minutes later."""
     loops = state.launch.loops
-    is_broken = loops.standing is Standing.BROKEN and not loops.open
+    is_broken = loops.state is LoopState.BROKEN and not loops.open
     return is_broken and state.setup.settings.recover and state.setup.job.nodes > 1
 
 
 def _waits_for_a_dead_node(state: State) -> float:
     """Under --no-kill the job lives on. A loop that has got on since does not need that node."""
     launch, works = state.launch, _works(state)
-    if not (launch.pulse.since <= launch.shrunk_at < math.inf and works) or {None, Work.DONE} & {*works}:
+    if not (launch.watchdog.since <= launch.shrunk_at < math.inf and works) or {None, Work.DONE} & {*works}:
         return math.inf
-    paces = learned(state)
-    allowed = max(_limit_without_a_node(work, paces) for work in works if work is not None)
-    return max(launch.shrunk_at, launch.pulse.since + allowed)
+    durations = learned(state)
+    allowed = max(_limit_without_a_node(work, durations) for work in works if work is not None)
+    return max(launch.shrunk_at, launch.watchdog.since + allowed)
 
 
-def _limit_without_a_node(work: Work, paces: dict[str, float]) -> float:
+def _limit_without_a_node(work: Work, durations: dict[str, float]) -> float:
     """The script may have given the node up, so work whose length is not known gets as long as under `auto`."""
-    is_timed = work is not Work.STARTING and work.name.lower() in paces
-    return max(_WITHOUT_A_NODE_SECONDS if is_timed else _FLOORS[work], _SLACK * paces.get(work.name.lower(), 0.0))
+    is_timed = work is not Work.STARTING and work.name.lower() in durations
+    return max(_WITHOUT_A_NODE_SECONDS if is_timed else _FLOORS[work], _SLACK * durations.get(work.name.lower(), 0.0))

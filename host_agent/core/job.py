@@ -75,8 +75,8 @@ class PathGuard(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Script:
-    """What the text of the user's script shows."""
+class BatchScript:
+    """What the text of the batch script shows."""
 
     digest: str = ""
     warnings: tuple[str, ...] = ()
@@ -91,7 +91,7 @@ class Script:
 
 
 class Cause(enum.Enum):
-    """Why a stop is due. From REQUEST on, a later one replaces an earlier one."""
+    """Why a stop is due. From REQUEST on, a later one replaces an earlier one. The ledger stores the texts."""
 
     CLOCK = "the time limit is near"
     WARNING = "warning signal"

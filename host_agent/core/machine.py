@@ -124,14 +124,14 @@ def _launched(turn: Turn, answer: e.Answer) -> None:
     poll_in = _AFTER_RELAUNCH_SECONDS if turn.state.launches[1:] else turn.state.setup.poll_seconds
     turn.change(poll_at=turn.now + poll_in, client_by=client_by)
     turn.change_launch(began_at=turn.now)
-    turn.change_pulse(since=turn.now)
+    turn.change_watchdog(since=turn.now)
     turn.enter(Phase.RUNNING)
     alerts.launched(turn)
 
 
 def _move_on(turn: Turn) -> None:
     """The moves that follow from what is known, whichever event made it known."""
-    commands.answer_in_vain(turn)
+    commands.refuse_hopeless_saves(turn)
     state, launch = turn.state, turn.state.launch
     if launch.status is not None:
         # A signal to the whole job kills the script, while the loop that it started is still saving.
@@ -161,16 +161,16 @@ def _beat(turn: Turn, event: e.Beat) -> None:
 def _grace_over(turn: Turn, _: e.Timer) -> None:
     if turn.state.phase is Phase.ORPHANED:
         _end_launch(turn)
-    elif turn.state.launch.reprieve is None:
+    elif turn.state.launch.grace_until is None:
         # Only once, or a script that starts step after step would never be ended.
-        turn.enter(Phase.REPRIEVED, e.AwaitPyxis())
+        turn.enter(Phase.AWAITING_PYXIS, e.AwaitPyxis())
     else:
         _end_launch(turn, f"it has outstayed --exit-grace of {spell(turn.state.setup.settings.exit_grace)}")
 
 
 def _pyxis_done(turn: Turn, answer: e.Answer) -> None:
     more = _AFTER_PYXIS_SECONDS if answer.busy and timing.can_wait(turn.state, turn.now) else 0.0
-    turn.change_launch(reprieve=turn.now + more)
+    turn.change_launch(grace_until=turn.now + more)
     turn.enter(Phase.EXITING)
 
 
@@ -200,7 +200,7 @@ def _end_launch(turn: Turn, why: str = "") -> None:
     probe_nodes = state.setup.job.nodes > 1 and ending.may_be_a_nodes_fault(state.with_launch(first_status=1))
     ended_badly = launch.status or launch.failure or launch.loops.death or state.setup.script.drops_statuses
     has_failed = bool(ended_badly) and launch.asked is not Asked.ACCEPTED and state.can_start_steps
-    turn.enter(Phase.ENDING, e.EndLaunch(after_pyxis, probe_nodes, has_failed))
+    turn.enter(Phase.TEARING_DOWN, e.EndLaunch(after_pyxis, probe_nodes, has_failed))
 
 
 def _launch_ended(turn: Turn, answer: e.Answer) -> None:
@@ -221,10 +221,10 @@ def _signalled(turn: Turn, event: e.Signal) -> None:
 
 
 # What becomes of the command and its loops once we end them means nothing.
-_UNENDED = (*LAUNCHED, Phase.REPRIEVED)
-# Until the decision, calls are answered and news counts.
+_UNENDED = (*LAUNCHED, Phase.AWAITING_PYXIS)
+# Until the decision, calls are answered and what Slurm says counts.
 _WAITING = (Phase.PLACING, Phase.PAUSING)
-_UNDECIDED = (*_UNENDED, Phase.ENDING, Phase.DECIDING, *_WAITING)
+_UNDECIDED = (*_UNENDED, Phase.TEARING_DOWN, Phase.DECIDING, *_WAITING)
 _DECIDED = (Phase.CHECKING, Phase.REQUEUEING, Phase.CONFIRMING, Phase.SUBMITTING, Phase.SETTLING)
 _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     e.Begun: (_begin, (Phase.PREPARING,)),
@@ -234,8 +234,8 @@ _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     e.Exited: (_exited, _UNENDED),
     e.LoopGone: (clients.gone, _UNENDED),
     e.Beat: (_beat, _UNENDED),
-    e.StopOrder: (commands.stop, _UNDECIDED),
-    e.SaveOrder: (commands.save, _UNDECIDED),
+    e.StopCommand: (commands.stop, _UNDECIDED),
+    e.SaveCommand: (commands.save, _UNDECIDED),
     e.Died: (clients.died, _UNENDED),
     pb.GetStatusRequest: (clients.called, _UNDECIDED),
     pb.RecordCheckpointRequest: (clients.called, _UNDECIDED),
@@ -254,8 +254,8 @@ _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
 _ANSWERS: dict[Phase, Callable[[Turn, e.Answer], None]] = {
     Phase.PREPARING: _prepared,
     Phase.LAUNCHING: _launched,
-    Phase.REPRIEVED: _pyxis_done,
-    Phase.ENDING: _launch_ended,
+    Phase.AWAITING_PYXIS: _pyxis_done,
+    Phase.TEARING_DOWN: _launch_ended,
     Phase.DECIDING: ending.decide,
     Phase.PLACING: ending.placed,
     Phase.CHECKING: ending.checked,

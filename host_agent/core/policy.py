@@ -6,7 +6,7 @@ from host_agent import errors
 from host_agent.core.events import SIGKILL, SIGTERM
 from host_agent.core.job import MISHAPS, PAST_REQUEUE, PREEMPTIONS, Cause
 from host_agent.core.records import Outcome
-from host_agent.core.state import Asked, Conclusion, FollowUp, GiveUp, Recovery, Requeue, Standing, State
+from host_agent.core.state import Asked, Conclusion, FollowUp, GiveUp, LoopState, Recovery, Requeue, State
 
 CANCELLED = GiveUp(Outcome.CANCELLED, errors.UNFINISHED, "the job was cancelled")
 STOPPED = GiveUp(Outcome.STOPPED, errors.UNFINISHED, "its owner ran `bridge-agent stop`")
@@ -66,7 +66,7 @@ def decide(state: State) -> Conclusion | Recovery:
         return left_undone or GiveUp(
             Outcome.FAILED, status or errors.UNFINISHED, f"the command exited with status {status}"
         )
-    elif launch.loops.standing is Standing.UNPROTECTED:
+    elif launch.loops.state is LoopState.UNPROTECTED:
         return _give_up(
             Outcome.UNFINISHED,
             "the running loop has no stage of its own, and so no checkpoint; "
@@ -91,7 +91,7 @@ def _finished(state: State) -> bool:
         return True
     # Much code exits with 0 when it is told to stop. A program that has a status for "continue me" does not.
     told = state.cause not in (Cause.CLOCK, Cause.WARNING, Cause.OWNER) or launch.notified
-    meant = loops.standing is Standing.DONE or (launch.notified and bool(state.setup.settings.requeue_on_exit))
+    meant = loops.state is LoopState.DONE or (launch.notified and bool(state.setup.settings.requeue_on_exit))
     return not (loops.open or loops.cut_short) and (meant or not told)
 
 
@@ -106,7 +106,7 @@ def _left_undone(state: State) -> GiveUp | None:
         return GiveUp(Outcome.FAILED, errors.HIDDEN_FAILURE, f"a training process {death.how}; {remedy}")
     waiting = [name for name in run.left_waiting() if name not in launch.loops.claims]
     unheard_of = not (run.attempts[-1].client or settings.notify_signal or settings.requeue_on_exit)
-    if launch.step_error and (waiting or unheard_of or launch.loops.standing is Standing.BROKEN):
+    if launch.step_error and (waiting or unheard_of or launch.loops.state is LoopState.BROKEN):
         return GiveUp(Outcome.FAILED, errors.HIDDEN_FAILURE, f"a step failed ({launch.step_error}); {remedy}")
     if name := next((name or "main" for name in waiting if not run.is_superseded(name)), None):
         why = (

@@ -114,6 +114,8 @@ class Rival(Claim):
 
 @dataclass(frozen=True)
 class Fit(Record):
+    """One fit's fingerprint, in the fields of the protocol's Fingerprint, and the stage that it got."""
+
     name: str
     marks: Mapping[str, str]
     data: Mapping[str, str]

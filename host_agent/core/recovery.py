@@ -8,7 +8,7 @@ from host_agent import errors
 from host_agent.core import hangs, policy, records, timing
 from host_agent.core.job import Cause
 from host_agent.core.records import Failure, Fault, Outcome
-from host_agent.core.state import Conclusion, GiveUp, Recovery, Relaunch, Standing, State
+from host_agent.core.state import Conclusion, GiveUp, LoopState, Recovery, Relaunch, State
 
 _TRIES = 3
 _MOST_WITHOUT_PROGRESS = 10
@@ -44,14 +44,14 @@ def to_blame(state: State) -> Failure | None:
 def _has_got_over_a_kill(state: State) -> bool:
     """The log still shows it, after the script has trained again and to the end."""
     loops, status = state.launch.loops, state.launch.status
-    has_mended = loops.has_outlived_a_death and loops.standing is Standing.DONE and not loops.death
-    return has_mended and status is not None and status < 128
+    has_handled_it = loops.has_outlived_a_death and loops.state is LoopState.DONE and not loops.death
+    return has_handled_it and status is not None and status < 128
 
 
 def _is_hidden(state: State, failure: Failure) -> bool:
     """Behind a status of 0. The policy knows only of the first node's processes, and of kills only in a loop."""
     script, launch = state.setup.script, state.launch
-    killed = failure.fault is Fault.SIGNAL and bool(script.pipes_away and launch.step_error and launch.pulse.work)
+    killed = failure.fault is Fault.SIGNAL and bool(script.pipes_away and launch.step_error and launch.watchdog.work)
     return state.setup.settings.recover and (killed or (script.drops_statuses and failure.fault is Fault.EXCEPTION))
 
 
@@ -101,7 +101,7 @@ def pause(state: State) -> float:
         return 0.0
     if _PORT.search(failure.text):
         return _PORT_PAUSES[_ports_in_a_row(state)]
-    return _START_PAUSE_SECONDS if failure.step is None and state.launch.pulse.step is None else 0.0
+    return _START_PAUSE_SECONDS if failure.step is None and state.launch.watchdog.step is None else 0.0
 
 
 def _hopeless(state: State, failure: Failure) -> str:
@@ -112,14 +112,16 @@ def _hopeless(state: State, failure: Failure) -> str:
     times = 1 + sum(_is_the_same(one, failure) for one in _earlier(state))
     if times >= _MOST_WITHOUT_STEPS and not state.run.has_steps:
         return f"the same error has come {_MOST_WITHOUT_STEPS} times, and no checkpoint has a step to show progress"
-    barren = 0
+    without_progress = 0
     for one in reversed(state.run.since_restart()):
         if one.progressed:
             break
         # The wait for a port has its own end.
         own = [failure] if one is state.run.attempts[-1] else one.failures
-        barren += any(not _PORT.search(each.text) for each in own)
-    return f"{barren} launches in a row have failed with no new checkpoint" * (barren >= _MOST_WITHOUT_PROGRESS)
+        without_progress += any(not _PORT.search(each.text) for each in own)
+    return f"{without_progress} launches in a row have failed with no new checkpoint" * (
+        without_progress >= _MOST_WITHOUT_PROGRESS
+    )
 
 
 def _needs_an_attempt(state: State, failure: Failure, now: float) -> str:
@@ -137,11 +139,11 @@ def _needs_an_attempt(state: State, failure: Failure, now: float) -> str:
 
 
 def _has_trained(state: State, failure: Failure) -> bool:
-    run, pulse = state.run, state.launch.pulse
-    if run.last_checkpoint() or pulse.step is not None or failure.step is not None:
+    run, watchdog = state.run, state.launch.watchdog
+    if run.last_checkpoint() or watchdog.step is not None or failure.step is not None:
         return True
-    # An older client shows no steps, and a shell script has no loop to announce.
-    shown = run.attempts[:-1] if pulse.work else run.attempts
+    # A client without a heartbeat file shows no steps, and a shell script has no loop to announce.
+    shown = run.attempts[:-1] if watchdog.work else run.attempts
     earlier = hangs.START_UP in hangs.learned(state)
     return earlier or any(one.training or (one.client and not one.client.loop) for one in shown)
 

@@ -66,8 +66,8 @@ class Attempt(NamedTuple):
 
     @property
     def outcome(self) -> Outcome | None:
-        last_word = self.end or self.decision
-        return last_word.outcome if last_word else None
+        ending = self.end or self.decision
+        return ending.outcome if ending else None
 
     @property
     def may_hold_its_follow_up(self) -> bool:
@@ -158,7 +158,7 @@ class Run:
         if not self.newest(fit.stage):
             self.fits[fit.stage] = fit
         elif fit.stage in self.fits:
-            # The marks stay those of the checkpoint, until this fit has saved one of its own.
+            # The fingerprint stays that of the checkpoint, until this fit has saved one of its own.
             self.fits[fit.stage] = dataclasses.replace(self.fits[fit.stage], hints=fit.hints)
 
     def _add_progress(self, attempt: Attempt, record: Checkpoint | r.Request) -> Attempt:

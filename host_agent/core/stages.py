@@ -1,7 +1,7 @@
 """Which loop owns each stage. Getting this wrong would load one model's weights into another.
 
-Within an attempt a loop is known by its claim, and from one attempt to the next by its identity. A fit() brings marks,
-and is known by those.
+Within an attempt a loop is known by its claim, and from one attempt to the next by its identity. A fit() brings a
+fingerprint, and is known by that.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import dataclasses
 from bridge_client._protocol.fingerprints import digest, kind_of
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core import records
-from host_agent.core.fits import Judge
+from host_agent.core.fits import Matcher
 from host_agent.core.state import Turn
 
 MAX_STAGES = 1000
@@ -50,9 +50,9 @@ def _admit_fit(turn: Turn, request: pb.GetStatusRequest, status: pb.Status) -> p
     run, name, given = turn.state.run, request.stage, request.fit
     marks, data, hints = dict(given.marks), dict(given.data), dict(given.hints)
     fit = records.Fit(turn.time, name, marks, data, hints, kind_of(name, marks), given.samples)
-    judge = Judge(turn.state)
-    verdict = judge.verdict(fit, given.begun)
-    turn.change_loops(said=frozenset(judge.said))
+    matcher = Matcher(turn.state)
+    verdict = matcher.verdict(fit, given.begun)
+    turn.change_loops(said=frozenset(matcher.said))
     match = pb.Match(remarks=verdict.remarks, refusal=verdict.refusal, changes=verdict.changes)
     if verdict.refusal:
         return match
@@ -70,7 +70,7 @@ def _admit_fit(turn: Turn, request: pb.GetStatusRequest, status: pb.Status) -> p
         # With the kind in it, a number that a lost ledger hands out again does not lead to another fit's folder.
         stage = f"{prefix}-{len(run.fits) + 1}-{fit.kin[:6]}" if taken or run.newest(name) else name
     if stage == name and not match.unmarked:
-        # For a loop without marks that asks for this stage in a later attempt.
+        # For a loop without a fingerprint that asks for this stage in a later attempt.
         turn.write(records.Claim(turn.time, stage, request.identity))
     turn.change_loops(claims={**turn.state.launch.loops.claims, stage: request.claim})
     family = stage if verdict.family is None else verdict.family

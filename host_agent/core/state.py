@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from bridge_client._protocol.work import Work
 from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core.events import Died, Effect, Say, Task
-from host_agent.core.job import Cause, Job, Script, Site
+from host_agent.core.job import BatchScript, Cause, Job, Site
 from host_agent.core.records import Failure, Outcome, Record, time_of
 from host_agent.core.run import Run
 from host_agent.settings import Settings
@@ -24,8 +24,8 @@ class Phase(enum.Enum):
     STOPPING = "a stop is due, and loops save"
     ORPHANED = "a signal killed the script, but its loop may still save"
     EXITING = "the workload has --exit-grace to exit"
-    REPRIEVED = "pyxis may finish"
-    ENDING = "ending what is left of the launch"
+    AWAITING_PYXIS = "pyxis may finish"
+    TEARING_DOWN = "ending what is left of the launch"
     DECIDING = "asking Slurm what became of the job"
     PLACING = "asking whether the job can do without a node"
     PAUSING = "waiting for a port, or for Slurm"
@@ -42,12 +42,12 @@ P = Phase
 MOVES = {
     P.PREPARING: {P.LAUNCHING: "ready", P.DONE: "it cannot"},
     P.LAUNCHING: {P.RUNNING: "started", P.DONE: "cannot start"},
-    P.RUNNING: {P.STOPPING: "stop due", P.EXITING: "request", P.ORPHANED: "killed", P.ENDING: "exit"},
-    P.STOPPING: {P.EXITING: "saved, or nothing to save", P.ORPHANED: "killed", P.ENDING: "exit, or out of time"},
-    P.ORPHANED: {P.ENDING: "no loop left, or out of time"},
-    P.EXITING: {P.REPRIEVED: "grace over", P.ORPHANED: "killed", P.ENDING: "exit, or out of time"},
-    P.REPRIEVED: {P.EXITING: "waited"},
-    P.ENDING: {P.DECIDING: "all gone"},
+    P.RUNNING: {P.STOPPING: "stop due", P.EXITING: "request", P.ORPHANED: "killed", P.TEARING_DOWN: "exit"},
+    P.STOPPING: {P.EXITING: "saved, or nothing to save", P.ORPHANED: "killed", P.TEARING_DOWN: "exit, or out of time"},
+    P.ORPHANED: {P.TEARING_DOWN: "no loop left, or out of time"},
+    P.EXITING: {P.AWAITING_PYXIS: "grace over", P.ORPHANED: "killed", P.TEARING_DOWN: "exit, or out of time"},
+    P.AWAITING_PYXIS: {P.EXITING: "waited"},
+    P.TEARING_DOWN: {P.DECIDING: "all gone"},
     P.DECIDING: {
         P.CHECKING: "continue",
         P.LAUNCHING: "recover",
@@ -105,7 +105,7 @@ class Asked(enum.Enum):
     ACCEPTED = enum.auto()
 
 
-class Standing(enum.Enum):
+class LoopState(enum.Enum):
     """Of the loop that began last."""
 
     OPEN = "it has not ended, or there was none"
@@ -114,7 +114,7 @@ class Standing(enum.Enum):
     UNPROTECTED = "it got no stage of its own, so another attempt would start it from zero"
 
 
-class Course(NamedTuple):
+class Throughput(NamedTuple):
     """How far a loop has come, and how fast."""
 
     last_step: int | None = None
@@ -130,7 +130,7 @@ class Loops(NamedTuple):
     """What a launch's clients have said. A loop is known by its claim; evaluations make none, and share ""."""
 
     open: frozenset[str] = frozenset()
-    standing: Standing = Standing.OPEN
+    state: LoopState = LoopState.OPEN
     # One went without a word while a stop was due.
     cut_short: bool = False
     # When one went that a signal may have killed, unless another has begun since.
@@ -154,23 +154,23 @@ class Loops(NamedTuple):
     # By stage: from when its next periodic save is timed, and whether that is its first in this launch.
     save_clocks: Mapping[str, tuple[float, bool]] = {}
     # An error from before this time was dealt with by the script.
-    mended_at: float = 0.0
+    handled_at: float = 0.0
     has_outlived_a_death: bool = False
     # One has done more than look at the run.
     has_called: bool = False
-    # How often one has asked for news, but not whether to save; None once any has asked that.
-    deaf_calls: int | None = 0
-    # The stages that have yet to take up a save that the owner has ordered.
+    # How often one has asked for the status, but not whether to save; None once any has asked that.
+    calls_without_asking: int | None = 0
+    # The stages that have yet to take up a save that the owner has asked for.
     saves_owed: frozenset[str] = frozenset()
     # By claim.
-    courses: Mapping[str, Course] = {}
+    throughputs: Mapping[str, Throughput] = {}
 
 
-class Pulse(NamedTuple):
+class Watchdog(NamedTuple):
     """The launch's progress. All its loops share one, since a loop may wait for another that runs inside it."""
 
     since: float = math.inf
-    # By claim. An older client does not tell.
+    # By claim. A client without a heartbeat file does not tell.
     work: Mapping[str, Work] = {}
     step: int | None = None
     # The longest that each kind of work has taken, and how long it was until the first step.
@@ -185,13 +185,13 @@ class Launch(NamedTuple):
     """One start of the command."""
 
     loops: Loops = Loops()
-    pulse: Pulse = Pulse()
+    watchdog: Watchdog = Watchdog()
     began_at: float = 0.0
     asked: Asked = Asked.NO
     notified: bool = False
     grace_from: float | None = None
     # Until when pyxis has prolonged the grace; None until it has been asked.
-    reprieve: float | None = None
+    grace_until: float | None = None
     # None while it runs, and where the agent had to end it.
     status: int | None = None
     ended_at: float = math.inf
@@ -228,7 +228,7 @@ class Setup(NamedTuple):
     # Drawn by the driver, to spread the questions of an array's tasks.
     poll_seconds: float
     follow_up_problem: str = ""
-    script: Script = Script()
+    script: BatchScript = BatchScript()
     can_resume: bool = False
 
 
@@ -251,9 +251,9 @@ class State(NamedTuple):
     client_by: float = math.inf
     slurm_kills_at: float = math.inf
     was_warned_of_no_client: bool = False
-    # The owner's orders. A stop holds whatever other cause comes. Each save has how often a loop took it up in vain.
+    # The owner's commands. A stop holds whatever other cause comes. Each save has how often a loop took it up in vain.
     is_stopped: bool = False
-    save_orders: Mapping[str, int] = {}
+    save_commands: Mapping[str, int] = {}
 
     @property
     def launch(self) -> Launch:
@@ -289,8 +289,8 @@ class Turn:
     def change_loops(self, **changes: Any) -> None:
         self.change_launch(loops=self.state.launch.loops._replace(**changes))
 
-    def change_pulse(self, **changes: Any) -> None:
-        self.change_launch(pulse=self.state.launch.pulse._replace(**changes))
+    def change_watchdog(self, **changes: Any) -> None:
+        self.change_launch(watchdog=self.state.launch.watchdog._replace(**changes))
 
     def enter(self, phase: Phase, awaited: Task | None = None) -> None:
         assert phase is self.state.phase or phase in MOVES[self.state.phase], (self.state.phase, phase)

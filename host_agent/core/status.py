@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from bridge_client._protocol.work import Work
 from host_agent.core import events as e
 from host_agent.core import timing
-from host_agent.core.state import LAUNCHED, Course, Phase, State, Turn
+from host_agent.core.state import LAUNCHED, Phase, State, Throughput, Turn
 
 # The speed is that of the last one to two such spans, with the validations and saves that fell into them.
 _SPAN_SECONDS = 900.0
@@ -16,7 +16,7 @@ _DOING = {Work.STARTING: "starting", Work.EVALUATION: "evaluating", Work.SAVE: "
 
 
 @dataclass(frozen=True)
-class News:
+class RunStatus:
     """Times are in seconds since 1970. Add a field only with a default."""
 
     time: float
@@ -35,7 +35,7 @@ def beat(turn: Turn, event: e.Beat) -> None:
     # The first step has the start-up in it.
     if event.step is None or event.work is Work.STARTING or event.claim not in turn.state.launch.loops.open:
         return
-    points = turn.state.launch.loops.courses.get(event.claim, Course()).points
+    points = turn.state.launch.loops.throughputs.get(event.claim, Throughput()).points
     if not points or event.step < points[-1][1]:
         change(turn, event.claim, points=((turn.now, event.step),) * 3, is_counted=event.work is Work.LOOP)
     elif event.step > points[-1][1]:
@@ -46,11 +46,11 @@ def beat(turn: Turn, event: e.Beat) -> None:
 
 def saved(turn: Turn, stage: str, step: int | None) -> None:
     loops = turn.state.launch.loops
-    course = loops.courses.get(claim := loops.claims.get(stage, ""))
-    if step is None or course is None or not course.points or not course.is_counted:
+    throughput = loops.throughputs.get(claim := loops.claims.get(stage, ""))
+    if step is None or throughput is None or not throughput.points or not throughput.is_counted:
         return
     first = began.step if (began := turn.state.run.attempts[-1].training.get(stage)) else 0
-    count, (earlier, real, scale) = course.points[-1][1], course.anchor or (first, first, 1.0)
+    count, (earlier, real, scale) = throughput.points[-1][1], throughput.anchor or (first, first, 1.0)
     if count > earlier and step > real:
         # The count may lag a little, and that must not make a loop that calls once in each step look slower.
         scale = 1.0 if 0.9 < (ratio := (step - real) / (count - earlier)) < 1.5 else ratio
@@ -59,25 +59,25 @@ def saved(turn: Turn, stage: str, step: int | None) -> None:
 
 def change(turn: Turn, claim: str, **fields: object) -> None:
     loops = turn.state.launch.loops
-    courses = {other: course for other, course in loops.courses.items() if other in loops.open}
-    turn.change_loops(courses={**courses, claim: courses.get(claim, Course())._replace(**fields)})  # type: ignore[arg-type]
+    throughputs = {other: throughput for other, throughput in loops.throughputs.items() if other in loops.open}
+    turn.change_loops(throughputs={**throughputs, claim: throughputs.get(claim, Throughput())._replace(**fields)})  # type: ignore[arg-type]
 
 
-def of(state: State, now: float) -> News:
-    loops, pulse, stop_at = state.launch.loops, state.launch.pulse, timing.stop_time(state)
+def of(state: State, now: float) -> RunStatus:
+    loops, watchdog, stop_at = state.launch.loops, state.launch.watchdog, timing.stop_time(state)
     stage = next((name for name, claim in reversed([*loops.claims.items()]) if claim in loops.open), None)
-    course = Course() if stage is None else loops.courses.get(loops.claims[stage], Course())
-    (began, first), *_, (ended, last) = course.points or ((0.0, 0),) * 2
-    count, real, scale = course.anchor or (0, 0, 1.0)
-    return News(
+    throughput = Throughput() if stage is None else loops.throughputs.get(loops.claims[stage], Throughput())
+    (began, first), *_, (ended, last) = throughput.points or ((0.0, 0),) * 2
+    count, real, scale = throughput.anchor or (0, 0, 1.0)
+    return RunStatus(
         now,
         state.run.attempts[-1].number,
-        _doing(state, pulse.work.get("" if stage is None else loops.claims[stage])),
+        _doing(state, watchdog.work.get("" if stage is None else loops.claims[stage])),
         stage,
-        None if stage is None else real + round((last - count) * scale) if course.points else pulse.step,
-        course.last_step,
+        None if stage is None else real + round((last - count) * scale) if throughput.points else watchdog.step,
+        throughput.last_step,
         scale * (last - first) / (ended - began) if ended > began else None,
-        pulse.since if pulse.work and loops.open else None,
+        watchdog.since if watchdog.work and loops.open else None,
         loops.unsaved_since if loops.unsaved_since < math.inf and (stage is not None or not loops.claims) else None,
         stop_at if stop_at < math.inf else None,
     )
@@ -87,7 +87,7 @@ def _doing(state: State, work: Work | None) -> str:
     loops = state.launch.loops
     if state.phase not in LAUNCHED:
         return "starting" if state.phase in (Phase.PREPARING, Phase.LAUNCHING) else "ending"
-    if state.launch.pulse.is_hang:
+    if state.launch.watchdog.is_hang:
         return "hung"
     if state.phase is not Phase.RUNNING:
         return "stopping"

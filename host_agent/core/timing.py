@@ -171,7 +171,7 @@ def next_timer(state: State) -> tuple[float, Timer]:
         elif not state.suspicion:
             due.append((stop_time(state), Timer.MARGIN))
         if launch.grace_from is not None:
-            due.append((launch.reprieve or launch.grace_from + state.setup.settings.exit_grace, Timer.GRACE))
+            due.append((launch.grace_until or launch.grace_from + state.setup.settings.exit_grace, Timer.GRACE))
         if state.phase is Phase.ORPHANED and not (state.cause or state.suspicion):
             # The script's death may be noticed before the signal that caused it.
             due.append((launch.ended_at + ANSWER_SECONDS, Timer.GRACE))

@@ -14,25 +14,26 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from host_agent.core.events import SaveAnswer
-from host_agent.core.status import News
+from host_agent.core.status import RunStatus
 from host_agent.ledger import places
 from host_agent.ownership import is_own
 from host_agent.scheduler.submission import Submission
 
-T = TypeVar("T", News, SaveAnswer, Submission)
+T = TypeVar("T", RunStatus, SaveAnswer, Submission)
 # An agent that is alive has written since, and a network file system has shown it.
 FRESH_SECONDS = 90.0
-_STOP, _SAVE, _ANSWER, _NEWS, _SUBMISSION = "stop-", "save-", "answer-", "news.json", "submission.json"
+# These names, and that of the folder, outlive an attempt, so they never change.
+_STOP, _SAVE, _ANSWER, _STATUS, _SUBMISSION = "stop-", "save-", "answer-", "news.json", "submission.json"
 
 
-class Desk:
+class ControlFiles:
     def __init__(self, state_dir: Path, run_id: str) -> None:
         self.folder = places.run_folder(state_dir, run_id) / "desk"
 
     # The agent's side
 
-    def publish(self, news: News) -> None:
-        self._write(_NEWS, news)
+    def publish(self, status: RunStatus) -> None:
+        self._write(_STATUS, status)
 
     def keep(self, submission: Submission) -> None:
         self._write(_SUBMISSION, submission)
@@ -42,10 +43,10 @@ class Desk:
         self._remove(_SUBMISSION)
 
     def stopped_jobs(self) -> set[str]:
-        return self._orders(_STOP)
+        return self._commands(_STOP)
 
-    def save_orders(self) -> set[str]:
-        return self._orders(_SAVE)
+    def save_commands(self) -> set[str]:
+        return self._commands(_SAVE)
 
     def answer(self, answer: SaveAnswer) -> None:
         if (self.folder / (_SAVE + answer.name)).exists():
@@ -54,18 +55,18 @@ class Desk:
 
     # The owner's side
 
-    def news(self) -> News | None:
-        return self._read(_NEWS, News)
+    def status(self) -> RunStatus | None:
+        return self._read(_STATUS, RunStatus)
 
     def submission(self) -> Submission | None:
         return self._read(_SUBMISSION, Submission)
 
-    def order_stop(self, job: str) -> None:
+    def send_stop(self, job: str) -> None:
         """It stays, and so also holds for a later start of that job, and for its follow-up."""
-        self._order(_STOP + job)
+        self._command(_STOP + job)
 
-    def order_save(self) -> str:
-        self._order(_SAVE + (name := secrets.token_hex(8)))
+    def send_save(self) -> str:
+        self._command(_SAVE + (name := secrets.token_hex(8)))
         return name
 
     def answer_to(self, name: str) -> SaveAnswer | None:
@@ -75,11 +76,11 @@ class Desk:
         self._remove(_SAVE + name)
         self._remove(_ANSWER + name)
 
-    def _order(self, name: str) -> None:
+    def _command(self, name: str) -> None:
         self._make()
         (self.folder / name).touch(0o600)
 
-    def _orders(self, kind: str) -> set[str]:
+    def _commands(self, kind: str) -> set[str]:
         return {name.removeprefix(kind) for name in self._names() if name.startswith(kind) and self._is_trusted(name)}
 
     def _names(self) -> list[str]:

@@ -27,11 +27,11 @@ def written(ticket: Future[bool]) -> bool:
 class Writer:
     """Writes in a thread of its own, so that a stuck or full disk never blocks the requeue.
 
-    `path` is the attempt's file, and `marker` leads the job to its run. `mend` makes what else the workload needs.
+    `path` is the attempt's file, and `marker` leads the job to its run. `repair` makes what else the workload needs.
     """
 
-    def __init__(self, path: Path, marker: Path, mend: Callable[[], object]) -> None:
-        self._path, self._marker, self._mend = path, marker, mend
+    def __init__(self, path: Path, marker: Path, repair: Callable[[], object]) -> None:
+        self._path, self._marker, self._repair = path, marker, repair
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
         self._thread = ThreadPoolExecutor(1)
         self._unwritten = b""
@@ -98,4 +98,4 @@ class Writer:
             )
             with contextlib.suppress(OSError):
                 os.close(deleted)
-            self._mend()
+            self._repair()

@@ -1,4 +1,4 @@
-"""Reads the user's shell script for what will go wrong later. It guesses, so it only ever warns."""
+"""Reads the batch script for what will go wrong later. It guesses, so it only ever warns."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bridge_client._protocol.fingerprints import digest
-from host_agent.core.job import PathGuard, Script
+from host_agent.core.job import BatchScript, PathGuard
 from host_agent.scheduler import Scheduler, SchedulerError
 from host_agent.settings import Settings
 
@@ -44,7 +44,7 @@ class Command(NamedTuple):
     end: str
 
 
-def read(command: Sequence[str], scheduler: Scheduler, settings: Settings) -> Script:
+def read(command: Sequence[str], scheduler: Scheduler, settings: Settings) -> BatchScript:
     options, text = _shell_text(command)
     is_interpreter, outer = any(word.endswith("/slurm_script") for word in command), ""
     if not is_interpreter:
@@ -57,7 +57,7 @@ def read(command: Sequence[str], scheduler: Scheduler, settings: Settings) -> Sc
     return dataclasses.replace(script, digest=digest(words, text), warnings=warnings)
 
 
-def examine(text: str, options: Sequence[str], settings: Settings) -> Script:
+def examine(text: str, options: Sequence[str], settings: Settings) -> BatchScript:
     """`options` are the shell's own."""
     commands = list(_commands(text))
     kind = _LAUNCHER if any(_LAUNCHER.fullmatch(command.name) for command in commands) else _PROGRAM
@@ -92,7 +92,7 @@ def examine(text: str, options: Sequence[str], settings: Settings) -> Script:
         )
     if piped:
         warnings.append(f"a pipe hides the status of {piped}; begin the script with `set -eo pipefail`")
-    return Script("", tuple(dict.fromkeys(warnings)), bool(piped), bool(runs_on) or unheeded, guard)
+    return BatchScript("", tuple(dict.fromkeys(warnings)), bool(piped), bool(runs_on) or unheeded, guard)
 
 
 def _shell_text(command: Sequence[str]) -> tuple[Sequence[str], str]:

@@ -30,7 +30,7 @@ from host_agent.ledger.logs import Logs
 from host_agent.ledger.writer import Writer, written
 from host_agent.runtime import exit_records, private
 from host_agent.runtime.alerts import Alerts
-from host_agent.runtime.control_thread import Clerk
+from host_agent.runtime.control_thread import ControlThread
 from host_agent.runtime.launch import Launcher
 from host_agent.runtime.reports import Paces
 from host_agent.runtime.server import Incoming, Server
@@ -59,7 +59,7 @@ class Driver:
         self._state, self._scheduler, self._command, self._inbox = state, scheduler, command, inbox
         self._settings, self._job, self._state_dir = state.setup.settings, state.job, found.state_dir
         self._run_folder = places.checkpoint_folder(found.state_dir, state.run.id)
-        self._ledger = Writer(found.file, found.marker, self._mend)
+        self._ledger = Writer(found.file, found.marker, self._repair)
         self._logs = Logs(found.file.parent, state.run.next_number)
         self._slurm = slurm = scheduler if isinstance(scheduler, Slurm) else None
         self._follow_ups = slurm and FollowUpJobs(slurm, state.job, state.run.id, command, folder)
@@ -68,7 +68,7 @@ class Driver:
         nodes = Nodes(slurm, state.job, self._socket)
         self._launcher = Launcher(lambda: self._state, nodes, self._pyxis, self._logs, self._run_folder, folder)
         self._server = Server(self._socket, state.job.ids, inbox.put)
-        self._clerk = Clerk(lambda: self._state, found.state_dir, inbox.put)
+        self._control = ControlThread(lambda: self._state, found.state_dir, inbox.put)
         self._alerts = Alerts(self._settings.alert, folder)
         self._awake_at, self._paces_read_at = math.inf, 0.0
 
@@ -77,16 +77,16 @@ class Driver:
         with contextlib.closing(self._ledger), contextlib.closing(self._server), contextlib.ExitStack() as on_error:
             on_error.callback(self._launcher.close_mailbox)
             on_error.callback(lambda: self._launcher.workload.kill(self._job.ids))
-            self._feed(e.Begun(self._logs.names, VERSION, self._clerk.is_stopped(), str(self._state_dir)))
-            self._clerk.start()
+            self._feed(e.Begun(self._logs.names, VERSION, self._control.is_stopped(), str(self._state_dir)))
+            self._control.start()
             self._ledger.remember_the_run()
             while self._state.phase is not Phase.DONE:
                 self._notice_a_suspension()
-                news = self._next()
+                event = self._next()
                 self._notice_a_suspension()
-                self._take(news)
+                self._take(event)
             on_error.pop_all()
-            self._clerk.close()
+            self._control.close()
         if self._follow_ups:
             self._follow_ups.discard_strays()
         self._alerts.wait(timing.time_for_alerts(self._state, time.time()))
@@ -99,10 +99,10 @@ class Driver:
         if self._awake_at - before > _SUSPENDED_SECONDS:
             self._feed(e.Suspended(self._awake_at - before))
 
-    def _mend(self) -> None:
+    def _repair(self) -> None:
         containers.make_folders(self._settings, self._run_folder)
         self._launcher.make_folder()
-        self._clerk.mend()
+        self._control.repair()
 
     def _next(self) -> e.Event | Incoming | None:
         """A timer that is due comes first, so that no flood of calls can hold it up."""
@@ -111,8 +111,8 @@ class Driver:
             return timer if (left := due - time.time()) <= 0 else self._inbox.get(timeout=min(left, _NAP_SECONDS))
         return None
 
-    def _take(self, news: e.Event | Incoming | None) -> None:
-        activity = getattr(news.request, "activity", None) if isinstance(news, Incoming) else None
+    def _take(self, event: e.Event | Incoming | None) -> None:
+        activity = getattr(event.request, "activity", None) if isinstance(event, Incoming) else None
         # Not for each poll, which would cost the square of their number.
         if activity != pb.ACTIVITY_TRAINING or time.monotonic() >= self._paces_read_at + _PACE_SECONDS:
             self._read_paces()
@@ -121,20 +121,20 @@ class Driver:
             for claim in self._state.launch.loops.open:
                 if (gone := self._server.gone(claim)) or nobody:
                     self._feed(gone or e.LoopGone(claim))
-        if activity == pb.ACTIVITY_STARTING or isinstance(news, e.Exited):
-            has_ended = news == e.Exited(0, len(self._state.launches))
+        if activity == pb.ACTIVITY_STARTING or isinstance(event, e.Exited):
+            has_ended = event == e.Exited(0, len(self._state.launches))
             for death in exit_records.deaths(self._socket.parent, script_has_ended=has_ended):
                 self._feed(death)
-        if isinstance(news, Incoming):
-            self._feed(news.request, news)
+        if isinstance(event, Incoming):
+            self._feed(event.request, event)
             if activity in (pb.ACTIVITY_STARTING, pb.ACTIVITY_DONE):
                 self._read_paces()
-        elif news == e.Signal(signal.SIGCHLD):
+        elif event == e.Signal(signal.SIGCHLD):
             self._launcher.workload.living()
-        elif isinstance(news, e.Signal) and news.number in _USERS_SIGNALS - {self._settings.warning_signal}:
-            log.say(f"ignoring {signal.Signals(news.number).name}; --warning-signal would make it ask for a stop")
-        elif news is not None:
-            self._feed(news)
+        elif isinstance(event, e.Signal) and event.number in _USERS_SIGNALS - {self._settings.warning_signal}:
+            log.say(f"ignoring {signal.Signals(event.number).name}; --warning-signal would make it ask for a stop")
+        elif event is not None:
+            self._feed(event)
 
     def _read_paces(self) -> None:
         self._paces_read_at = time.monotonic()
@@ -151,9 +151,9 @@ class Driver:
                 if isinstance(effect, Training) and len(self._state.run.attempts[-1].training) == 1:
                     self._ledger.remember(self._run_folder.glob("starts/*/*"))
                 if isinstance(effect, Successor):
-                    self._clerk.announce(effect.follow_up)
+                    self._control.announce(effect.follow_up)
             elif isinstance(effect, e.SaveAnswer):
-                self._clerk.answer(effect, functools.partial(written, self._ledger.sync()))
+                self._control.answer(effect, functools.partial(written, self._ledger.sync()))
             elif isinstance(effect, e.Alert):
                 self._alerts.send(effect)
             elif isinstance(effect, e.Do):
@@ -208,7 +208,7 @@ class Driver:
         if isinstance(task, e.Prepare):
             self._pyxis.before_start()
             self._alerts.check()
-            can_resume = bool(self._follow_ups and self._clerk.keep_submission(self._follow_ups))
+            can_resume = bool(self._follow_ups and self._control.keep_submission(self._follow_ups))
             # A follow-up is itself the proof that this job can be rebuilt.
             if task.try_follow_up and self._follow_ups and FOLLOWS not in os.environ:
                 self._follow_ups.try_out(time.time() + _TASK_SECONDS)

@@ -63,7 +63,7 @@ class Server:
             self._post(Incoming(request, Future()))
 
     def gone(self, claim: str) -> LoopGone | None:
-        """A loop holds a lock on its file, which dies with it. An older client has no such file."""
+        """A loop holds a lock on its file, which dies with it. A shell script has no such file."""
         with contextlib.suppress(OSError), open(self._socket.with_name(files.lifeline(claim)), "r+b", 0) as file:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return LoopGone(claim, by_itself=bool(file.read(1)))

@@ -6,7 +6,7 @@ import re
 import signal
 from typing import NamedTuple
 
-from host_agent.core.job import Script
+from host_agent.core.job import BatchScript
 
 OUT_OF_MEMORY = -1
 _NOT_STARTED = (
@@ -62,7 +62,7 @@ def dead_node(output: str) -> str:
     return found[1] if found else ""
 
 
-def dropped_error(script: Script, output: str) -> str:
+def dropped_error(script: BatchScript, output: str) -> str:
     """srun's last complaint, where the script is one that would not notice.
 
     A script without `set -e` may mean to go on after a step that failed, but hardly after one that never began.

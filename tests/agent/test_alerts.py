@@ -47,7 +47,7 @@ def test_a_night_is_told_as_data(start_agent):
     assert agent.log.count("the --alert command failed with status 3 (KeyError: 1)") == 4
 
 
-def test_a_planned_stop_is_no_news_and_giving_up_is(start_agent):
+def test_a_planned_stop_sends_no_alert_and_giving_up_does(start_agent):
     agent = start_agent("--requeue-on-exit=99", env={"REQUEUE_BRIDGE_ALERT": "cat >> alerts"})
     agent.exit(99)
     assert agent.finish(3) == 3

@@ -54,7 +54,7 @@ def test_status_follows_a_run_from_its_start_to_its_end(start):
     assert (later["checkpoint"], later["unsaved_steps"]) == (path, later["step"] - step)
     assert later["unsaved_seconds"] <= later["checkpoint_age_seconds"]
     text = tell("status", "week").stdout
-    assert all(words in text for words in ("training", "steps/s", "a crash would lose", path, "age of this news"))
+    assert all(words in text for words in ("training", "steps/s", "a crash would lose", path, "age of this status"))
     assert [row["run"] for row in json.loads(tell("status", "--json").stdout)] == ["week"]
 
     agent.process.send_signal(signal.SIGSTOP)
@@ -78,7 +78,7 @@ def test_a_stop_saves_and_does_not_continue(start):
     assert int(Path(done.stdout.split()[-1]).read_text()) == agent.records("request")[0]["step"] > 0
     assert "had already ended (stopped)" in tell("stop", "week").stdout and not Path("alerted").exists()
     assert "REQUEUE_BRIDGE_RUN_ID=week" in tell("resume", "week").stderr
-    # The order was for that job alone.
+    # The command was for that job alone.
     start().wait_for(f"training from {agent.records('request')[0]['step']}")
     assert tell("save", "week").returncode == 0
 
@@ -122,7 +122,7 @@ def test_a_stop_ends_a_script_that_has_no_loop(start):
 
 def test_a_shell_script_saves_and_stops(start):
     agent = start("--exit-grace=1s", command=("bash", CHECKOUT / "examples/loop.sh", "100000"))
-    saved, stopped = (int(Path(tell(order, "week").stdout.split()[-1]).read_text()) for order in ("save", "stop"))
+    saved, stopped = (int(Path(tell(command, "week").stdout.split()[-1]).read_text()) for command in ("save", "stop"))
     assert saved < stopped and agent.wait() == 124
 
 
@@ -137,15 +137,15 @@ def test_nobody_waits_for_a_save_that_will_not_come(start, word, cause):
     assert agent.process.poll() is None and not list(Path().glob(".requeue-bridge/runs/week/desk/*-*"))
 
 
-def test_an_order_counts_only_if_it_is_the_owners(start):
+def test_a_command_counts_only_if_it_is_the_owners(start):
     need(os.getuid() == 0, "only root can make another user's file")
     agent = start()
     status_once(lambda row: row["step"])
-    desk = Path(".requeue-bridge/runs/week/desk")
-    assert desk.stat().st_mode & 0o77 == 0
-    Path("order").touch()
-    os.chown("order", 12345, 12345)
-    Path("order").rename(desk / f"stop-{agent.records('start')[0]['job']}")
+    folder = Path(".requeue-bridge/runs/week/desk")
+    assert folder.stat().st_mode & 0o77 == 0
+    Path("command").touch()
+    os.chown("command", 12345, 12345)
+    Path("command").rename(folder / f"stop-{agent.records('start')[0]['job']}")
     assert tell("save", "week").returncode == 0 and "stop due" not in agent.log
 
 

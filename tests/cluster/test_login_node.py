@@ -42,9 +42,9 @@ def test_a_run_is_saved_stopped_and_resumed_as_it_was_submitted(start_cluster, f
     assert first["state"] == "training" and 0 < first["next_stop_seconds"] < 1800
     assert [(row["job"], row["run"]) for row in status(cluster)] == [(job.id, first["run"])]
     assert "is alive" in refusal(cluster, "resume", first["run"])
-    for order in ("status", "save", "stop", "resume", "clean"):
-        assert "belongs to another user" in refusal(cluster, order, job.id, user="bob")
-        assert "belongs to another user" in refusal(cluster, order, first["run"], agent.split()[0], user="bob")
+    for command in ("status", "save", "stop", "resume", "clean"):
+        assert "belongs to another user" in refusal(cluster, command, job.id, user="bob")
+        assert "belongs to another user" in refusal(cluster, command, first["run"], agent.split()[0], user="bob")
 
     with open(tell(cluster, "save", job.id).stdout.split()[-1]) as file:
         assert int(file.read()) >= first["step"]

@@ -4,15 +4,14 @@ import math
 
 from host_agent.core import events as e
 from host_agent.core import machine, timing
-from host_agent.core.job import MISHAPS, Site
-from host_agent.core.job import Script as ScriptText
+from host_agent.core.job import MISHAPS, BatchScript, Site
 from host_agent.core.records import Fault, Record
 from host_agent.core.run import Attempt
 from host_agent.core.state import Phase, Setup, State
 from host_agent.ledger import jsonl
 from host_agent.scheduler import Refused
 from tests.simulation.clock import Process
-from tests.simulation.workload import Script
+from tests.simulation.workload import Workload
 
 _COMMANDS = (e.Look, e.RequeueJob, e.SetWait, e.SignalSteps, e.Submit, e.Release, e.Discard, e.Place, e.Exclude)
 
@@ -20,7 +19,7 @@ _COMMANDS = (e.Look, e.RequeueJob, e.SetWait, e.SignalSteps, e.Submit, e.Release
 class Agent:
     def __init__(self, world, job):
         self.world, self.job, self.clock, self.draw, self.slurm = world, job, world.clock, world.draw, world.slurm
-        self.script, self.state, self.alive, self.lines = Script(self), None, False, []
+        self.workload, self.state, self.alive, self.lines = Workload(self), None, False, []
         # What it could not help: a command failed, or a node other than its own has died.
         self.hindered, self.node_died, self.last_look = False, False, None
         self.slept, self.saw_it_run_at, self.launches, self.has_leftovers = 0.0, 0.0, 0, False
@@ -38,7 +37,7 @@ class Agent:
         if job.parent and job.parent.state == "CANCELLED":
             return self.slurm.batch_ended(job, self, 124)
         setup = Setup(
-            plan.settings, record, site, self.draw.uniform(60, 80), script=ScriptText(runs_on=plan.hides_status)
+            plan.settings, record, site, self.draw.uniform(60, 80), script=BatchScript(runs_on=plan.hides_status)
         )
         self.alive, self.state = True, State(setup, world.run, record)
         self.feed(e.Begun({}, "simulated", is_stopped="stop" in world.happened))
@@ -88,11 +87,11 @@ class Agent:
             elif isinstance(effect, e.Task):
                 Process(self.clock, self._perform(effect))
             elif effect is e.Do.TERMINATE and not self.world.plan.srun:
-                self.clock.after(0, self.script.signal, e.SIGTERM, True)
+                self.clock.after(0, self.workload.signal, e.SIGTERM, True)
             elif not isinstance(effect, (e.Do, e.Say, e.SaveAnswer, e.Alert)):
                 reply = effect
         if self.state.cause and not before.cause:
-            self.clock.after(self.draw.uniform(0, 1.4), self.script.poll)
+            self.clock.after(self.draw.uniform(0, 1.4), self.workload.poll)
         if self.state.phase is Phase.DONE:
             self._end(self.state.plan.status)
         elif (due := timing.next_timer(self.state)[0]) < self._timer:
@@ -102,8 +101,8 @@ class Agent:
 
     def _wake(self, set_for):
         if self.alive and set_for == self._timer:
-            # The driver reads the pace twice a second, which would make a seed a hundred times as slow.
-            self.script.show_pace()
+            # The driver reads the heartbeat file twice a second, which would make a seed a hundred times as slow.
+            self.workload.show_heartbeat()
         if self.alive and set_for == self._timer:
             self._timer, (due, timer) = math.inf, timing.next_timer(self.state)
             if due <= self.clock.now + 1e-6:
@@ -114,7 +113,7 @@ class Agent:
 
     def _end(self, status):
         self.alive = False
-        self.script.die(137)
+        self.workload.die(137)
         records = map(jsonl.decode, self.lines)
         self.world.attempt_ended(self, self.world.run.after([Attempt(self.world.run.next_number), *records]))
         if status is not None:
@@ -156,11 +155,11 @@ class Agent:
         if isinstance(task, e.Look):
             self.last_look = record = slurm.squeue(job)
             self.saw_it_run_at = self.clock.now if record.state == "RUNNING" else self.saw_it_run_at
-            return {"job": record, "busy": self.world.plan.srun and self.script.alive}
+            return {"job": record, "busy": self.world.plan.srun and self.workload.alive}
         if isinstance(task, e.RequeueJob):
             slurm.requeue(job, incomplete=not task.past_limit)
         elif isinstance(task, e.SignalSteps) and self.world.plan.srun:
-            self.script.signal(task.number)
+            self.workload.signal(task.number)
         elif isinstance(task, e.Submit):
             if self.clock.now < slurm.full_until:
                 self.hindered = True
@@ -182,8 +181,8 @@ class Agent:
             if plan.misspelled:
                 return {"error": "not found", "status": 127}
             self.world.launched(self)
-            self.script, self.launches = Script(self), self.launches + 1
-            self.script.start()
+            self.workload, self.launches = Workload(self), self.launches + 1
+            self.workload.start()
         elif isinstance(task, e.Examine):
             yield self.draw.uniform(0.1, 3)
             return {"behind": (1, "good"), "nodes_alive": not self.node_died}
@@ -191,12 +190,12 @@ class Agent:
             yield from self._wait_for_pyxis()
             return {"busy": plan.pyxis > 0}
         elif isinstance(task, e.EndLaunch):
-            yield self.draw.uniform(0, 3.5) * self.script.alive
-            self.script.die(137)
+            yield self.draw.uniform(0, 3.5) * self.workload.alive
+            self.workload.die(137)
             if task.after_pyxis:
                 yield from self._wait_for_pyxis()
-            failure = self.script.failure if task.has_failed else None
-            said = {"status": self.script.first_status, "step_error": self.script.step_error, "failure": failure}
+            failure = self.workload.failure if task.has_failed else None
+            said = {"status": self.workload.first_status, "step_error": self.workload.step_error, "failure": failure}
             cause = failure or self.state.launch.failure
             clears = plan.settings.recover and cause and cause.fault is not Fault.EXIT
             self.has_leftovers = bool(clears) and self.draw.random() < 0.05

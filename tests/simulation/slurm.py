@@ -89,14 +89,14 @@ class Slurm:
         # The steps get SIGTERM, and the batch process nothing.
         job.grace, job.grace_unseen = True, job.agent.has_looked_last()
         self.move_end(job, min(job.end or float("inf"), self.clock.now + grace))
-        job.agent.script.signal(SIGTERM)
+        job.agent.workload.signal(SIGTERM)
 
     def suspend(self, job, seconds):
         """The job gets that time back."""
         self.clock.skip(seconds)
         if job.end:
             self.move_end(job, job.end + seconds)
-        job.agent.script.was_suspended(seconds)
+        job.agent.workload.was_suspended(seconds)
         job.agent.thaw(seconds)
 
     def node_is_down(self, job, agent, first):
@@ -140,7 +140,7 @@ class Slurm:
     def _terminate(self, job, ends_as, reason="None"):
         """SIGTERM to all, and SIGKILL after KillWait."""
         job.state, job.ends_as, job.reason, job.end = "COMPLETING", ends_as, reason, self.clock.now
-        for target in (job.agent, job.agent.script):
+        for target in (job.agent, job.agent.workload):
             self.clock.after(self.world.draw.uniform(0, 0.1), target.signal, SIGTERM, True)
         self.clock.after(self.plan.kill_wait, job.agent.kill)
 

@@ -80,7 +80,7 @@ FAULTS = {
         "wasteful",
     ),
     "a bad node that is kept": ("core/ending", "e.Exclude(state.launch.excluded) if ", "None if ", "lost|endless"),
-    "a suspension taken for a hang": ("core/hangs", "since=pulse.since + away, ", "", "false alarm"),
+    "a suspension taken for a hang": ("core/hangs", "since=watchdog.since + away, ", "", "false alarm"),
     "a slow step taken for a hang": ("core/hangs", "Work.STEP: 600.0", "Work.STEP: 20.0", "false alarm"),
     "a record that is not written": (
         "core/state",

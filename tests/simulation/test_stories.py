@@ -18,7 +18,7 @@ def quiet(**plan):
     world = Quiet(0)
     script = {"start_up": 1, "step": 1, "steps": 200, "srun": True, "hang": 0, "lost_replies": 0, "limit": None}
     plain = dict.fromkeys(("deaf", "crashes", "periodic", "prunes", "misspelled", "own_handler", "fails_to_start"), 0)
-    vars(world.plan).update(script, **plain, bad_node=False, is_old=False, can_save=False, exits=False)
+    vars(world.plan).update(script, **plain, bad_node=False, has_no_heartbeat=False, can_save=False, exits=False)
     vars(world.plan).update(plan)
     return world
 
@@ -113,7 +113,7 @@ def test_a_trial_that_is_pruned_while_the_clock_is_checked_was_not_cut_short():
 
     def prune_after_a_false_alarm(agent):
         agent.feed(Timer.MARGIN)
-        agent.script._close(by_itself=True)
+        agent.workload._close(by_itself=True)
 
     when(world, Claim, lambda agent: world.clock.after(0.5, prune_after_a_false_alarm, agent))
     (attempt,) = world.play().run.attempts

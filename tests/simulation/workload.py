@@ -1,4 +1,4 @@
-"""The model of a user's script, with a client in it."""
+"""The model of the workload: a user's batch script, with a client in it."""
 
 import math
 
@@ -9,7 +9,7 @@ from host_agent.core.records import Failure, Fault
 from tests.simulation.clock import Process
 
 
-class Script:
+class Workload:
     def __init__(self, agent):
         self.agent, self.world, self.plan = agent, agent.world, agent.world.plan
         self.clock, self.draw = self.world.clock, self.world.draw
@@ -33,39 +33,39 @@ class Script:
         if self.is_frozen:
             return
         if self.plan.own_handler:
-            self.die(0, last_word=Died("", self.claim, True, number, number != SIGTERM))
+            self.die(0, death=Died("", self.claim, True, number, number != SIGTERM))
             return
         self._seen = max(self._seen, number)
         self.clock.after(self.draw.uniform(0, 0.2), self.poll)
         if whole_job and self.plan.shell_dies:
             self._exit(128 + number)
 
-    def die(self, status, first_status=None, last_word=None):
+    def die(self, status, first_status=None, death=None):
         if self.alive:
             self.alive, self.first_status = False, first_status
             self._process.kill()
             self._close()
-            if last_word:
-                self.agent.feed(last_word)
+            if death:
+                self.agent.feed(death)
             self._exit(status)
 
     def fail(self, fault, text, node="good", status=1):
         """With an error that the agent can find afterwards."""
         if self.alive:
-            step = self.show_pace()
+            step = self.show_heartbeat()
             self.failure = Failure("", fault, text, 1, node, step, status=status if fault is Fault.EXIT else None)
-            last_word = self.claim and Died(text, self.claim, in_loop=True)
-            self.die(0 if self.plan.hides_status else status, last_word=last_word)
+            death = self.claim and Died(text, self.claim, in_loop=True)
+            self.die(0 if self.plan.hides_status else status, death=death)
 
     def freeze(self):
         """Whether it was in the middle of a step, which now never ends."""
         if self.alive and self._stepping:
-            self.show_pace()
+            self.show_heartbeat()
             self.is_frozen, self._stepping = True, None
             self._process.kill()
         return self.is_frozen
 
-    def show_pace(self):
+    def show_heartbeat(self):
         if self.alive and self._stepping:
             began, step = self._stepping
             step += int((self.clock.now - self._asleep - began) / self.plan.step + 0.001)
@@ -117,7 +117,7 @@ class Script:
                 self.poll()
                 self._stepping = (began := self.clock.now - self._asleep, step)
                 yield (goal - step) * plan.step
-                self.show_pace()
+                self.show_heartbeat()
                 self._stepping = None
                 step = min(goal, step + int((self.clock.now - self._asleep - began) / plan.step + 0.001))
             if self._told and not plan.deaf and step < plan.steps:
@@ -164,7 +164,7 @@ class Script:
         yield self.fail(Fault.EXCEPTION, "CUDA error", "bad")
 
     def _beat(self, work, step):
-        if not self.plan.is_old:
+        if not self.plan.has_no_heartbeat:
             self.has_stepped = True
             self.agent.feed(Beat(self.claim, work, step))
 
@@ -203,14 +203,14 @@ class Script:
             self.agent.feed(LoopGone(claim, by_itself))
 
     def _status(self, activity, **fields):
-        news = {"signal_seen": self._seen, "signal_is_warning": self._seen not in (0, SIGTERM), "waits": self._waits}
+        known = {"signal_seen": self._seen, "signal_is_warning": self._seen not in (0, SIGTERM), "waits": self._waits}
         return self.agent.call(
-            pb.GetStatusRequest(stage=self.claim, claim=self.claim, activity=activity, **news, **fields)
+            pb.GetStatusRequest(stage=self.claim, claim=self.claim, activity=activity, **known, **fields)
         )
 
     def _exit(self, status):
         if not self._exited:
             self._exited = True
-            # The news of our own kill may be slower than the next launch.
+            # Our own kill may be noticed after the next launch.
             late = self.draw.uniform(0, 1 if self.is_frozen and status == 137 else 0.1)
             self.clock.after(late, self.agent.feed, Exited(status, self._launch))

@@ -31,7 +31,7 @@ def draw_plan(draw):
 
     limit, step, requeueable = draw.choice([None, 120, 120, 300]), draw.choice([0.1, 1, 5]), chance(0.7)
     via = draw.choice(["auto", "auto", "follow-up", "requeue"])
-    recover, is_old = chance(0.5), chance(0.1)
+    recover, has_no_heartbeat = chance(0.5), chance(0.1)
     night = {"save_every": draw.choice([None, 40, math.inf]), "hang_timeout": draw.choice([None, None, 50, math.inf])}
     limits = {"max_requeues": draw.choice([2, 100, 100]), "exit_grace": draw.choice([2, 30])}
     return SimpleNamespace(
@@ -63,8 +63,8 @@ def draw_plan(draw):
         periodic=chance(0.4),
         crashes=chance(0.07),
         exits=chance(0.3),
-        is_old=is_old,
-        can_save=not is_old and chance(0.5),
+        has_no_heartbeat=has_no_heartbeat,
+        can_save=not has_no_heartbeat and chance(0.5),
         own_handler=chance(0.1),
         fails_to_start=draw.choice([1, 2]) if chance(0.05) else 0,
         is_mended=chance(0.5),
@@ -107,12 +107,14 @@ class World:
         self.agents.append(agent := Agent(self, job))
         return agent
 
-    def milestones(self, script, step):
+    def milestones(self, workload, step):
         """The steps at which the script does something of its own."""
         plan = self.plan
-        found = [(step + 2, script.save_on_its_own)] * plan.periodic + [(plan.steps // 2, script.crash)] * plan.crashes
-        found += [(plan.steps // 3, script.hang)] * (plan.hang > 0 and "hang" not in self.happened)
-        found += [(step + self.draw.randint(1, 9), script.meet_the_bad_node)] * script.agent.job.has_bad_node
+        found = [(step + 2, workload.save_on_its_own)] * plan.periodic + [
+            (plan.steps // 2, workload.crash)
+        ] * plan.crashes
+        found += [(plan.steps // 3, workload.hang)] * (plan.hang > 0 and "hang" not in self.happened)
+        found += [(step + self.draw.randint(1, 9), workload.meet_the_bad_node)] * workload.agent.job.has_bad_node
         return [(at, action) for at, action in found if step < at < plan.steps]
 
     # Faults
@@ -124,7 +126,7 @@ class World:
                 [
                     self._cancel,
                     self._stop,
-                    self._order_a_save,
+                    self._ask_for_a_save,
                     self._preempt,
                     self._preempt,
                     self._fail_node,
@@ -152,10 +154,10 @@ class World:
     def _stop(self, agent):
         """As `bridge-agent stop` does it, where its scancel of a waiting job comes too late."""
         self.happened.add("stop")
-        agent.feed(e.StopOrder())
+        agent.feed(e.StopCommand())
 
-    def _order_a_save(self, agent):
-        agent.feed(e.SaveOrder(str(self._faults)))
+    def _ask_for_a_save(self, agent):
+        agent.feed(e.SaveCommand(str(self._faults)))
 
     def _preempt(self, agent):
         self.slurm.preempt(agent.job, self.draw.choice([0, 20, 60]) if self.plan.srun else 0)
@@ -168,27 +170,32 @@ class World:
         agent.node_died, noticed = True, self.draw.choice([0, 0.5, 20])
         if first:
             agent.lose_power()
-        elif self.plan.no_kill and not self.plan.is_old and self.draw.random() < 0.5 and agent.script.freeze():
+        elif (
+            self.plan.no_kill
+            and not self.plan.has_no_heartbeat
+            and self.draw.random() < 0.5
+            and agent.workload.freeze()
+        ):
             self.happened.add("frozen")
         elif self.plan.no_kill or self.draw.random() < 0.5:
-            self.clock.after(self.draw.uniform(0, 1), self._miss_the_node, agent.script)
+            self.clock.after(self.draw.uniform(0, 1), self._miss_the_node, agent.workload)
         self.clock.after(noticed, self.slurm.when_up, self.slurm.node_is_down, agent.job, agent, first)
 
-    def _miss_the_node(self, script):
-        if script.alive:
-            script.failure = Failure("", Fault.EXCEPTION, "Connection reset by peer", 0, "good")
-            script.die(1)
+    def _miss_the_node(self, workload):
+        if workload.alive:
+            workload.failure = Failure("", Fault.EXCEPTION, "Connection reset by peer", 0, "good")
+            workload.die(1)
 
     def _kill_rank(self, agent):
-        if agent.script.alive and agent.script.claim == "main":
+        if agent.workload.alive and agent.workload.claim == "main":
             self.happened.add("killed")
             self.port_taken_until = self.clock.now + self.draw.choice([0, 0, 25, 200]) * self.plan.settings.recover
-            agent.script.fail(Fault.SIGNAL, "it was killed by SIGKILL", status=137)
+            agent.workload.fail(Fault.SIGNAL, "it was killed by SIGKILL", status=137)
 
     def _freeze_rank(self, agent):
         plan = self.plan
-        is_watched = plan.settings.recover and plan.settings.hang_timeout != math.inf and not plan.is_old
-        if (is_watched or plan.limit) and agent.script.freeze():
+        is_watched = plan.settings.recover and plan.settings.hang_timeout != math.inf and not plan.has_no_heartbeat
+        if (is_watched or plan.limit) and agent.workload.freeze():
             self.happened.add("frozen")
 
     def _outage(self, agent):
@@ -202,7 +209,7 @@ class World:
             self.slurm.suspend(agent.job, 1000)
 
     def _signal(self, agent):
-        number, target = self.draw.choice([WARNING, WARNING, e.SIGTERM]), self.draw.choice([agent, agent.script])
+        number, target = self.draw.choice([WARNING, WARNING, e.SIGTERM]), self.draw.choice([agent, agent.workload])
         if number == e.SIGTERM:
             self.happened.add("SIGTERM")
         target.signal(number)
@@ -230,7 +237,9 @@ class World:
                 self._draw_fault(agent, 0.5)
         if (failure := state.launch.failure) and failure.fault is Fault.HANG and not before.launch.failure:
             slow = "hang" in self.happened and self.plan.settings.hang_timeout
-            require(agent.script.is_frozen or slow or agent.node_died, "false alarm: honest work was taken for a hang")
+            require(
+                agent.workload.is_frozen or slow or agent.node_died, "false alarm: honest work was taken for a hang"
+            )
             require(self.plan.settings.recover or agent.node_died, "false alarm: a hang was ended without --recover")
         if state.cause is Cause.CLOCK and not before.cause:
             plan, left = self.plan, state.job.end - self.clock.now
@@ -239,16 +248,16 @@ class World:
             require(left <= enough + 0.01, f"wasteful: a stop fell due {left:.0f}s before the end")
 
     def _launched_again(self, agent):
-        before = agent.script.failure
+        before = agent.workload.failure
         require(self.plan.settings.recover, "revived: a launch was repeated without --recover")
         is_known = agent.saw_it_run_at >= agent.state.launches[-2].ended_at
         require(is_known, "revived: a launch was repeated without Slurm's word that the job runs")
         require(not (before and before.fault is Fault.EXIT), "revived: a deliberate exit was tried again")
         require(not agent.has_leftovers, "doubled: a launch began beside what was left of the last")
-        # An older client shows no step, so each new checkpoint looks like progress past the bug.
-        require(self.tries[agent] < 3 or self.plan.is_old, "wasteful: the same error got a fourth try")
+        # A client without a heartbeat file shows no step, so each new checkpoint looks like progress past the bug.
+        require(self.tries[agent] < 3 or self.plan.has_no_heartbeat, "wasteful: the same error got a fourth try")
         end = agent.state.job.deadline
-        require(self.clock.now + self.plan.start_up < end or not agent.script.has_stepped, "wasteful: a late launch")
+        require(self.clock.now + self.plan.start_up < end or not agent.workload.has_stepped, "wasteful: a late launch")
 
     def launched(self, agent):
         if agent.launches:
@@ -262,7 +271,7 @@ class World:
         if unseen:
             self._mended_after = len(self.run.attempts)
         require(not over or unseen, f"revived: the run was launched after {over}")
-        require(not any(other.script.alive for other in self.agents), "doubled: two attempts run at once")
+        require(not any(other.workload.alive for other in self.agents), "doubled: two attempts run at once")
         for _ in range(self.draw.choice([0, 0, 1, 1, 2])):
             self._draw_fault(agent, self.plan.limit or 100)
 
@@ -276,7 +285,7 @@ class World:
         if job.agent is agent and job.state == "RUNNING" and job.end == end and not job.grace:
             # A lowered limit is heard of only through Slurm, which also must answer for the job to end.
             excused = agent.hindered and (agent.state.setup.job.end != end or agent.state.slurm_kills_at < float("inf"))
-            require(not agent.script.alive or excused, "overrun: the workload still runs at the time limit")
+            require(not agent.workload.alive or excused, "overrun: the workload still runs at the time limit")
             require(not agent.alive or agent.hindered, "overrun: the agent is still at work at the time limit")
 
     def attempt_ended(self, agent, replayed):
@@ -287,7 +296,7 @@ class World:
         require(len(made) <= 1, "doubled: a job has two follow-ups")
         require(agent.job.restarts <= agent.state.setup.job.restarts + 1, "doubled: an attempt was requeued twice")
         needless = self.trained and agent.state.launch.status == 0 and agent.state.cause in (None, Cause.CLOCK)
-        needless = needless and not agent.script.step_error
+        needless = needless and not agent.workload.step_error
         require(not needless or last.outcome in (None, Outcome.FINISHED), "wasteful: a finished run goes on")
 
     def _ended_rightly(self):
@@ -312,7 +321,7 @@ class World:
             Outcome.NOT_STARTED: (plan.settings.via == "requeue" and not plan.requeueable) or self._too_short(agent),
             Outcome.FOLLOWED: too_late,
             # Once a grace time has run out, a job that is not requeued reads like a cancelled one.
-            Outcome.CANCELLED: (agent.hindered or agent.script.is_frozen) and agent.job.state == "PREEMPTED",
+            Outcome.CANCELLED: (agent.hindered or agent.workload.is_frozen) and agent.job.state == "PREEMPTED",
         }
         # A controller that is away ends no job, so the agent must outlast it.
         if last.outcome is Outcome.NOT_CONTINUED and agent.job.state == "FAILED" and "SIGTERM" not in happened:

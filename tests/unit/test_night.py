@@ -107,7 +107,7 @@ def test_nothing_is_timed_before_the_first_loop_or_after_one(given):
     assert night.patience == math.inf
 
 
-def test_a_client_that_shows_no_pace_is_not_timed():
+def test_a_client_that_has_no_heartbeat_file_is_not_timed():
     (night := Night(hang_timeout=30)).status(pb.ACTIVITY_STARTING)
     assert night.patience == math.inf
 
@@ -134,7 +134,7 @@ def test_a_rank_that_is_still_at_work_gets_twelve_times_as_long():
 
 def test_a_step_that_was_cut_short_gets_four_times_as_long_in_the_next_launch():
     night = Night(recover=True).opens().beats(Work.STEP, step=7)
-    assert night.is_examined() is Phase.ENDING
+    assert night.is_examined() is Phase.TEARING_DOWN
     night.answer()
     night.answer(job=JOB)
     night.answer()
@@ -147,7 +147,7 @@ def test_on_the_way_back_to_a_stage_a_start_may_take_five_times_as_long_as_befor
     first.status(first_step=0)
     # Its agent has died, so the ledger has no decision.
     night = Night(first.state.run, recover=True)
-    assert night.patience == 5 * HOUR and night.is_examined() is Phase.ENDING
+    assert night.patience == 5 * HOUR and night.is_examined() is Phase.TEARING_DOWN
     night.answer()
     night.answer(job=JOB)
     night.feed(e.Timer.RETRY)
@@ -159,7 +159,7 @@ def test_on_the_way_back_to_a_stage_a_start_may_take_five_times_as_long_as_befor
 def test_a_hang_in_a_save_is_not_learned_as_its_length():
     night = Night(recover=True).opens().saves(2).beats(Work.SAVE)
     night.status(pb.ACTIVITY_SAVING)
-    assert night.is_examined() is Phase.ENDING
+    assert night.is_examined() is Phase.TEARING_DOWN
     night.answer()
     night.answer(job=JOB)
     night.answer()
@@ -186,7 +186,7 @@ def test_a_stuck_task_that_outlives_a_sigterm_is_not_launched_again():
     night.status(signal_seen=e.SIGTERM)
     night.feed(e.Answer(e.Look(night.now), job=JOB))
     # A launcher that sent it for another rank's crash would yet kill the task.
-    assert night.is_examined() is Phase.STOPPING and night.is_examined() is Phase.ENDING
+    assert night.is_examined() is Phase.STOPPING and night.is_examined() is Phase.TEARING_DOWN
     night.answer()
     night.answer(job=JOB)
     assert night.state.plan.outcome is Outcome.TERMINATED

@@ -9,7 +9,7 @@ from host_agent.core import policy, records, timing
 from host_agent.core.job import MISHAPS, PREEMPTIONS, Cause, Job, Site, outranks, slurm_cause
 from host_agent.core.records import Outcome
 from host_agent.core.run import Attempt, Run
-from host_agent.core.state import Asked, Conclusion, Launch, Loops, Recovery, Setup, Standing, State
+from host_agent.core.state import Asked, Conclusion, Launch, Loops, LoopState, Recovery, Setup, State
 from host_agent.core.timing import Measured
 from host_agent.settings import Settings
 
@@ -28,7 +28,7 @@ def random_state(draw):
     run = Run("run", [*earlier, Attempt(9, checkpoint=SAVED if coin() else None, progressed=coin())])
     loops = Loops(
         open=frozenset("a" * coin()),
-        standing=draw.choice(list(Standing)),
+        state=draw.choice(list(LoopState)),
         cut_short=coin(),
         saving_since={"a": 0} if coin() else {},
     )
