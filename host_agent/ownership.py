@@ -1,4 +1,4 @@
-"""Whose a folder is. Whoever made a ledger, a kit or a checkpoint could run code as the user who trusts it."""
+"""Whose a folder is. Whoever made a ledger, a client bundle or a checkpoint could run code as its user."""
 
 from __future__ import annotations
 

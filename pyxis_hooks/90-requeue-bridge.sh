@@ -7,15 +7,15 @@ set -euo pipefail
 shopt -s nullglob
 
 readonly root=/.requeue-bridge
-readonly kit=${REQUEUE_BRIDGE_KIT-}
+readonly bundle=${REQUEUE_BRIDGE_KIT-}
 
-[ -n "${kit}" ] && [ -n "${REQUEUE_BRIDGE_SOCKET-}" ] || exit 0
+[ -n "${bundle}" ] && [ -n "${REQUEUE_BRIDGE_SOCKET-}" ] || exit 0
 # A job that was submitted from inside another inherits these variables.
 [[ ",${REQUEUE_BRIDGE_JOB_IDS-}," == *",${SLURM_JOB_ID:-rehearsal},"* ]] || exit 0
 # The site's copy of this hook has run already.
 ! grep -qF " ${root} " "${ENROOT_MOUNTS}" || exit 0
-if [ ! -d "${kit}" ]; then
-    echo "requeue-bridge: this node cannot see the kit; give --state-dir a folder that all nodes share" >&2
+if [ ! -d "${bundle}" ]; then
+    echo "requeue-bridge: this node cannot see the client bundle; give --state-dir a folder that all nodes share" >&2
     exit 1
 fi
 
@@ -38,13 +38,7 @@ image_value() {
 }
 
 printf 'tmpfs %s tmpfs x-create=dir,mode=755\n' "${root}" >> "${ENROOT_MOUNTS}"
-bind "${kit}" "${root}/kit" ro
-# For an older client that the image has installed.
-for package in "${kit}"/lent/*/*; do
-    if [ -e "${package}" ]; then
-        bind "${package}" "${root}/${package#"${kit}"/}" ro
-    fi
-done
+bind "${bundle}" "${root}/kit" ro
 # At its own path, so that the paths in the ledger hold inside and outside.
 bind "${REQUEUE_BRIDGE_RUN_FOLDER}" "${REQUEUE_BRIDGE_RUN_FOLDER}" rw
 # Only the job's first node has the socket. --container-unshare=ipc hides its usual place.
@@ -60,7 +54,7 @@ if [[ ${python_path} != *$'\n'* ]]; then
 fi
 # For a command that sets or ignores PYTHONPATH.
 for packages in "${ENROOT_ROOTFS}"/{*,usr/local,opt/*,opt/*/envs/*,*/envs/*,*/.venv,root/*}/lib/python3*/{site,dist}-packages; do
-    bind "${kit}/requeue-bridge.pth" "${packages#"${ENROOT_ROOTFS}"}/requeue-bridge.pth" ro,nofail,silent
+    bind "${bundle}/requeue-bridge.pth" "${packages#"${ENROOT_ROOTFS}"}/requeue-bridge.pth" ro,nofail,silent
 done
 
 path=$(image_value PATH)
@@ -70,6 +64,6 @@ fi
 # For a login shell, which resets PATH.
 for command in bridge-requeue scontrol; do
     if [ ! -s "${ENROOT_ROOTFS}/usr/local/bin/${command}" ] && [ ! -s "${ENROOT_ROOTFS}/usr/bin/${command}" ]; then
-        bind "${kit}/bin/${command}" "/usr/local/bin/${command}" ro,nofail,silent
+        bind "${bundle}/bin/${command}" "/usr/local/bin/${command}" ro,nofail,silent
     fi
 done

@@ -8,7 +8,7 @@ if [ ! -f /.singularity.d/env/99-base.sh ]; then
 fi
 export PATH="${PATH:-$(fixpath)}:/.requeue-bridge/kit/bin"
 # They have put the job's variables aside, and bring back only those that stay unset. The job's own
-# PYTHONPATH names the kit already.
+# PYTHONPATH names the client bundle already.
 # Not `case`: in SingularityCE 3 no pattern matches a text of several lines.
 if [ -n "${PYTHONPATH-}" ] || ! [[ ${__exported_env__-} =~ PYTHONPATH=.*/.requeue-bridge/kit/python ]]; then
     export PYTHONPATH="${PYTHONPATH:+${PYTHONPATH}:}/.requeue-bridge/kit/python"

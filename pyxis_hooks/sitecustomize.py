@@ -1,4 +1,4 @@
-"""Python imports this from the kit as it starts. Any Python in the job does, so the syntax is that of the oldest."""
+"""Any Python of the job imports this from the client bundle as it starts, so the syntax is that of the oldest."""
 
 import os
 import sys

@@ -282,7 +282,7 @@ def _loaded(name: str) -> None:
     except Exception as error:
         print(
             f"requeue-bridge: warning: training with {name} will neither save at a stop nor resume by itself "
-            f"({type(error).__name__}: {error}); if this Python has an older requeue-bridge, upgrade or remove it",
+            f"({type(error).__name__}: {error}); please report this as a bug",
             file=sys.stderr,
         )
 

@@ -11,6 +11,7 @@ from bridge_client._protocol.codes import CallFailed, Code
 from bridge_client._protocol.errors import BridgeError, Unreachable
 from bridge_client._protocol.files import LEFT_REQUEST
 from bridge_client._protocol.letters import DEADLINE_SECONDS, MAX_REQUEST_BYTES
+from bridge_client._protocol.version import REVISION
 from bridge_client._transport import mail, messages, notes, unary
 from bridge_client._transport.encoding import Message
 
@@ -42,7 +43,8 @@ def as_dict(message: Message) -> dict[str, Any]:
 
 
 def _signed(request: Message) -> bytes:
-    vars(request)["caller"] = {"token": os.environ.get(environment.TOKEN, ""), "job_id": environment.job_id()}
+    token = os.environ.get(environment.TOKEN, "")
+    vars(request)["caller"] = {"token": token, "job_id": environment.job_id(), "revision": REVISION}
     return request.SerializeToString()
 
 

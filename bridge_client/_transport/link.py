@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 from typing import Any
 
 from bridge_client._protocol import environment, files, letters
 from bridge_client._protocol.errors import BridgeError, Unreachable
 from bridge_client._protocol.text import say
+from bridge_client._protocol.version import OTHER_RELEASE, REVISION
 from bridge_client._transport import calls
 from bridge_client._transport.messages import Status
 from bridge_client._transport.notes import Note
@@ -38,6 +40,9 @@ class Link:
 
     def start(self, identity: str, fit: dict[str, Any] | None) -> dict[str, Any]:
         """Raises where the agent is silent: without its answer, nobody knows where to resume."""
+        if os.environ.get(environment.REVISION) != str(REVISION):
+            # An agent that knows of no revisions would not refuse the call.
+            raise BridgeError(OTHER_RELEASE)
         fields = {"stage": self._stage, "claim": self._claim, "identity": identity, "activity": "ACTIVITY_STARTING"}
         status = self._insist(_START_SECONDS, calls.get_status, list_checkpoints=True, fit=fit, **fields)
         flags = {name: getattr(status, name) for name in ("stage_taken", "stage_in_doubt", "other_command", "stop_due")}

@@ -8,6 +8,7 @@ from bridge_client._transport.encoding import Message
 class Caller(Message):
     token: str
     job_id: str
+    revision: int
 
 
 class Checkpoint(Message):

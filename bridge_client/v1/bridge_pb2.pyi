@@ -35,12 +35,14 @@ REFUSAL_NO_PROGRESS: Refusal
 REFUSAL_CANNOT_CONTINUE: Refusal
 
 class Caller(_message.Message):
-    __slots__ = ("token", "job_id")
+    __slots__ = ("token", "job_id", "revision")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     token: str
     job_id: str
-    def __init__(self, token: _Optional[str] = ..., job_id: _Optional[str] = ...) -> None: ...
+    revision: int
+    def __init__(self, token: _Optional[str] = ..., job_id: _Optional[str] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Checkpoint(_message.Message):
     __slots__ = ("path", "step", "final", "save_seconds", "fingerprint", "note", "next_batch", "size", "stopped_early")

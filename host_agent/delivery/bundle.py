@@ -1,4 +1,4 @@
-"""The kit: a folder on the shared disk with all that the hooks bring into a container.
+"""The client bundle: a folder on the shared disk with all that the hooks bring into a container.
 
 It holds no secret and nothing of one job. Its name is a hash of its sources, so jobs share it, and a job that
 inherits the variables which point at it still finds it later.
@@ -19,7 +19,6 @@ from pathlib import Path
 import pyxis_hooks
 from bridge_client._protocol import environment
 from bridge_client._protocol.version import VERSION
-from host_agent.delivery import lent
 from host_agent.errors import AgentError
 from host_agent.ownership import require_own
 
@@ -33,7 +32,7 @@ _ENTRY_POINTS = "".join(
 
 
 def build(state_dir: Path, environ: Mapping[str, str]) -> Path:
-    links = {**lent.links(data_home(environ)), **_users_enroot_files(environ)}
+    links = _users_enroot_files(environ)
     sources = sorted(path for top in (_CLIENT, HOOKS) for path in top.rglob("*") if "__pycache__" not in path.parts)
     stamps = [(path, path.stat().st_mtime_ns) for path in sources if path.is_file()]
     folder = state_dir / "kits" / hashlib.sha256(ascii((os.getuid(), stamps, links)).encode()).hexdigest()[:16]
@@ -42,9 +41,9 @@ def build(state_dir: Path, environ: Mapping[str, str]) -> Path:
         return folder
     folder.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
-        _fill(Path(scratch, "kit"), links)
+        _fill(Path(scratch, "bundle"), links)
         try:
-            Path(scratch, "kit").rename(folder)
+            Path(scratch, "bundle").rename(folder)
         except OSError as error:
             # Another task of the array was quicker.
             if not folder.exists():
@@ -62,7 +61,7 @@ def _fill(folder: Path, links: Mapping[str, Path]) -> None:
     metadata.mkdir()
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: requeue-bridge\nVersion: {VERSION}\n")
     (metadata / "entry_points.txt").write_text(_ENTRY_POINTS)
-    # Under a name of its own, because the image may have another version of the client.
+    # Under a name of its own, so that no Python has to import the client as it starts.
     shutil.copyfile(_CLIENT / "_startup/start.py", folder / "python" / "requeue_bridge_start.py")
     for name in ("sitecustomize.py", "requeue_bridge_boot.py"):
         shutil.copyfile(HOOKS / name, folder / "python" / name)
@@ -110,7 +109,3 @@ def _enroot_config_path(environ: Mapping[str, str]) -> str:
                     echo = subprocess.run(["bash", "-c", f"echo {setting[1]}"], env=environ, capture_output=True)
                     return os.fsdecode(echo.stdout).strip()
     return os.path.join(environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "enroot")
-
-
-def data_home(environ: Mapping[str, str]) -> Path:
-    return Path(environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"), "requeue-bridge")

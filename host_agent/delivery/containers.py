@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from bridge_client._protocol import environment
+from bridge_client._protocol.version import REVISION
 from host_agent.core.job import PathGuard
 from host_agent.core.state import State
 from host_agent.delivery import bundle, shell
@@ -21,7 +22,8 @@ from host_agent.settings import Settings
 
 # What the variables were before, for the agent of a job that this one submits.
 _BEFORE = "REQUEUE_BRIDGE_BEFORE"
-_KIT = "REQUEUE_BRIDGE_KIT"
+# A site may have installed the enroot hook, which knows the bundle by this name and mounts it as `kit`.
+_BUNDLE = "REQUEUE_BRIDGE_KIT"
 _TORCHRUN_WAIT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 # Apptainer reads both prefixes, its own first. SingularityCE reads only the second.
 _RUNTIMES = ("APPTAINER", "SINGULARITY")
@@ -29,7 +31,7 @@ _USERS_OWN = (environment.STAGE, environment.CALLBACK, environment.REPLAY, _TORC
 
 
 def make_folders(settings: Settings, run_folder: Path) -> Path | None:
-    """Where the hooks are on: the run's folder and the kit, which is returned."""
+    """Where the hooks are on: the run's folder and the client bundle, which is returned."""
     if not settings.hooks:
         return None
     run_folder.mkdir(parents=True, exist_ok=True)
@@ -58,6 +60,7 @@ def workload_environ(
         environment.SOCKET: str(socket),
         environment.MAILBOX: str(mailbox),
         environment.TOKEN: token,
+        environment.REVISION: str(REVISION),
         environment.JOB_IDS: ",".join(state.job.ids),
         environment.RUN: run.id,
         environment.RUN_BEGAN: run.began,
@@ -80,7 +83,7 @@ def workload_environ(
     except OSError as error:
         remedy = "make room, or choose another --state-dir"
         raise AgentError(f"cannot write to {run_folder.parents[1]} ({error.strerror}); {remedy}") from None
-    ours.update({_KIT: str(folder), environment.LENT: str(folder / "lent")} if folder else {})
+    ours.update({_BUNDLE: str(folder)} if folder else {})
     ours.update({name: environ[name] for name in _USERS_OWN if name in environ})
     # These pass `--containall`. Apptainer expands `$` in their values.
     ours.update({f"{one}ENV_{name}": value.replace("$", r"\$") for one in _RUNTIMES for name, value in ours.items()})
@@ -126,11 +129,7 @@ def _hooks(environ: Mapping[str, str], ours: Mapping[str, str], folder: Path) ->
 def _apptainer_mounts(users: str, folder: Path, ours: Mapping[str, str]) -> str:
     """Apptainer has no hooks, and fails where a source is missing: so the socket's parent, which every node has."""
     root, run_folder = environment.MOUNT, ours[environment.RUN_FOLDER]
-    read_only = {
-        folder: f"{root}/kit",
-        folder / "apptainer.sh": "/.singularity.d/env/99-requeue-bridge.sh",
-        **{link.resolve(): f"{root}/{link.relative_to(folder)}" for link in folder.glob("lent/*/*")},
-    }
+    read_only = {folder: f"{root}/kit", folder / "apptainer.sh": "/.singularity.d/env/99-requeue-bridge.sh"}
     writable = {Path(ours[environment.SOCKET]).parent.parent: f"{root}/shm", Path(run_folder): run_folder}
     rows = list(filter(None, csv.reader(io.StringIO(users))))
     rows += ([f"source={source}", f"destination={target}", "ro"] for source, target in read_only.items())

@@ -15,7 +15,7 @@ from host_agent.delivery import bundle
 
 
 def client_path(folder: Path, environ: Mapping[str, str]) -> str:
-    """What goes at the end of `PYTHONPATH`: the kit on bare metal, and in a container."""
+    """What goes at the end of `PYTHONPATH`: the bundle on bare metal, and in a container."""
     return os.pathsep.join([str(_without_colon(folder, environ) / "python"), f"{environment.MOUNT}/kit/python"])
 
 
@@ -39,7 +39,8 @@ def _without_colon(folder: Path, environ: Mapping[str, str]) -> Path:
     """A search path cannot hold one."""
     if os.pathsep not in str(folder):
         return folder
-    link = bundle.data_home(environ) / "kits" / digest(str(folder))
+    data_home = environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    link = Path(data_home, "requeue-bridge", "kits", digest(str(folder)))
     try:
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(folder)

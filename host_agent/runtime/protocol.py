@@ -8,6 +8,7 @@ from typing import Any
 
 from bridge_client._protocol.codes import CallFailed, Code
 from bridge_client._protocol.environment import MAX_STAGE_BYTES
+from bridge_client._protocol.version import OTHER_RELEASE, REVISION
 from bridge_client.v1 import bridge_pb2 as pb
 
 MAX_CALLS = 256
@@ -34,6 +35,9 @@ def check(request: Any, token: str, job_ids: Sequence[str]) -> None:
             Code.PERMISSION_DENIED,
             "the caller runs in another job, which only inherited these variables; give it its own agent",
         )
+    # Only loops have claims, and their protection also rests on files whose layout may differ between releases.
+    if getattr(request, "claim", "") and request.caller.revision != REVISION:
+        raise CallFailed(Code.PERMISSION_DENIED, OTHER_RELEASE)
     if problem := _problem(request):
         raise CallFailed(Code.INVALID_ARGUMENT, problem)
 

@@ -111,17 +111,17 @@ def test_status_from_inside_on_both_nodes(cluster, runtime):
     assert re.findall(r"^status (\d+)", job.log, re.MULTILINE) == ["0", "0"]
 
 
-def test_the_images_own_packages_and_the_users_paths_come_first(cluster, runtime):
-    probe = "import os, sys, mine; from bridge_client import wire; print('found', wire.grpc.__file__)"
+def test_the_images_own_packages_and_the_users_paths_come_first_but_for_the_client(cluster, runtime):
+    probe = "import bridge_client, grpc, mine; print('found', grpc.__file__, bridge_client.__file__)"
     job_dir = cluster.folder()
     (job_dir / "lib").mkdir()
     (job_dir / "lib/mine.py").touch()
-    own = in_container(cluster, runtime, f"python3 -c {shlex.quote(probe)}")
-    hidden = "from bridge_client import wire; import importlib.util as u; print('grpc', u.find_spec('grpc'))"
+    own = in_container(cluster, runtime, f"python3 -c {shlex.quote(probe)}", "client")
+    hidden = "from bridge_client import Bridge; import importlib.util as u; print('grpc', u.find_spec('grpc'))"
     bare = in_container(cluster, runtime, f"python3 -c {shlex.quote(hidden)}", "bare")
     job = cluster.start(f"set -e\n{own}\n{bare}", env={"PYTHONPATH": job_dir / "lib"}, cwd=job_dir)
     assert job.ending() == ("COMPLETED", 0, 0), job.log
-    assert f"found {images.DIST_PACKAGES}/grpc/" in job.log
+    assert re.search(rf"found {images.DIST_PACKAGES}/grpc/\S+ \S*/kit(s/\w+)?/python/bridge_client/", job.log), job.log
     assert "grpc None" in job.log
 
 

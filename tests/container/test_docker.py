@@ -9,7 +9,7 @@ EXAMPLES = tools.CHECKOUT / "examples"
 
 
 def inside(container, agent, script, user="root"):
-    variables = {name: value for name, value in agent.environ.items() if not name.endswith(("LENT", "KIT"))}
+    variables = {name: value for name, value in agent.environ.items() if not name.endswith("KIT")}
     status, output = container.get_wrapped_container().exec_run(
         ["bash", "-c", script], environment=variables, user=user
     )

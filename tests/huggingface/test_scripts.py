@@ -1,4 +1,4 @@
-"""Whole scripts under the real agent, where the kit brings the client."""
+"""Whole scripts under the real agent, where the bundle brings the client."""
 
 import os
 import re
@@ -13,10 +13,7 @@ from tests.rig.night import Night, results
 
 EXAMPLE = (tools.CHECKOUT / "examples/hf_trainer.py", 14)
 RANKS = tools.CHECKOUT / "tests/workloads/trainers.py"
-EXPLICIT = tools.CHECKOUT / "tests/workloads/explicit_callback.py"
 ACCELERATE = (sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch", "--multi_gpu", "--num_processes=2")
-# The last commit whose callback worked alone.
-RELEASE = "3fea81604f86684932c73d1928417b1f2c924598"
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +28,7 @@ def rehearse(folder, *words, env):
     return done
 
 
-def test_the_example_needs_only_the_kit_and_ends_as_if_undisturbed(tmp_path):
+def test_the_example_needs_only_the_bundle_and_ends_as_if_undisturbed(tmp_path):
     env = hugging_face.environ()
     expected = run(sys.executable, *EXAMPLE, cwd=tmp_path, env=env, check=True).stdout.splitlines()[-1]
     # As in an image: the packages are there, but not the `.pth` file through which the venv has the client.
@@ -75,15 +72,3 @@ def test_nothing_is_loaded_before_the_trainer_and_importing_it_makes_no_client(t
     env = {**hugging_face.environ(), "REQUEUE_BRIDGE_CALLBACK": switch}
     done = rehearse(tmp_path, "--stop-after=never", "--", sys.executable, "-c", WHAT_IS_LOADED, env=env)
     assert done.stdout.strip() == said and records(tmp_path, "start") and not records(tmp_path, "client")
-
-
-def test_a_run_that_the_released_callback_began_resumes(tmp_path):
-    git = ("git", "-C", tools.CHECKOUT)
-    tools.need(run(*git, "cat-file", "-e", RELEASE).returncode == 0, f"this clone lacks {RELEASE}: fetch all history")
-    tools.call(*git, "archive", "--prefix=old/", f"--output={tmp_path}/old.tar", RELEASE, "bridge_client")
-    tools.call("tar", "-xf", "old.tar", cwd=tmp_path)
-    night = Night(tmp_path, "", sys.executable, EXPLICIT, env=hugging_face.environ())
-    assert (night.status, night.launches, night.out.count("result"), len(night.results)) == (0, 2, 2, 1), night.log
-    assert "resumed at step 2 from " + str(tmp_path / "output/checkpoint-2") in night.log
-    # The kit's hook has met that client in the first attempt.
-    assert night.log.count("if this Python has an older requeue-bridge") == 1

@@ -1,4 +1,4 @@
-"""A run that a release began is finished by the checkout. The releases come from this repository's history."""
+"""A run that a release began is finished by the checkout."""
 
 import importlib.metadata
 import json
@@ -10,13 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.packaging.releases import release
 from tests.rig import hugging_face, tools
 from tests.rig.agent import BIN, OFFLINE, records, run
 
-RELEASES = {
-    "e7cf3b6": "e7cf3b68a5365e7c842a159cab71c887aae12442",
-    "40f545f": "40f545f240ad1bd2227aa35879ee094838dd458c",
-}
 SCRIPTS = tools.CHECKOUT / "tests/workloads/released"
 WORKLOADS = {"lightning": ("fit.py",), "hugging face": ("trainer.py",), "shards": ("fit.py", "fsdp2")}
 # None of them is at the end of an epoch, and the first is past one.
@@ -26,21 +23,6 @@ LOADED = re.compile(r"# code object from '?(/\S*)/(bridge_client|host_agent)/")
 VERBOSE = re.compile(r"^(#|import |Processing |Adding directory).*\n", re.MULTILINE)
 # A rehearsal has two attempts, and the second need not load PyTorch only to be stopped again.
 ONLY_ONCE = ("--requeue-on-exit=99", "--", "sh", "-c", '[ "$REQUEUE_BRIDGE_ATTEMPT" = 2 ] && exit 99; exec "$@"', "-")
-
-
-def release(name):
-    """A folder with the release's `source`, and its install in `site`."""
-    git, commit = ("git", "-C", tools.CHECKOUT), RELEASES[name]
-    tools.need(run(*git, "cat-file", "-e", commit).returncode == 0, f"this clone lacks {commit}: fetch all history")
-    python = tools.installed(tools.VENV) / "bin/python"
-
-    def build(folder):
-        tools.call(*git, "archive", "--prefix=source/", f"--output={folder}/source.tar", commit)
-        tools.call("tar", "-xf", "source.tar", cwd=folder)
-        options = ("--no-build-isolation", "--no-deps", "--no-index", "--target", folder / "site")
-        tools.call(python, "-m", "pip", "install", *options, folder / "source")
-
-    return tools.cached("release", commit, build)
 
 
 def command(workload, steps):
@@ -172,3 +154,13 @@ def test_a_plain_loop_that_a_release_stopped_goes_on_with_its_random_state(tmp_p
     expected = run(*walk, cwd=tmp_path, check=True).stdout.splitlines()[-1]
     assert new.out.splitlines() == [f"starting at step {saved['step']}", expected]
     assert outcomes(tmp_path) == ["requeued", "requeued", "finished"]
+
+
+def test_a_run_that_the_first_releases_explicit_callback_stopped_is_continued(tmp_path):
+    train = (sys.executable, tools.CHECKOUT / "tests/workloads/explicit_callback.py")
+    begin(tmp_path, "e7cf3b6", "hugging face", "--stop-after=never", *ONLY_ONCE, *train, status=75)
+    new = finish(tmp_path, "hugging face", *train)
+    assert f"resumed at step 2 from {tmp_path}/output/checkpoint-2" in new.log
+    # The script trains once more, with no agent.
+    resumed, alone = re.findall(r"^result .*", new.out, re.MULTILINE)
+    assert resumed == alone

@@ -80,7 +80,7 @@ def test_sets_keep_their_order_unless_the_user_chooses(tmp_path):
     assert attempts(tmp_path, command, env={"PYTHONHASHSEED": "5"})[0][0].endswith(" 5")
 
 
-def test_the_sitecustomize_that_the_kit_hides_still_runs(tmp_path):
+def test_the_sitecustomize_that_the_bundle_hides_still_runs(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MINE = 'ran'")
     code = "import sitecustomize, random; print(sitecustomize.MINE, random.random())"
     command = f"PYTHONPATH=$PYTHONPATH:$PWD {sys.executable} -c '{code}'"

@@ -15,7 +15,7 @@ def quick_collections():
 
 @pytest.fixture
 def agent(agent):
-    """With the hook that the kit sets as transformers is imported."""
+    """With the hook that the client bundle sets as transformers is imported."""
     torch.set_num_threads(1)
     automatic.hugging_face()
     return agent
