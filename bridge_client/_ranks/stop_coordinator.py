@@ -121,7 +121,6 @@ class StopCoordinator:
             "signal_seen": signal,
             "signal_is_warning": signal in self._listener.warnings,
             "first_step": self.first_step,
-            "wait_seconds": min(waits[-1], _MAX_SECONDS),
             "waits": [wait for wait in waits if 0 < wait <= _MAX_SECONDS],
             **self._outlook(),
         }

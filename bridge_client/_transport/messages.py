@@ -23,7 +23,7 @@ class Checkpoint(Message):
     stopped_early: bool
 
 
-class Fit(Message):
+class Fingerprint(Message):
     marks: dict[str, str]
     data: dict[str, str]
     hints: dict[str, str]
@@ -61,11 +61,11 @@ class GetStatusRequest(Message):
     signal_is_warning: bool
     claim: str
     first_step: int
-    wait_seconds: float
+    _reserved_8: None
     save_seconds: float
     list_checkpoints: bool
     identity: str
-    fit: Fit
+    fit: Fingerprint
     next_batch: str
     waits: list[float]
     can_save: bool

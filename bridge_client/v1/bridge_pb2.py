@@ -14,49 +14,49 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x62ridge_client/v1/bridge.proto\x12\x11requeue_bridge.v1\"9\n\x06\x43\x61ller\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x05\"\xcd\x01\n\nCheckpoint\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\x04step\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\r\n\x05\x66inal\x18\x03 \x01(\x08\x12\x19\n\x0csave_seconds\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x0c\n\x04note\x18\x06 \x01(\t\x12\x12\n\nnext_batch\x18\x07 \x01(\t\x12\x0c\n\x04size\x18\x08 \x01(\x03\x12\x15\n\rstopped_early\x18\t \x01(\x08\x42\x07\n\x05_stepB\x0f\n\r_save_seconds\"\xc2\x02\n\x03\x46it\x12\x30\n\x05marks\x18\x01 \x03(\x0b\x32!.requeue_bridge.v1.Fit.MarksEntry\x12.\n\x04\x64\x61ta\x18\x02 \x03(\x0b\x32 .requeue_bridge.v1.Fit.DataEntry\x12\x30\n\x05hints\x18\x03 \x03(\x0b\x32!.requeue_bridge.v1.Fit.HintsEntry\x12\r\n\x05\x62\x65gun\x18\x04 \x01(\x08\x12\x0f\n\x07samples\x18\x05 \x01(\x03\x1a,\n\nMarksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a+\n\tDataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nHintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xdd\x01\n\x05Match\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0f\n\x07remarks\x18\x02 \x03(\t\x12\x0f\n\x07refusal\x18\x03 \x01(\t\x12\x0f\n\x07\x63hanges\x18\x04 \x03(\t\x12\x10\n\x08unmarked\x18\x05 \x01(\x08\x12\x18\n\x10run_had_finished\x18\x06 \x01(\x08\x12\x13\n\x0bleft_behind\x18\x07 \x01(\x08\x12\x15\n\rrepeats_start\x18\x08 \x01(\x08\x12\x14\n\x0csaved_stages\x18\t \x01(\x05\x12\x13\n\x0b\x66inal_bytes\x18\n \x01(\x03\x12\x0f\n\x07\x61waited\x18\x0b \x03(\t\"\xf2\x03\n\x10GetStatusRequest\x12)\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x19.requeue_bridge.v1.Caller\x12\r\n\x05stage\x18\x02 \x01(\t\x12-\n\x08\x61\x63tivity\x18\x03 \x01(\x0e\x32\x1b.requeue_bridge.v1.Activity\x12\x13\n\x0bsignal_seen\x18\x04 \x01(\x05\x12\x19\n\x11signal_is_warning\x18\x05 \x01(\x08\x12\r\n\x05\x63laim\x18\x06 \x01(\t\x12\x17\n\nfirst_step\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x14\n\x0cwait_seconds\x18\x08 \x01(\x01\x12\x19\n\x0csave_seconds\x18\t \x01(\x01H\x01\x88\x01\x01\x12\x18\n\x10list_checkpoints\x18\n \x01(\x08\x12\x10\n\x08identity\x18\x0b \x01(\t\x12#\n\x03\x66it\x18\x0c \x01(\x0b\x32\x16.requeue_bridge.v1.Fit\x12\x12\n\nnext_batch\x18\r \x01(\t\x12\r\n\x05waits\x18\x0e \x03(\x01\x12\x10\n\x08\x63\x61n_save\x18\x0f \x01(\x08\x12\x12\n\nsave_taken\x18\x10 \x01(\x08\x12\x16\n\tlast_step\x18\x11 \x01(\x03H\x02\x88\x01\x01\x12\x0c\n\x04\x62\x65st\x18\x12 \x01(\tB\r\n\x0b_first_stepB\x0f\n\r_save_secondsB\x0c\n\n_last_step\"\x8e\x03\n\x06Status\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\x0e\n\x06job_id\x18\x03 \x01(\t\x12\x10\n\x08stop_due\x18\x04 \x01(\x08\x12\x13\n\x0bstop_reason\x18\x05 \x01(\t\x12\x11\n\tcancelled\x18\x06 \x01(\x08\x12\x11\n\tundecided\x18\x07 \x01(\x08\x12\x19\n\x0cseconds_left\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\x32\n\x0b\x63heckpoints\x18\t \x03(\x0b\x32\x1d.requeue_bridge.v1.Checkpoint\x12\x13\n\x0bstage_taken\x18\n \x01(\x08\x12\x16\n\x0estage_in_doubt\x18\x0b \x01(\x08\x12\x15\n\rother_command\x18\x0c \x01(\x08\x12\'\n\x05match\x18\r \x01(\x0b\x32\x18.requeue_bridge.v1.Match\x12\x14\n\x07save_in\x18\x0e \x01(\x01H\x01\x88\x01\x01\x12\x17\n\x0ftask_terminated\x18\x0f \x01(\x08\x42\x0f\n\r_seconds_leftB\n\n\x08_save_in\"\x86\x01\n\x17RecordCheckpointRequest\x12)\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x19.requeue_bridge.v1.Caller\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x31\n\ncheckpoint\x18\x03 \x01(\x0b\x32\x1d.requeue_bridge.v1.Checkpoint\"+\n\x18RecordCheckpointResponse\x12\x0f\n\x07written\x18\x01 \x01(\x08\"\x93\x01\n\x15RequestRequeueRequest\x12)\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x19.requeue_bridge.v1.Caller\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x31\n\ncheckpoint\x18\x03 \x01(\x0b\x32\x1d.requeue_bridge.v1.Checkpoint\x12\r\n\x05\x63laim\x18\x04 \x01(\t\"y\n\x16RequestRequeueResponse\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x08\x12+\n\x07refusal\x18\x02 \x01(\x0e\x32\x1a.requeue_bridge.v1.Refusal\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x0f\n\x07written\x18\x04 \x01(\x08*z\n\x08\x41\x63tivity\x12\x18\n\x14\x41\x43TIVITY_UNSPECIFIED\x10\x00\x12\x15\n\x11\x41\x43TIVITY_STARTING\x10\x01\x12\x15\n\x11\x41\x43TIVITY_TRAINING\x10\x02\x12\x13\n\x0f\x41\x43TIVITY_SAVING\x10\x03\x12\x11\n\rACTIVITY_DONE\x10\x04*\xa6\x01\n\x07Refusal\x12\x17\n\x13REFUSAL_UNSPECIFIED\x10\x00\x12\x15\n\x11REFUSAL_CANCELLED\x10\x01\x12\x16\n\x12REFUSAL_TERMINATED\x10\x02\x12\x1d\n\x19REFUSAL_TOO_MANY_REQUEUES\x10\x03\x12\x17\n\x13REFUSAL_NO_PROGRESS\x10\x04\x12\x1b\n\x17REFUSAL_CANNOT_CONTINUE\x10\x05\x32\xa9\x02\n\x06\x42ridge\x12K\n\tGetStatus\x12#.requeue_bridge.v1.GetStatusRequest\x1a\x19.requeue_bridge.v1.Status\x12k\n\x10RecordCheckpoint\x12*.requeue_bridge.v1.RecordCheckpointRequest\x1a+.requeue_bridge.v1.RecordCheckpointResponse\x12\x65\n\x0eRequestRequeue\x12(.requeue_bridge.v1.RequestRequeueRequest\x1a).requeue_bridge.v1.RequestRequeueResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x62ridge_client/v1/bridge.proto\x12\x11requeue_bridge.v1\"9\n\x06\x43\x61ller\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x05\"\xcd\x01\n\nCheckpoint\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\x04step\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\r\n\x05\x66inal\x18\x03 \x01(\x08\x12\x19\n\x0csave_seconds\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x0c\n\x04note\x18\x06 \x01(\t\x12\x12\n\nnext_batch\x18\x07 \x01(\t\x12\x0c\n\x04size\x18\x08 \x01(\x03\x12\x15\n\rstopped_early\x18\t \x01(\x08\x42\x07\n\x05_stepB\x0f\n\r_save_seconds\"\xe2\x02\n\x0b\x46ingerprint\x12\x38\n\x05marks\x18\x01 \x03(\x0b\x32).requeue_bridge.v1.Fingerprint.MarksEntry\x12\x36\n\x04\x64\x61ta\x18\x02 \x03(\x0b\x32(.requeue_bridge.v1.Fingerprint.DataEntry\x12\x38\n\x05hints\x18\x03 \x03(\x0b\x32).requeue_bridge.v1.Fingerprint.HintsEntry\x12\r\n\x05\x62\x65gun\x18\x04 \x01(\x08\x12\x0f\n\x07samples\x18\x05 \x01(\x03\x1a,\n\nMarksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a+\n\tDataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nHintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xdd\x01\n\x05Match\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0f\n\x07remarks\x18\x02 \x03(\t\x12\x0f\n\x07refusal\x18\x03 \x01(\t\x12\x0f\n\x07\x63hanges\x18\x04 \x03(\t\x12\x10\n\x08unmarked\x18\x05 \x01(\x08\x12\x18\n\x10run_had_finished\x18\x06 \x01(\x08\x12\x13\n\x0bleft_behind\x18\x07 \x01(\x08\x12\x15\n\rrepeats_start\x18\x08 \x01(\x08\x12\x14\n\x0csaved_stages\x18\t \x01(\x05\x12\x13\n\x0b\x66inal_bytes\x18\n \x01(\x03\x12\x0f\n\x07\x61waited\x18\x0b \x03(\t\"\xf8\x03\n\x10GetStatusRequest\x12)\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x19.requeue_bridge.v1.Caller\x12\r\n\x05stage\x18\x02 \x01(\t\x12-\n\x08\x61\x63tivity\x18\x03 \x01(\x0e\x32\x1b.requeue_bridge.v1.Activity\x12\x13\n\x0bsignal_seen\x18\x04 \x01(\x05\x12\x19\n\x11signal_is_warning\x18\x05 \x01(\x08\x12\r\n\x05\x63laim\x18\x06 \x01(\t\x12\x17\n\nfirst_step\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x19\n\x0csave_seconds\x18\t \x01(\x01H\x01\x88\x01\x01\x12\x18\n\x10list_checkpoints\x18\n \x01(\x08\x12\x10\n\x08identity\x18\x0b \x01(\t\x12+\n\x03\x66it\x18\x0c \x01(\x0b\x32\x1e.requeue_bridge.v1.Fingerprint\x12\x12\n\nnext_batch\x18\r \x01(\t\x12\r\n\x05waits\x18\x0e \x03(\x01\x12\x10\n\x08\x63\x61n_save\x18\x0f \x01(\x08\x12\x12\n\nsave_taken\x18\x10 \x01(\x08\x12\x16\n\tlast_step\x18\x11 \x01(\x03H\x02\x88\x01\x01\x12\x0c\n\x04\x62\x65st\x18\x12 \x01(\tB\r\n\x0b_first_stepB\x0f\n\r_save_secondsB\x0c\n\n_last_stepJ\x04\x08\x08\x10\tR\x0cwait_seconds\"\x8e\x03\n\x06Status\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\x0e\n\x06job_id\x18\x03 \x01(\t\x12\x10\n\x08stop_due\x18\x04 \x01(\x08\x12\x13\n\x0bstop_reason\x18\x05 \x01(\t\x12\x11\n\tcancelled\x18\x06 \x01(\x08\x12\x11\n\tundecided\x18\x07 \x01(\x08\x12\x19\n\x0cseconds_left\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\x32\n\x0b\x63heckpoints\x18\t \x03(\x0b\x32\x1d.requeue_bridge.v1.Checkpoint\x12\x13\n\x0bstage_taken\x18\n \x01(\x08\x12\x16\n\x0estage_in_doubt\x18\x0b \x01(\x08\x12\x15\n\rother_command\x18\x0c \x01(\x08\x12\'\n\x05match\x18\r \x01(\x0b\x32\x18.requeue_bridge.v1.Match\x12\x14\n\x07save_in\x18\x0e \x01(\x01H\x01\x88\x01\x01\x12\x17\n\x0ftask_terminated\x18\x0f \x01(\x08\x42\x0f\n\r_seconds_leftB\n\n\x08_save_in\"\x86\x01\n\x17RecordCheckpointRequest\x12)\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x19.requeue_bridge.v1.Caller\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x31\n\ncheckpoint\x18\x03 \x01(\x0b\x32\x1d.requeue_bridge.v1.Checkpoint\"+\n\x18RecordCheckpointResponse\x12\x0f\n\x07written\x18\x01 \x01(\x08\"\x93\x01\n\x15RequestRequeueRequest\x12)\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x19.requeue_bridge.v1.Caller\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x31\n\ncheckpoint\x18\x03 \x01(\x0b\x32\x1d.requeue_bridge.v1.Checkpoint\x12\r\n\x05\x63laim\x18\x04 \x01(\t\"y\n\x16RequestRequeueResponse\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x08\x12+\n\x07refusal\x18\x02 \x01(\x0e\x32\x1a.requeue_bridge.v1.Refusal\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x0f\n\x07written\x18\x04 \x01(\x08*z\n\x08\x41\x63tivity\x12\x18\n\x14\x41\x43TIVITY_UNSPECIFIED\x10\x00\x12\x15\n\x11\x41\x43TIVITY_STARTING\x10\x01\x12\x15\n\x11\x41\x43TIVITY_TRAINING\x10\x02\x12\x13\n\x0f\x41\x43TIVITY_SAVING\x10\x03\x12\x11\n\rACTIVITY_DONE\x10\x04*\xa6\x01\n\x07Refusal\x12\x17\n\x13REFUSAL_UNSPECIFIED\x10\x00\x12\x15\n\x11REFUSAL_CANCELLED\x10\x01\x12\x16\n\x12REFUSAL_TERMINATED\x10\x02\x12\x1d\n\x19REFUSAL_TOO_MANY_REQUEUES\x10\x03\x12\x17\n\x13REFUSAL_NO_PROGRESS\x10\x04\x12\x1b\n\x17REFUSAL_CANNOT_CONTINUE\x10\x05\x32\xa9\x02\n\x06\x42ridge\x12K\n\tGetStatus\x12#.requeue_bridge.v1.GetStatusRequest\x1a\x19.requeue_bridge.v1.Status\x12k\n\x10RecordCheckpoint\x12*.requeue_bridge.v1.RecordCheckpointRequest\x1a+.requeue_bridge.v1.RecordCheckpointResponse\x12\x65\n\x0eRequestRequeue\x12(.requeue_bridge.v1.RequestRequeueRequest\x1a).requeue_bridge.v1.RequestRequeueResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'bridge_client.v1.bridge_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_FIT_MARKSENTRY']._options = None
-  _globals['_FIT_MARKSENTRY']._serialized_options = b'8\001'
-  _globals['_FIT_DATAENTRY']._options = None
-  _globals['_FIT_DATAENTRY']._serialized_options = b'8\001'
-  _globals['_FIT_HINTSENTRY']._options = None
-  _globals['_FIT_HINTSENTRY']._serialized_options = b'8\001'
-  _globals['_ACTIVITY']._serialized_start=2225
-  _globals['_ACTIVITY']._serialized_end=2347
-  _globals['_REFUSAL']._serialized_start=2350
-  _globals['_REFUSAL']._serialized_end=2516
+  _globals['_FINGERPRINT_MARKSENTRY']._options = None
+  _globals['_FINGERPRINT_MARKSENTRY']._serialized_options = b'8\001'
+  _globals['_FINGERPRINT_DATAENTRY']._options = None
+  _globals['_FINGERPRINT_DATAENTRY']._serialized_options = b'8\001'
+  _globals['_FINGERPRINT_HINTSENTRY']._options = None
+  _globals['_FINGERPRINT_HINTSENTRY']._serialized_options = b'8\001'
+  _globals['_ACTIVITY']._serialized_start=2263
+  _globals['_ACTIVITY']._serialized_end=2385
+  _globals['_REFUSAL']._serialized_start=2388
+  _globals['_REFUSAL']._serialized_end=2554
   _globals['_CALLER']._serialized_start=52
   _globals['_CALLER']._serialized_end=109
   _globals['_CHECKPOINT']._serialized_start=112
   _globals['_CHECKPOINT']._serialized_end=317
-  _globals['_FIT']._serialized_start=320
-  _globals['_FIT']._serialized_end=642
-  _globals['_FIT_MARKSENTRY']._serialized_start=507
-  _globals['_FIT_MARKSENTRY']._serialized_end=551
-  _globals['_FIT_DATAENTRY']._serialized_start=553
-  _globals['_FIT_DATAENTRY']._serialized_end=596
-  _globals['_FIT_HINTSENTRY']._serialized_start=598
-  _globals['_FIT_HINTSENTRY']._serialized_end=642
-  _globals['_MATCH']._serialized_start=645
-  _globals['_MATCH']._serialized_end=866
-  _globals['_GETSTATUSREQUEST']._serialized_start=869
-  _globals['_GETSTATUSREQUEST']._serialized_end=1367
-  _globals['_STATUS']._serialized_start=1370
-  _globals['_STATUS']._serialized_end=1768
-  _globals['_RECORDCHECKPOINTREQUEST']._serialized_start=1771
-  _globals['_RECORDCHECKPOINTREQUEST']._serialized_end=1905
-  _globals['_RECORDCHECKPOINTRESPONSE']._serialized_start=1907
-  _globals['_RECORDCHECKPOINTRESPONSE']._serialized_end=1950
-  _globals['_REQUESTREQUEUEREQUEST']._serialized_start=1953
-  _globals['_REQUESTREQUEUEREQUEST']._serialized_end=2100
-  _globals['_REQUESTREQUEUERESPONSE']._serialized_start=2102
-  _globals['_REQUESTREQUEUERESPONSE']._serialized_end=2223
-  _globals['_BRIDGE']._serialized_start=2519
-  _globals['_BRIDGE']._serialized_end=2816
+  _globals['_FINGERPRINT']._serialized_start=320
+  _globals['_FINGERPRINT']._serialized_end=674
+  _globals['_FINGERPRINT_MARKSENTRY']._serialized_start=539
+  _globals['_FINGERPRINT_MARKSENTRY']._serialized_end=583
+  _globals['_FINGERPRINT_DATAENTRY']._serialized_start=585
+  _globals['_FINGERPRINT_DATAENTRY']._serialized_end=628
+  _globals['_FINGERPRINT_HINTSENTRY']._serialized_start=630
+  _globals['_FINGERPRINT_HINTSENTRY']._serialized_end=674
+  _globals['_MATCH']._serialized_start=677
+  _globals['_MATCH']._serialized_end=898
+  _globals['_GETSTATUSREQUEST']._serialized_start=901
+  _globals['_GETSTATUSREQUEST']._serialized_end=1405
+  _globals['_STATUS']._serialized_start=1408
+  _globals['_STATUS']._serialized_end=1806
+  _globals['_RECORDCHECKPOINTREQUEST']._serialized_start=1809
+  _globals['_RECORDCHECKPOINTREQUEST']._serialized_end=1943
+  _globals['_RECORDCHECKPOINTRESPONSE']._serialized_start=1945
+  _globals['_RECORDCHECKPOINTRESPONSE']._serialized_end=1988
+  _globals['_REQUESTREQUEUEREQUEST']._serialized_start=1991
+  _globals['_REQUESTREQUEUEREQUEST']._serialized_end=2138
+  _globals['_REQUESTREQUEUERESPONSE']._serialized_start=2140
+  _globals['_REQUESTREQUEUERESPONSE']._serialized_end=2261
+  _globals['_BRIDGE']._serialized_start=2557
+  _globals['_BRIDGE']._serialized_end=2854
 # @@protoc_insertion_point(module_scope)

@@ -66,7 +66,7 @@ class Checkpoint(_message.Message):
     stopped_early: bool
     def __init__(self, path: _Optional[str] = ..., step: _Optional[int] = ..., final: bool = ..., save_seconds: _Optional[float] = ..., fingerprint: _Optional[str] = ..., note: _Optional[str] = ..., next_batch: _Optional[str] = ..., size: _Optional[int] = ..., stopped_early: bool = ...) -> None: ...
 
-class Fit(_message.Message):
+class Fingerprint(_message.Message):
     __slots__ = ("marks", "data", "hints", "begun", "samples")
     class MarksEntry(_message.Message):
         __slots__ = ("key", "value")
@@ -128,7 +128,7 @@ class Match(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., changes: _Optional[_Iterable[str]] = ..., unmarked: bool = ..., run_had_finished: bool = ..., left_behind: bool = ..., repeats_start: bool = ..., saved_stages: _Optional[int] = ..., final_bytes: _Optional[int] = ..., awaited: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
-    __slots__ = ("caller", "stage", "activity", "signal_seen", "signal_is_warning", "claim", "first_step", "wait_seconds", "save_seconds", "list_checkpoints", "identity", "fit", "next_batch", "waits", "can_save", "save_taken", "last_step", "best")
+    __slots__ = ("caller", "stage", "activity", "signal_seen", "signal_is_warning", "claim", "first_step", "save_seconds", "list_checkpoints", "identity", "fit", "next_batch", "waits", "can_save", "save_taken", "last_step", "best")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
@@ -136,7 +136,6 @@ class GetStatusRequest(_message.Message):
     SIGNAL_IS_WARNING_FIELD_NUMBER: _ClassVar[int]
     CLAIM_FIELD_NUMBER: _ClassVar[int]
     FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
-    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SAVE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LIST_CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
@@ -154,18 +153,17 @@ class GetStatusRequest(_message.Message):
     signal_is_warning: bool
     claim: str
     first_step: int
-    wait_seconds: float
     save_seconds: float
     list_checkpoints: bool
     identity: str
-    fit: Fit
+    fit: Fingerprint
     next_batch: str
     waits: _containers.RepeatedScalarFieldContainer[float]
     can_save: bool
     save_taken: bool
     last_step: int
     best: str
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., signal_seen: _Optional[int] = ..., signal_is_warning: bool = ..., claim: _Optional[str] = ..., first_step: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., save_seconds: _Optional[float] = ..., list_checkpoints: bool = ..., identity: _Optional[str] = ..., fit: _Optional[_Union[Fit, _Mapping]] = ..., next_batch: _Optional[str] = ..., waits: _Optional[_Iterable[float]] = ..., can_save: bool = ..., save_taken: bool = ..., last_step: _Optional[int] = ..., best: _Optional[str] = ...) -> None: ...
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., signal_seen: _Optional[int] = ..., signal_is_warning: bool = ..., claim: _Optional[str] = ..., first_step: _Optional[int] = ..., save_seconds: _Optional[float] = ..., list_checkpoints: bool = ..., identity: _Optional[str] = ..., fit: _Optional[_Union[Fingerprint, _Mapping]] = ..., next_batch: _Optional[str] = ..., waits: _Optional[_Iterable[float]] = ..., can_save: bool = ..., save_taken: bool = ..., last_step: _Optional[int] = ..., best: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("run_id", "attempt", "job_id", "stop_due", "stop_reason", "cancelled", "undecided", "seconds_left", "checkpoints", "stage_taken", "stage_in_doubt", "other_command", "match", "save_in", "task_terminated")

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from bridge_client._protocol.work import Work
-from bridge_client.v1 import bridge_pb2 as pb
+from host_agent.core import calls, stops
 from host_agent.core import events as e
-from host_agent.core import stops
 from host_agent.core.job import Cause
 from host_agent.core.state import State, Turn
 
@@ -42,16 +41,16 @@ def wants_a_save(state: State, stage: str) -> bool:
     return bool(state.save_commands) or stage in state.launch.loops.saves_owed
 
 
-def called(turn: Turn, request: pb.GetStatusRequest, stage: str) -> None:
-    loops, work = turn.state.launch.loops, turn.state.launch.watchdog.work.get(request.claim)
+def polled(turn: Turn, call: calls.Poll, stage: str) -> None:
+    loops, work = turn.state.launch.loops, turn.state.launch.watchdog.work.get(call.claim)
     # Our own adapters always come to ask. Of a plain loop, it shows once it has been round.
-    is_plain = request.activity == pb.ACTIVITY_TRAINING and request.wait_seconds and work in (None, Work.LOOP)
-    is_shell = request.activity == pb.ACTIVITY_UNSPECIFIED and not request.list_checkpoints
+    is_plain = isinstance(call, calls.Heartbeat) and call.has_looped and work in (None, Work.LOOP)
+    is_shell = type(call) is calls.Poll and not call.wants_checkpoints
     if loops.calls_without_asking is not None:
         turn.change_loops(
-            calls_without_asking=None if request.can_save else loops.calls_without_asking + bool(is_plain or is_shell)
+            calls_without_asking=None if call.can_save else loops.calls_without_asking + bool(is_plain or is_shell)
         )
-    if request.save_taken:
+    if call.save_taken:
         turn.change_loops(saves_owed=loops.saves_owed - {stage})
         # Loops that run side by side take the same command up.
         if not turn.state.launch.loops.saves_owed & {*turn.state.launch.loops.save_clocks}:

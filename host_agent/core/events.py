@@ -1,6 +1,6 @@
 """What the driver tells the machine (events), and what the machine asks of the driver (effects).
 
-A client's request is an event as it is. So is a `Timer`, once its time has come.
+A `Timer` is an event once its time has come. `calls` has the clients' events, and the replies.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Union
 
 from bridge_client._protocol.work import Work
-from bridge_client.v1 import bridge_pb2 as pb
+from host_agent.core.calls import Call, Reply
 from host_agent.core.job import Job
 from host_agent.core.records import Failure, Record
 
@@ -254,8 +254,6 @@ class Alert:
     fields: Mapping[str, object]
 
 
-Call = Union[pb.GetStatusRequest, pb.RecordCheckpointRequest, pb.RequestRequeueRequest]
-Reply = Union[pb.Status, pb.RecordCheckpointResponse, pb.RequestRequeueResponse]
 Event = Union[Begun, StopCommand, SaveCommand, Signal, Exited, LoopGone, Died, Beat, Suspended, Timer, Answer, Call]
 # A record is written to the ledger, and a reply goes to the call that was the event.
 Effect = Union[Task, Do, Say, SaveAnswer, Alert, Record, Reply]

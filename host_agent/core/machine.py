@@ -6,14 +6,15 @@ import math
 from collections.abc import Iterator
 from typing import Any, Callable
 
-from bridge_client.v1 import bridge_pb2 as pb
 from host_agent import errors
 from host_agent.core import (
     alerts,
+    calls,
     clients,
     commands,
     ending,
     hangs,
+    loops,
     policy,
     records,
     status,
@@ -232,14 +233,19 @@ _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     e.Suspended: (stops.suspended, LAUNCHED),
     e.Answer: (_answered, _UNDECIDED),
     e.Exited: (_exited, _UNENDED),
-    e.LoopGone: (clients.gone, _UNENDED),
+    e.LoopGone: (loops.gone, _UNENDED),
     e.Beat: (_beat, _UNENDED),
     e.StopCommand: (commands.stop, _UNDECIDED),
     e.SaveCommand: (commands.save, _UNDECIDED),
-    e.Died: (clients.died, _UNENDED),
-    pb.GetStatusRequest: (clients.called, _UNDECIDED),
-    pb.RecordCheckpointRequest: (clients.called, _UNDECIDED),
-    pb.RequestRequeueRequest: (clients.called, _UNDECIDED),
+    e.Died: (loops.died, _UNENDED),
+    **dict.fromkeys(
+        (calls.Poll, calls.Hello, calls.Heartbeat, calls.Saving, calls.Goodbye), (clients.poll, _UNDECIDED)
+    ),
+    calls.SignalSeen: (clients.signal_seen, _UNDECIDED),
+    calls.Stats: (clients.stats, _UNDECIDED),
+    calls.BatchDigest: (clients.batch_digest, _UNDECIDED),
+    calls.Saved: (clients.saved, _UNDECIDED),
+    calls.RequeueRequest: (clients.requeue_request, _UNDECIDED),
     e.Timer.POLL: (lambda turn, _: stops.poll(turn), _UNDECIDED),
     e.Timer.ANSWER: (lambda turn, _: stops.settle(turn), _UNDECIDED),
     # The limit may have been raised since the last look.

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from bridge_client.v1 import bridge_pb2 as pb
-from host_agent.core import commands, timing
+from host_agent.core import calls, commands, timing
 from host_agent.core.state import State, Turn
 
 _FIRST_SECONDS, _USUAL_SECONDS = 60.0, 1800.0
@@ -24,13 +23,12 @@ def restart_clock(turn: Turn, stage: str, is_first: bool = False) -> None:
     turn.change_loops(save_clocks={**turn.state.launch.loops.save_clocks, stage: (turn.now, is_first)})
 
 
-def answer(turn: Turn, request: pb.GetStatusRequest, stage: str, status: pb.Status) -> None:
-    begins = bool(request.claim) and request.activity == pb.ACTIVITY_STARTING
-    if request.save_taken or begins or (request.can_save and stage not in turn.state.launch.loops.save_clocks):
-        restart_clock(turn, stage, is_first=not request.save_taken)
-    if request.can_save and not (turn.state.cause or turn.state.suspicion):
-        since, is_first = turn.state.launch.loops.save_clocks[stage]
-        if commands.wants_a_save(turn.state, stage):
-            status.save_in = 0.0
-        elif (due := since + period(turn.state, is_first)) < math.inf:
-            status.save_in = max(0.0, due - turn.now)
+def save_in(turn: Turn, call: calls.Poll, stage: str) -> float | None:
+    begins = bool(call.claim) and isinstance(call, calls.Hello)
+    if call.save_taken or begins or (call.can_save and stage not in turn.state.launch.loops.save_clocks):
+        restart_clock(turn, stage, is_first=not call.save_taken)
+    if not call.can_save or turn.state.cause or turn.state.suspicion:
+        return None
+    since, is_first = turn.state.launch.loops.save_clocks[stage]
+    due = turn.now if commands.wants_a_save(turn.state, stage) else since + period(turn.state, is_first)
+    return max(0.0, due - turn.now) if due < math.inf else None

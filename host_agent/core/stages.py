@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import dataclasses
 
-from bridge_client._protocol.fingerprints import digest, kind_of
-from bridge_client.v1 import bridge_pb2 as pb
+from bridge_client._protocol.fingerprints import digest
 from host_agent.core import records
+from host_agent.core.calls import Access, Hello, Match, Poll
 from host_agent.core.fits import Matcher
-from host_agent.core.state import Turn
+from host_agent.core.state import State, Turn
 
 MAX_STAGES = 1000
 MAX_FITS = 100_000
@@ -20,86 +20,81 @@ MAX_FITS = 100_000
 _NAME_BYTES = 60
 
 
-def admit(turn: Turn, request: pb.GetStatusRequest, status: pb.Status) -> bool:
-    """Whether the caller may use its stage. If not, `status` says why."""
-    if not (request.HasField("fit") and request.claim):
-        return _admit_loop(turn, request, status)
+def owns(state: State, stage: str, claim: str) -> bool:
+    """A caller without a claim, such as a shell script, may use any stage."""
+    return not claim or state.launch.loops.claims.get(stage) == claim
+
+
+def admit(turn: Turn, call: Poll) -> tuple[Access, Match | None]:
+    if not (isinstance(call, Hello) and call.fit and call.claim):
+        return _admit_loop(turn, call), None
     # The call may be repeated, and so may the fit, by the ranks that torchrun restarts.
-    key = request.claim, digest(sorted(request.fit.marks.items()), sorted(request.fit.data.items()))
-    if key not in turn.state.launch.loops.matches:
-        if (match := _admit_fit(turn, request, status)) is None:
-            return False
+    key = call.claim, digest(sorted(call.fit.marks.items()), sorted(call.fit.data.items()))
+    access, match = Access.GRANTED, turn.state.launch.loops.matches.get(key)
+    if match is None:
+        access, match = _admit_fit(turn, call, dataclasses.replace(call.fit, time=turn.time))
+        if match is None:
+            return access, None
         turn.change_loops(matches={**turn.state.launch.loops.matches, key: match})
-    run, loops = turn.state.run, turn.state.launch.loops
-    status.match.CopyFrom(loops.matches[key])
-    status.match.saved_stages = sum(bool(stage.checkpoints) for stage in run.stages.values())
-    status.match.final_bytes = sum(stage.final_size for stage in run.stages.values())
+    run, taken = turn.state.run, turn.state.launch.loops.claims
     # One that was cut off must be heard from even without a checkpoint, or the run would count as unfinished.
     waiting = set(run.left_waiting())
-    status.match.awaited.extend(
-        {
-            fit.kin
-            for name, fit in run.fits.items()
-            if name not in loops.claims and (run.newest(name) or name in waiting)
-        }
+    awaited = {fit.kin for name, fit in run.fits.items() if name not in taken and (run.newest(name) or name in waiting)}
+    return access, match._replace(
+        saved_stages=sum(bool(stage.checkpoints) for stage in run.stages.values()),
+        final_bytes=sum(stage.final_size for stage in run.stages.values()),
+        awaited=sorted(awaited),
     )
-    return not status.match.refusal
 
 
-def _admit_fit(turn: Turn, request: pb.GetStatusRequest, status: pb.Status) -> pb.Match | None:
-    run, name, given = turn.state.run, request.stage, request.fit
-    marks, data, hints = dict(given.marks), dict(given.data), dict(given.hints)
-    fit = records.Fit(turn.time, name, marks, data, hints, kind_of(name, marks), given.samples)
-    matcher = Matcher(turn.state)
-    verdict = matcher.verdict(fit, given.begun)
+def _admit_fit(turn: Turn, call: Hello, fit: records.Fit) -> tuple[Access, Match | None]:
+    run, name, matcher, access = turn.state.run, call.stage, Matcher(turn.state), Access.GRANTED
+    verdict = matcher.verdict(fit, call.has_begun)
     turn.change_loops(said=frozenset(matcher.said))
-    match = pb.Match(remarks=verdict.remarks, refusal=verdict.refusal, changes=verdict.changes)
+    match = Match(remarks=verdict.remarks, refusal=verdict.refusal, changes=verdict.changes)
     if verdict.refusal:
-        return match
+        return access, match
     stage, taken = verdict.stage, name in turn.state.launch.loops.claims or name in run.fits
-    if stage is None and run.newest(name) and not taken:
-        match.unmarked = not given.begun and _admit_loop(turn, request, status)
-        if status.stage_in_doubt:
-            return None
-        status.stage_taken, stage = False, name if match.unmarked else None
+    # The ledger has checkpoints under this name, but no fingerprint for them.
+    if stage is None and run.newest(name) and not (taken or call.has_begun):
+        if (as_a_loop := _admit_loop(turn, call)) is Access.IN_DOUBT:
+            return as_a_loop, None
+        if as_a_loop is not Access.TAKEN:
+            access, stage, match = as_a_loop, name, match._replace(unmarked=True)
     if stage is None and len(run.fits) >= MAX_FITS:
-        status.stage_taken = True
-        return None
+        return Access.TAKEN, None
     if stage is None:
         prefix = name.encode()[:_NAME_BYTES].decode(errors="ignore") or "fit"
         # With the kind in it, a number that a lost ledger hands out again does not lead to another fit's folder.
         stage = f"{prefix}-{len(run.fits) + 1}-{fit.kin[:6]}" if taken or run.newest(name) else name
     if stage == name and not match.unmarked:
         # For a loop without a fingerprint that asks for this stage in a later attempt.
-        turn.write(records.Claim(turn.time, stage, request.identity))
-    turn.change_loops(claims={**turn.state.launch.loops.claims, stage: request.claim})
+        turn.write(records.Claim(turn.time, stage, call.identity))
+    turn.change_loops(claims={**turn.state.launch.loops.claims, stage: call.claim})
     family = stage if verdict.family is None else verdict.family
     turn.write(dataclasses.replace(fit, stage=stage, family=family, counts=verdict.counts, twins=verdict.twins))
     run = turn.state.run
     before = next((one.checkpoint for one in reversed(run.attempts[:-1]) if one.checkpoint), None)
-    match.stage, match.run_had_finished, match.repeats_start = stage, run.finished_since(stage), verdict.repeats_start
-    match.left_behind = len(run.fits) > 1 and (run.is_finished(stage) or not before or before.stage != stage)
-    return match
+    left_behind = len(run.fits) > 1 and (run.is_finished(stage) or not before or before.stage != stage)
+    match = match._replace(stage=stage, left_behind=left_behind, repeats_start=verdict.repeats_start)
+    return access, match._replace(run_had_finished=run.finished_since(stage))
 
 
-def _admit_loop(turn: Turn, request: pb.GetStatusRequest, status: pb.Status) -> bool:
-    name, claim, identity, loops = request.stage, request.claim, request.identity, turn.state.launch.loops
-    if not claim or loops.claims.get(name) == claim:
-        return True
+def _admit_loop(turn: Turn, call: Poll) -> Access:
+    name, identity, loops = call.stage, call.identity, turn.state.launch.loops
+    if owns(turn.state, name, call.claim):
+        return Access.GRANTED
     stage = turn.state.run.stage(name)
     if name not in loops.claims and len(loops.claims) < MAX_STAGES:
         # Where loops have vied for the stage, coming first proves nothing.
         if stage.checkpoints and stage.rivals and (identity == stage.owner) == (identity in stage.rivals):
-            status.stage_in_doubt = True
-            return False
+            return Access.IN_DOUBT
         if not (stage.checkpoints and identity in stage.rivals):
-            turn.change_loops(claims={**loops.claims, name: claim})
-            status.other_command = bool(stage.checkpoints) and stage.owner not in (None, identity)
+            turn.change_loops(claims={**loops.claims, name: call.claim})
             turn.write(records.Claim(turn.time, name, identity))
-            return True
+            return Access.OTHER_COMMAND if stage.checkpoints and stage.owner not in (None, identity) else Access.GRANTED
     # The same command, run again after the owner has ended, will come second again.
     vies = name in loops.claims and (identity != stage.owner or loops.claims[name] in loops.open)
     if vies and identity not in stage.rivals and len(stage.rivals) < MAX_STAGES:
         turn.write(records.Rival(turn.time, name, identity))
-    status.stage_taken = True
-    return False
+    return Access.TAKEN

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from bridge_client._protocol.work import Work
-from bridge_client.v1 import bridge_pb2 as pb
+from host_agent.core.calls import Match
 from host_agent.core.events import Died, Effect, Say, Task
 from host_agent.core.job import BatchScript, Cause, Job, Site
 from host_agent.core.records import Failure, Outcome, Record, time_of
@@ -149,7 +149,7 @@ class Loops(NamedTuple):
     unrecorded_save: float | None = None
     # From each stage that is taken to its loop; what each fit was told; the topics of remarks that were made.
     claims: Mapping[str, str] = {}
-    matches: Mapping[tuple[str, str], pb.Match] = {}
+    matches: Mapping[tuple[str, str], Match] = {}
     said: frozenset[str] = frozenset()
     # By stage: from when its next periodic save is timed, and whether that is its first in this launch.
     save_clocks: Mapping[str, tuple[float, bool]] = {}

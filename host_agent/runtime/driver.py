@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import Any, Callable, Union
 
 from bridge_client._protocol.version import VERSION
-from bridge_client.v1 import bridge_pb2 as pb
 from host_agent import log
+from host_agent.core import calls, machine, timing
 from host_agent.core import events as e
-from host_agent.core import machine, timing
 from host_agent.core.records import Record, Successor, Training
 from host_agent.core.state import Conclusion, Phase, State
 from host_agent.delivery import containers
@@ -112,22 +111,22 @@ class Driver:
         return None
 
     def _take(self, event: e.Event | Incoming | None) -> None:
-        activity = getattr(event.request, "activity", None) if isinstance(event, Incoming) else None
-        # Not for each poll, which would cost the square of their number.
-        if activity != pb.ACTIVITY_TRAINING or time.monotonic() >= self._paces_read_at + _PACE_SECONDS:
+        kinds = set(map(type, event.events if isinstance(event, Incoming) else [event]))
+        # Not for each heartbeat, which would cost the square of their number.
+        if calls.Heartbeat not in kinds or time.monotonic() >= self._paces_read_at + _PACE_SECONDS:
             self._read_paces()
-        if activity != pb.ACTIVITY_TRAINING:
+        if calls.Heartbeat not in kinds:
             nobody = self._state.phase is Phase.ORPHANED and not self._launcher.workload.living()
             for claim in self._state.launch.loops.open:
                 if (gone := self._server.gone(claim)) or nobody:
                     self._feed(gone or e.LoopGone(claim))
-        if activity == pb.ACTIVITY_STARTING or isinstance(event, e.Exited):
+        if kinds & {calls.Hello, e.Exited}:
             has_ended = event == e.Exited(0, len(self._state.launches))
             for death in exit_records.deaths(self._socket.parent, script_has_ended=has_ended):
                 self._feed(death)
         if isinstance(event, Incoming):
-            self._feed(event.request, event)
-            if activity in (pb.ACTIVITY_STARTING, pb.ACTIVITY_DONE):
+            self._answer(event)
+            if kinds & {calls.Hello, calls.Goodbye}:
                 self._read_paces()
         elif event == e.Signal(signal.SIGCHLD):
             self._launcher.workload.living()
@@ -141,7 +140,14 @@ class Driver:
         for beat in self._paces.news(self._state.launch.loops.open):
             self._feed(beat)
 
-    def _feed(self, event: e.Event, call: Incoming | None = None) -> None:
+    def _answer(self, call: Incoming) -> None:
+        if replies := [reply for event in call.events for reply in self._feed(event)]:
+            call.outcome.set_result(
+                (replies[-1], None if isinstance(replies[-1], calls.Status) else self._ledger.sync())
+            )
+
+    def _feed(self, event: e.Event) -> list[calls.Reply]:
+        replies = []
         self._state, effects = machine.step(self._state, event, time.time())
         for effect in effects:
             if isinstance(effect, e.Say):
@@ -163,8 +169,9 @@ class Driver:
                 self._feed(self._perform(effect))
             elif isinstance(effect, e.Task):
                 self._in_background(functools.partial(self._perform, effect))
-            elif call is not None:
-                call.outcome.set_result((effect, None if isinstance(effect, pb.Status) else self._ledger.sync()))
+            else:
+                replies.append(effect)
+        return replies
 
     def _in_background(self, work: Callable[[], e.Event]) -> None:
         threading.Thread(target=lambda: self._inbox.put(work()), daemon=True).start()

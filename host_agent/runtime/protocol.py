@@ -1,16 +1,21 @@
-"""What the agent accepts from a caller: who may call, what they may say, and how often."""
+"""The agent's end of the protocol checks each request, turns it into events, and turns the reply into a message."""
 
 from __future__ import annotations
 
 import hmac
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Union
 
 from bridge_client._protocol.codes import CallFailed, Code
 from bridge_client._protocol.environment import MAX_STAGE_BYTES
+from bridge_client._protocol.fingerprints import kind_of
 from bridge_client._protocol.version import OTHER_RELEASE, REVISION
 from bridge_client.v1 import bridge_pb2 as pb
+from host_agent.core import calls, records
+from host_agent.core.calls import Access
+from host_agent.core.job import Cause
 
+Request = Union[pb.GetStatusRequest, pb.RecordCheckpointRequest, pb.RequestRequeueRequest]
 MAX_CALLS = 256
 MAX_RECORDS_PER_SECOND = 100
 _MAX_TEXT_BYTES = {
@@ -24,9 +29,10 @@ _MAX_TEXT_BYTES = {
     "next_batch": 64,
 }
 _MAX_SECONDS = 7 * 86400
+_CHECKPOINT_FIELDS = [field.name for field in pb.Checkpoint.DESCRIPTOR.fields]
 
 
-def check(request: Any, token: str, job_ids: Sequence[str]) -> None:
+def check(request: Request, token: str, job_ids: Sequence[str]) -> None:
     """Raises `CallFailed`."""
     if not hmac.compare_digest(request.caller.token.encode(), token.encode()):
         raise CallFailed(Code.PERMISSION_DENIED, "wrong token; the caller is not part of this attempt")
@@ -42,11 +48,70 @@ def check(request: Any, token: str, job_ids: Sequence[str]) -> None:
         raise CallFailed(Code.INVALID_ARGUMENT, problem)
 
 
+def events(request: Request) -> list[calls.Call]:
+    """The machine takes them in this order, and the caller gets the last reply. It also sets the records' times."""
+    if isinstance(request, pb.GetStatusRequest):
+        return _status_events(request)
+    checkpoint = records.Checkpoint("", request.stage, **{"path": "", **_set_fields(request.checkpoint)})
+    saved: list[calls.Call] = [calls.Saved(checkpoint)] if checkpoint.path else []
+    if isinstance(request, pb.RecordCheckpointRequest):
+        return saved
+    return [*saved, calls.RequeueRequest(request.stage, request.claim, checkpoint.step)]
+
+
+def response(reply: calls.Reply, written: bool) -> Any:
+    """`written` says that the call's records have reached the disk."""
+    if isinstance(reply, calls.Recorded):
+        return pb.RecordCheckpointResponse(written=written)
+    if isinstance(reply, calls.RequeueReply):
+        refusal = f"REFUSAL_{reply.refusal.name}" if reply.refusal else None
+        return pb.RequestRequeueResponse(accepted=not refusal, refusal=refusal, message=reply.message, written=written)
+    return pb.Status(
+        run_id=reply.run_id,
+        attempt=reply.attempt,
+        job_id=reply.job_id,
+        stop_due=reply.cause is not None,
+        stop_reason=reply.cause.value if reply.cause else "",
+        cancelled=reply.cause is Cause.CANCELLED,
+        task_terminated=reply.cause is Cause.TASK_TERMINATED,
+        undecided=reply.undecided,
+        seconds_left=reply.seconds_left,
+        stage_taken=reply.access is Access.TAKEN,
+        stage_in_doubt=reply.access is Access.IN_DOUBT,
+        other_command=reply.access is Access.OTHER_COMMAND,
+        match=reply.match._asdict() if reply.match else None,
+        save_in=reply.save_in,
+        checkpoints=[{name: getattr(one, name) for name in _CHECKPOINT_FIELDS} for one in reply.checkpoints],
+    )
+
+
+def _status_events(request: pb.GetStatusRequest) -> list[calls.Call]:
+    stage, claim, given = request.stage, request.claim, _set_fields(request)
+    signals = [calls.SignalSeen(request.signal_seen, request.signal_is_warning)] if request.signal_seen else []
+    steps, waits = (given.get("first_step"), given.get("last_step")), tuple(request.waits)
+    facts: list[calls.Call] = [calls.Stats(stage, claim, *steps, waits, given.get("save_seconds"), request.best)]
+    facts += [calls.BatchDigest(stage, claim, request.next_batch)] if request.next_batch else []
+    poll = stage, claim, request.identity, request.list_checkpoints, request.can_save, request.save_taken
+    if request.activity == pb.ACTIVITY_STARTING:
+        marks, data, hints = dict(request.fit.marks), dict(request.fit.data), dict(request.fit.hints)
+        fit = records.Fit("", stage, marks, data, hints, kind_of(stage, marks), request.fit.samples)
+        # A loop's facts count only once it has its stage.
+        return [*signals, calls.Hello(*poll, fit if "fit" in given else None, request.fit.begun), *facts]
+    if request.activity == pb.ACTIVITY_TRAINING:
+        return [*signals, *facts, calls.Heartbeat(*poll, has_looped=bool(waits))]
+    kind = {pb.ACTIVITY_SAVING: calls.Saving, pb.ACTIVITY_DONE: calls.Goodbye}.get(request.activity, calls.Poll)
+    return [*signals, *facts, kind(*poll)]
+
+
+def _set_fields(message: Any) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}
+
+
 def _problem(message: Any) -> str | None:
     if isinstance(message, pb.RecordCheckpointRequest) and not message.checkpoint.path:
         return "the checkpoint has no path; give one"
     waits = [("a wait", seconds) for seconds in getattr(message, "waits", ())]
-    for name, value in [*((field.name, value) for field, value in message.ListFields()), *waits]:
+    for name, value in [*_set_fields(message).items(), *waits]:
         if name == "checkpoint" and (problem := _problem(value)):
             return problem
         if isinstance(value, str) and (len(value.encode()) > _MAX_TEXT_BYTES[name] or "\0" in value):

@@ -20,15 +20,16 @@ from bridge_client._protocol import files, letters
 from bridge_client._protocol.codes import CallFailed, Code
 from bridge_client.v1 import bridge_pb2 as pb
 from bridge_client.v1 import bridge_pb2_grpc as rpc
-from host_agent.core.events import Call, LoopGone
+from host_agent.core.calls import Call, Reply
+from host_agent.core.events import LoopGone
 from host_agent.ledger.writer import written
 from host_agent.runtime import protocol
 
 
 class Incoming(NamedTuple):
-    request: Call
+    events: list[Call]
     # Gets the reply, and a ticket for what the call wrote to the ledger.
-    outcome: Future[tuple[Any, Future[bool] | None]]
+    outcome: Future[tuple[Reply, Future[bool] | None]]
 
 
 class Server:
@@ -60,7 +61,7 @@ class Server:
             with open(self._socket.with_name(files.LEFT_REQUEST), "rb") as file:
                 request = pb.RequestRequeueRequest.FromString(file.read(letters.MAX_REQUEST_BYTES))
             protocol.check(request, self._token, self._job_ids)
-            self._post(Incoming(request, Future()))
+            self._post(Incoming(protocol.events(request), Future()))
 
     def gone(self, claim: str) -> LoopGone | None:
         """A loop holds a lock on its file, which dies with it. A shell script has no such file."""
@@ -80,7 +81,7 @@ class Server:
             copy_notes()
         return bytes(self._answer(request).SerializeToString())
 
-    def _answer_call(self, request: Call, context: grpc.ServicerContext) -> Any:
+    def _answer_call(self, request: protocol.Request, context: grpc.ServicerContext) -> Any:
         try:
             return self._answer(request)
         except CallFailed as error:
@@ -88,18 +89,16 @@ class Server:
 
     GetStatus = RecordCheckpoint = RequestRequeue = _answer_call
 
-    def _answer(self, request: Call) -> Any:
+    def _answer(self, request: protocol.Request) -> Any:
         protocol.check(request, self._token, self._job_ids)
         if isinstance(request, pb.RecordCheckpointRequest) and self._floods():
             most = protocol.MAX_RECORDS_PER_SECOND
             raise CallFailed(Code.RESOURCE_EXHAUSTED, f"over {most} records a second; slow down")
-        self._post(call := Incoming(request, Future()))
+        self._post(call := Incoming(protocol.events(request), Future()))
         if not wait([call.outcome], letters.DEADLINE_SECONDS).done:
             raise CallFailed(Code.UNAVAILABLE, "the attempt is ending")
         reply, ticket = call.outcome.result()
-        if ticket is not None:
-            reply.written = written(ticket)
-        return reply
+        return protocol.response(reply, written=ticket is not None and written(ticket))
 
     def _floods(self) -> bool:
         with self._lock:

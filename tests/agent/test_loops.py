@@ -124,14 +124,6 @@ def test_a_hang_that_never_ends_is_not_learned(agent):
     assert agent.records("decision")[0]["wait_seconds"] == 2
 
 
-def test_an_older_clients_hang_counts_for_minutes_at_most(agent):
-    for seconds in (4999, 5000):
-        calls.get_status(wait_seconds=seconds)
-    agent.next_attempt(99)
-    assert agent.log.count("set --min-margin") == 1
-    assert agent.records("decision")[0]["wait_seconds"] == timing.DOUBTED_WAIT_SECONDS
-
-
 @pytest.mark.parametrize("wait", [float("nan"), -1.0, 1e9])
 def test_a_wait_that_cannot_be_is_refused(agent, wait):
     with pytest.raises(BridgeError, match="give seconds from 0"):

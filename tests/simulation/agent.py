@@ -62,8 +62,9 @@ class Agent:
         self._timer, self.slept = math.inf, self.slept + seconds
         self.feed(e.Suspended(seconds))
 
-    def call(self, request):
-        return self.feed(request)
+    def call(self, *events):
+        """Returns the last reply."""
+        return next(filter(None, [*map(self.feed, events)][::-1]), None)
 
     def kill(self):
         if self.alive:

@@ -47,7 +47,7 @@ FAULTS = {
     "a node's failure read as a cancel": ("core/job", 'now.reason == "NodeDown"', "False", "lost"),
     "a dead node blamed on the workload": ("core/ending", "launch.nodes_alive is False", "False", "lost"),
     "a follow-up that needs a success": ("core/ending", '"afterany" if cause or overdue or ', '"afterany" if ', "lost"),
-    "a crashed loop left open": ("core/clients", "if event.claim in loops.open:", "if False:", "wasteful|endless"),
+    "a crashed loop left open": ("core/loops", "if event.claim in loops.open:", "if False:", "wasteful|endless"),
     "a hang learned as a step": ("core/timing", "max(top[-1], ", "max(top[0], ", "wasteful"),
     "no time kept for the requeue": ("core/timing", "deadline - RESERVE_SECONDS, Timer", "deadline, Timer", "overrun"),
     "exit 0 taken at its word": (
@@ -60,7 +60,7 @@ FAULTS = {
     "a step that never began": ("core/policy", "if launch.step_error and ", "if False and ", "false finish"),
     "a stage that nothing took up": ("core/policy", "if not run.is_superseded(name)", "if False", "false finish"),
     "a handler's exit taken for the end": (
-        "core/clients",
+        "core/loops",
         "    if event.signal:\n",
         "    if event.signal:\n        return\n",
         "false finish",

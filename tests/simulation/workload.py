@@ -3,9 +3,10 @@
 import math
 
 from bridge_client._protocol.work import Work
-from bridge_client.v1 import bridge_pb2 as pb
+from host_agent.core import calls
 from host_agent.core.events import SIGTERM, Beat, Died, Exited, LoopGone
-from host_agent.core.records import Failure, Fault
+from host_agent.core.job import Cause
+from host_agent.core.records import Checkpoint, Failure, Fault
 from tests.simulation.clock import Process
 
 
@@ -79,10 +80,10 @@ class Workload:
     def poll(self):
         """The client's thread."""
         if self._training and self.alive and not self._told:
-            status = self._status(pb.ACTIVITY_TRAINING)
+            status = self._status(calls.Heartbeat)
             if status and status.undecided:
                 self.clock.after(0.5, self.poll)
-            elif (self._seen or (status and status.stop_due)) and not self.plan.deaf:
+            elif (self._seen or (status and status.cause)) and not self.plan.deaf:
                 self._told = True
                 self._process.wake()
 
@@ -106,8 +107,12 @@ class Workload:
             return self.die(1)
         step = status.checkpoints[0].step if status.checkpoints else 0
         world.resumed(step)
-        self._status(pb.ACTIVITY_TRAINING, first_step=step)
-        self._training, self._waits, self._told = True, [plan.step * (1 - n / 1000) for n in range(3)], status.stop_due
+        self._status(calls.Heartbeat, first_step=step)
+        self._training, self._waits, self._told = (
+            True,
+            [plan.step * (1 - n / 1000) for n in range(3)],
+            bool(status.cause),
+        )
         self._beat(Work.STEP, step)
         ahead = sorted([(plan.steps, None), *world.milestones(self, step)], key=lambda pair: pair[0])
         while ahead:
@@ -127,8 +132,8 @@ class Workload:
             if reached:
                 yield from reached(step)
         self._training, world.trained, self._asleep = False, True, 0.0
-        self._saved(pb.RecordCheckpointRequest, step)
-        self._status(pb.ACTIVITY_DONE)
+        self._saved(step)
+        self._status(calls.Goodbye)
         self._close()
         yield plan.after
         self.die(0)
@@ -137,15 +142,15 @@ class Workload:
         self._asleep = 0.0
         self._beat(Work.SAVE, step)
         yield from self._busy(self.plan.save)
-        self._saved(pb.RecordCheckpointRequest, step)
+        self._saved(step)
         self._beat(Work.STEP, step)
 
     def _steps_until_a_save(self):
-        status = self.plan.can_save and self._status(pb.ACTIVITY_TRAINING, can_save=True)
-        return max(1, math.ceil(status.save_in / self.plan.step)) if status and status.HasField("save_in") else math.inf
+        status = self.plan.can_save and self._status(calls.Heartbeat, can_save=True)
+        return max(1, math.ceil(status.save_in / self.plan.step)) if status and status.save_in is not None else math.inf
 
     def _save_when_asked(self, step):
-        self._status(pb.ACTIVITY_TRAINING, save_taken=True)
+        self._status(calls.Heartbeat, save_taken=True)
         yield from self.save_on_its_own(step)
 
     def hang(self, step):
@@ -174,39 +179,41 @@ class Workload:
             yield end - self.clock.now
 
     def _stop(self, step):
-        while (status := self._status(pb.ACTIVITY_SAVING)) and status.undecided:
+        while (status := self._status(calls.Saving)) and status.undecided:
             yield 0.5
-        if not (status and status.cancelled):
+        if not (status and status.cause is Cause.CANCELLED):
             self._asleep = 0.0
             self._beat(Work.SAVE, step)
             yield self.plan.save * self.draw.choice([1, 1, 1, 1, 3])
-            self._saved(pb.RequestRequeueRequest, step, claim=self.claim)
+            self._saved(step, calls.RequeueRequest("main", self.claim, step))
         self._beat(Work.DONE, step)
         yield 3600 if self.plan.lingers else self.draw.uniform(0, 3)
         self.die(0 if self.plan.hides_status else 75)
 
-    def _saved(self, kind, step, **more):
-        checkpoint = {"path": f"step-{step}", "step": step, "save_seconds": self.plan.save + self._asleep}
-        checkpoint["final"] = step == self.plan.steps
+    def _saved(self, step, *request):
+        checkpoint = Checkpoint(
+            "", "main", f"step-{step}", step, step == self.plan.steps, self.plan.save + self._asleep
+        )
         # Replies get lost, so calls are repeated.
         for _ in range(self.draw.choice([1, 1, 1, 2])):
-            if self.agent.call(kind(stage="main", checkpoint=checkpoint, **more)):
+            if self.agent.call(calls.Saved(checkpoint), *request):
                 self.world.saved = step
 
     def _open(self, stage):
         self.claim = stage
-        return self._status(pb.ACTIVITY_STARTING, list_checkpoints=True, identity=stage)
+        return self._status(calls.Hello, wants_checkpoints=True, identity=stage)
 
     def _close(self, by_itself=False):
         claim, self.claim = self.claim, None
         if claim:
             self.agent.feed(LoopGone(claim, by_itself))
 
-    def _status(self, activity, **fields):
-        known = {"signal_seen": self._seen, "signal_is_warning": self._seen not in (0, SIGTERM), "waits": self._waits}
-        return self.agent.call(
-            pb.GetStatusRequest(stage=self.claim, claim=self.claim, activity=activity, **known, **fields)
-        )
+    def _status(self, kind, first_step=None, **fields):
+        """In the order that the server gives them."""
+        signals = [calls.SignalSeen(self._seen, self._seen != SIGTERM)] if self._seen else []
+        stats = calls.Stats(self.claim, self.claim, first_step, waits=self._waits)
+        poll = kind(self.claim, self.claim, **fields)
+        return self.agent.call(*signals, *((poll, stats) if kind is calls.Hello else (stats, poll)))
 
     def _exit(self, status):
         if not self._exited:

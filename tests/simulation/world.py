@@ -350,8 +350,6 @@ def require(holds, promise):
 
 
 def _spelled(value):
-    if hasattr(value, "ListFields"):
-        return f"{type(value).__name__}({' '.join(str(value).split())})"
     return value.line if isinstance(value, e.Say) else str(value)
 
 

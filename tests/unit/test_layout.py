@@ -112,6 +112,14 @@ def test_the_core_imports_nothing_that_could_do_anything():
         assert set(imports(module)) <= {"__future__", "collections.abc", "enum", "hashlib"}
 
 
+def test_protobuf_stops_at_the_server():
+    users = {module for module in MODULES if any(name.startswith("bridge_client.v1") for name in ours(module))}
+    assert {module for module in users if module.startswith("host_agent")} == {
+        "host_agent.runtime.protocol",
+        "host_agent.runtime.server",
+    }
+
+
 def test_a_step_leaves_its_state_as_it_was_and_gives_the_same_again(monkeypatch):
     real, steps = machine.step, []
 

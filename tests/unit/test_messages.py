@@ -51,7 +51,8 @@ def assert_same(ours, theirs):
 
 def test_the_fields_and_their_numbers_are_those_of_the_protocol():
     for name, kind in TYPES.items():
-        ours = dict(enumerate(typing.get_type_hints(getattr(messages, name)), 1))
+        numbered = enumerate(typing.get_type_hints(getattr(messages, name)), 1)
+        ours = {number: field for number, field in numbered if field != f"_reserved_{number}"}
         assert ours == {field.number: field.name for field in kind.fields}
     for name, kind in pb.DESCRIPTOR.enum_types_by_name.items():
         assert {one.name: one for one in getattr(messages, name)} == {one.name: one.number for one in kind.values}
@@ -63,7 +64,7 @@ def test_each_reads_what_the_other_has_written(name):
     for seed in range(50):
         expected = theirs(**(fields := fields_of(TYPES[name], random.Random(seed))))
         assert theirs.FromString(ours(**fields).SerializeToString()) == expected
-        if not (name.endswith("Request") or name == "Fit"):
+        if not (name.endswith("Request") or name == "Fingerprint"):
             assert_same(ours.FromString(expected.SerializeToString()), expected)
 
 

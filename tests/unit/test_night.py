@@ -6,11 +6,10 @@ import math
 import pytest
 
 from bridge_client._protocol.work import Work
-from bridge_client.v1 import bridge_pb2 as pb
+from host_agent.core import calls, hangs, machine
 from host_agent.core import events as e
-from host_agent.core import hangs, machine
 from host_agent.core.job import Job, Site
-from host_agent.core.records import Failure, Fault, Outcome
+from host_agent.core.records import Checkpoint, Failure, Fault, Outcome
 from host_agent.core.run import Run
 from host_agent.core.state import Phase, Setup, State
 from host_agent.settings import Settings
@@ -34,11 +33,11 @@ class Night:
     def answer(self, **fields):
         return self.feed(e.Answer(self.state.awaited, **fields))
 
-    def status(self, activity=pb.ACTIVITY_TRAINING, after=0, **fields):
-        return self.feed(pb.GetStatusRequest(claim="a", activity=activity, **fields), after)[-1]
+    def status(self, kind=calls.Heartbeat, after=0, **fields):
+        return self.feed(kind(claim="a", **fields), after)[-1]
 
     def opens(self, after=0):
-        self.status(pb.ACTIVITY_STARTING, after)
+        self.status(calls.Hello, after)
         return self.beats(Work.STARTING, step=None)
 
     def beats(self, work, after=0, step=1):
@@ -46,13 +45,11 @@ class Night:
         return self
 
     def saves(self, seconds, after=0):
-        checkpoint = {"path": f"/{self.now + after}", "step": 1, "save_seconds": seconds}
-        self.feed(pb.RecordCheckpointRequest(checkpoint=checkpoint), after)
+        self.feed(calls.Saved(Checkpoint("", "", f"/{self.now + after}", 1, save_seconds=seconds)), after)
         return self
 
     def save_in(self, after=0, **fields):
-        status = self.status(after=after, can_save=True, **fields)
-        return status.save_in if status.HasField("save_in") else None
+        return self.status(after=after, can_save=True, **fields).save_in
 
     @property
     def patience(self):
@@ -103,12 +100,12 @@ def test_each_kind_of_work_has_a_floor_and_learns_by_itself(work, floor):
 def test_nothing_is_timed_before_the_first_loop_or_after_one(given):
     night = Night(hang_timeout=given)
     assert night.patience == math.inf
-    night.opens(after=9 * HOUR).beats(Work.STEP).status(pb.ACTIVITY_DONE)
+    night.opens(after=9 * HOUR).beats(Work.STEP).status(calls.Goodbye)
     assert night.patience == math.inf
 
 
 def test_a_client_that_has_no_heartbeat_file_is_not_timed():
-    (night := Night(hang_timeout=30)).status(pb.ACTIVITY_STARTING)
+    (night := Night(hang_timeout=30)).status(calls.Hello)
     assert night.patience == math.inf
 
 
@@ -144,7 +141,7 @@ def test_a_step_that_was_cut_short_gets_four_times_as_long_in_the_next_launch():
 
 def test_on_the_way_back_to_a_stage_a_start_may_take_five_times_as_long_as_before():
     first = Night().opens(after=HOUR)
-    first.status(first_step=0)
+    first.feed(calls.Stats(claim="a", first_step=0))
     # Its agent has died, so the ledger has no decision.
     night = Night(first.state.run, recover=True)
     assert night.patience == 5 * HOUR and night.is_examined() is Phase.TEARING_DOWN
@@ -158,7 +155,7 @@ def test_on_the_way_back_to_a_stage_a_start_may_take_five_times_as_long_as_befor
 
 def test_a_hang_in_a_save_is_not_learned_as_its_length():
     night = Night(recover=True).opens().saves(2).beats(Work.SAVE)
-    night.status(pb.ACTIVITY_SAVING)
+    night.status(calls.Saving)
     assert night.is_examined() is Phase.TEARING_DOWN
     night.answer()
     night.answer(job=JOB)
@@ -183,7 +180,7 @@ def test_in_a_job_that_has_shrunk_only_work_of_a_known_length_is_soon_given_up(w
 
 def test_a_stuck_task_that_outlives_a_sigterm_is_not_launched_again():
     night = Night(recover=True, hang_timeout=10).opens().beats(Work.STEP)
-    night.status(signal_seen=e.SIGTERM)
+    night.feed(calls.SignalSeen(e.SIGTERM))
     night.feed(e.Answer(e.Look(night.now), job=JOB))
     # A launcher that sent it for another rank's crash would yet kill the task.
     assert night.is_examined() is Phase.STOPPING and night.is_examined() is Phase.TEARING_DOWN
@@ -195,7 +192,7 @@ def test_a_stuck_task_that_outlives_a_sigterm_is_not_launched_again():
 def test_one_error_after_checkpoints_without_steps_is_not_tried_for_ever():
     night = Night(recover=True)
     for _ in range(100):
-        night.feed(pb.RecordCheckpointRequest(checkpoint={"path": "/model"}))
+        night.feed(calls.Saved(Checkpoint("", "", "/model")))
         night.feed(e.Exited(1, len(night.state.launches)))
         night.answer(failure=Failure("", Fault.EXCEPTION, "KeyError: 3", shared=True))
         night.answer(job=JOB)
