@@ -28,6 +28,14 @@ test: tools
 	pytest -n $(WORKERS) --dist worksteal
 	PYTHONPATH=$(TOOLS)/oldest-lightning TEST_LIGHTNING_PACKAGE=pytorch_lightning pytest -n 3 --dist worksteal tests/lightning
 
+# Installs nothing, and takes the caller's Python: the venv's PyTorch is for CPUs. A GPU machine need not have the
+# plugins that pyproject.toml and tests/conftest.py count on, so neither is read.
+.PHONY: test-gpu
+test-gpu:
+	PATH="$${PATH#$(TOOLS)/venv/bin:}" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python3 -m pytest -c /dev/null --rootdir=. \
+		--confcutdir=tests/gpu --import-mode=importlib -p no:cacheprovider -v -s -rsfE -k on_$(or $(DEVICE),cuda) \
+		tests/gpu$(if $(PART),/test_$(PART).py)
+
 lint: tools
 	ruff check .
 	ruff format --check .
