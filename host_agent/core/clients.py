@@ -22,7 +22,7 @@ from host_agent.core.calls import Access, Refusal, RequeueReply
 from host_agent.core.events import SIGTERM
 from host_agent.core.job import Cause
 from host_agent.core.records import Outcome
-from host_agent.core.state import Asked, Conclusion, FollowUp, LoopState, Turn
+from host_agent.core.state import Asked, Conclusion, FollowUp, LoopState, Turn, Waits
 from host_agent.settings import spell
 
 _REFUSALS = {
@@ -70,16 +70,16 @@ def stats(turn: Turn, told: calls.Stats) -> None:
         turn.write(records.Training(turn.time, stage, told.first_step, end_is_noted=True))
     if told.unrecorded_save is not None:
         seconds = timing.awake(state, turn.now, told.unrecorded_save)
-        turn.change_loops(unrecorded_save=max(state.launch.loops.unrecorded_save or 0.0, seconds))
+        turn.change_saves(slowest_unrecorded=max(state.launch.saves.slowest_unrecorded or 0.0, seconds))
     if told.best and told.best != state.run.stage(stage).best:
         turn.write(records.Best(turn.time, stage, told.best))
     if told.last_step:
         status.change(turn, told.claim, last_step=told.last_step)
-    known = state.launch.loops
-    if new := {*told.waits} - {0.0, *known.waits} - known.false_waits:
+    known = state.launch.waits
+    if new := {*told.waits} - {0.0, *known.longest} - known.suspended:
         awake = {wait: timing.awake(state, turn.now, wait) for wait in new}
-        false_waits = known.false_waits | {wait for wait in new if awake[wait] != wait}
-        turn.change_loops(waits=timing.longest(filter(None, [*known.waits, *awake.values()])), false_waits=false_waits)
+        suspended = known.suspended | {wait for wait in new if awake[wait] != wait}
+        turn.change_launch(waits=Waits(timing.longest(filter(None, [*known.longest, *awake.values()])), suspended))
 
 
 def batch_digest(turn: Turn, batch: calls.BatchDigest) -> None:
@@ -131,12 +131,12 @@ def _record(turn: Turn, new: records.Checkpoint) -> None:
     if seconds is None and told_at is not None and (new.fingerprint or OWN).startswith(OWN):
         seconds = turn.now - told_at
     turn.write(new := dataclasses.replace(new, save_seconds=seconds and timing.awake(turn.state, turn.now, seconds)))
-    turn.change_loops(unsaved_since=turn.now)
+    turn.change_saves(unsaved_since=turn.now)
     periodic.restart_clock(turn, new.stage)
     status.saved(turn, new.stage, new.step)
     if told_at is None:
         # Once a stop is due, the save that answers it follows.
-        loops.not_saving(turn, turn.state.launch.loops.claims.get(new.stage))
+        loops.not_saving(turn, turn.state.launch.claims.by_stage.get(new.stage))
     if told_at is not None or new.final:
         step = "" if new.step is None else f" at step {new.step}"
         took = "" if new.save_seconds is None else f", saved in {spell(new.save_seconds)}"

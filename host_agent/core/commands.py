@@ -31,51 +31,50 @@ def nobody_will_save(state: State) -> bool:
 
 
 def save(turn: Turn, command: e.SaveCommand) -> None:
-    loops = turn.state.launch.loops
+    claims, loops = turn.state.launch.claims.by_stage, turn.state.launch.loops
     turn.say("the run's owner asks for a save")
     turn.change(save_commands={**turn.state.save_commands, command.name: 0})
-    turn.change_loops(saves_owed=frozenset(stage for stage, claim in loops.claims.items() if claim in loops.open))
+    turn.change_saves(owed=frozenset(stage for stage, claim in claims.items() if claim in loops.open))
 
 
 def wants_a_save(state: State, stage: str) -> bool:
-    return bool(state.save_commands) or stage in state.launch.loops.saves_owed
+    return bool(state.save_commands) or stage in state.launch.saves.owed
 
 
 def polled(turn: Turn, call: calls.Poll, stage: str) -> None:
-    loops, work = turn.state.launch.loops, turn.state.launch.watchdog.work.get(call.claim)
+    saves, work = turn.state.launch.saves, turn.state.launch.watchdog.work.get(call.claim)
     # Our own adapters always come to ask. Of a plain loop, it shows once it has been round.
     is_plain = isinstance(call, calls.Heartbeat) and call.has_looped and work in (None, Work.LOOP)
     is_shell = type(call) is calls.Poll and not call.wants_checkpoints
-    if loops.calls_without_asking is not None:
-        turn.change_loops(
-            calls_without_asking=None if call.can_save else loops.calls_without_asking + bool(is_plain or is_shell)
-        )
+    if saves.calls_without_asking is not None:
+        count = saves.calls_without_asking + bool(is_plain or is_shell)
+        turn.change_saves(calls_without_asking=None if call.can_save else count)
     if call.save_taken:
-        turn.change_loops(saves_owed=loops.saves_owed - {stage})
+        turn.change_saves(owed=saves.owed - {stage})
         # Loops that run side by side take the same command up.
-        if not turn.state.launch.loops.saves_owed & {*turn.state.launch.loops.save_clocks}:
+        if not turn.state.launch.saves.owed & {*turn.state.launch.saves.clocks}:
             turn.change(save_commands={name: tries + 1 for name, tries in turn.state.save_commands.items()})
 
 
 def saved(turn: Turn, stage: str, path: str) -> None:
-    turn.change_loops(saves_owed=turn.state.launch.loops.saves_owed - {stage})
+    turn.change_saves(owed=turn.state.launch.saves.owed - {stage})
     _answer(turn, path=path)
 
 
 def refuse_hopeless_saves(turn: Turn) -> None:
     """Nobody should wait for a save that will not come."""
-    state, loops = turn.state, turn.state.launch.loops
+    state, launch, loops = turn.state, turn.state.launch, turn.state.launch.loops
     if not state.save_commands:
         return
     if max(state.save_commands.values()) >= _TRIES:
         _answer(turn, problem="the loop has tried, but recorded no checkpoint; the job's log says why")
-    elif state.launch.watchdog.is_hang:
+    elif launch.watchdog.is_hang:
         _answer(turn, problem="the loop hangs; the job's log has its stacks, and `bridge-agent stop` would end it")
-    elif loops.claims and not loops.open - {""}:
+    elif launch.claims.by_stage and not loops.open - {""}:
         newest = state.run.last_checkpoint()
         path = newest.path if newest and newest.final else ""
         _answer(turn, path, "" if path else "the script is outside its training loop; try again when it trains")
-    elif (loops.calls_without_asking or 0) >= _CALLS_WITHOUT_ASKING:
+    elif (launch.saves.calls_without_asking or 0) >= _CALLS_WITHOUT_ASKING:
         _answer(turn, problem=_NEVER_ASKS)
     elif not loops.has_called and (state.was_warned_of_no_client or state.setup.settings.notify_signal):
         _answer(turn, problem="no training loop has called the agent; if the script is still starting, try again later")

@@ -40,7 +40,9 @@ def may_be_a_nodes_fault(state: State) -> bool:
     plan, launch = policy.decide(state), state.launch
     blamed = isinstance(plan, GiveUp) and plan.outcome in policy.BLAMING
     return (
-        blamed and bool(launch.status or launch.loops.death or launch.failure) and state.cause is not Cause.TERMINATED
+        blamed
+        and bool(launch.status or launch.deaths.unhandled or launch.failure)
+        and state.cause is not Cause.TERMINATED
     )
 
 
@@ -105,7 +107,7 @@ def _note_the_failure(turn: Turn) -> None:
     if state.run.attempts[-1].failures or (failure := recovery.to_blame(state)) is None:
         return
     step = launch.watchdog.step if failure.step is None else failure.step
-    failure = dataclasses.replace(failure, time=turn.time, step=step, stage="".join([*launch.loops.claims][-1:]))
+    failure = dataclasses.replace(failure, time=turn.time, step=step, stage="".join([*launch.claims.by_stage][-1:]))
     turn.change_launch(failure=failure)
     turn.write(failure)
     could = failure.fault is not records.Fault.EXIT and not state.setup.settings.recover and step is not None
@@ -122,13 +124,13 @@ def _relaunch(turn: Turn) -> None:
 
 def _warn_of_lost_work(turn: Turn, plan: Conclusion | Recovery) -> None:
     launch, loops = turn.state.launch, turn.state.launch.loops
-    lost = timing.awake(turn.state, launch.ended_at, launch.ended_at - loops.unsaved_since)
+    lost = timing.awake(turn.state, launch.ended_at, launch.ended_at - launch.saves.unsaved_since)
     unsaved = launch.asked is Asked.NO and (loops.open - {""} or loops.state is LoopState.BROKEN)
     if unsaved and lost and getattr(plan, "outcome", None) not in (Outcome.FINISHED, Outcome.CANCELLED):
         remedy = "a shorter --save-every would lose less"
         turn.say(f"warning: a loop ended without a save, so up to {spell(lost)} of work was lost; {remedy}")
     for name in turn.state.run.left_waiting() if getattr(plan, "outcome", None) is Outcome.FINISHED else ():
-        if name not in loops.claims:
+        if name not in launch.claims.by_stage:
             turn.say(
                 f"warning: stage {name or 'main'} was stopped and never finished; later work has taken its place. "
                 "If you need its result, have the script run that fit again"
@@ -136,10 +138,10 @@ def _warn_of_lost_work(turn: Turn, plan: Conclusion | Recovery) -> None:
 
 
 def _decision(turn: Turn, plan: Conclusion | Recovery) -> records.Decision:
-    launch, loops = turn.state.launch, turn.state.launch.loops
+    launch = turn.state.launch
     # A save that was cut off takes longer than it got, and the next margin must know. One that hung shows nothing.
     ran_out = launch.status is None and not (launch.failure or launch.watchdog.is_hang)
-    spans = [launch.ended_at - since for since in loops.saving_since.values() if ran_out]
+    spans = [launch.ended_at - since for since in launch.saves.under_way.values() if ran_out]
     saves = [1.5 * timing.awake(turn.state, launch.ended_at, seconds) for seconds in spans]
     kind, goes_on = (
         (records.Relaunch, Outcome.RELAUNCHED) if isinstance(plan, Relaunch) else (records.Decision, Outcome.REQUEUEING)
@@ -149,10 +151,10 @@ def _decision(turn: Turn, plan: Conclusion | Recovery) -> records.Decision:
         plan.outcome if isinstance(plan, Conclusion) else goes_on,
         plan.why,
         stalled=isinstance(plan, Recovery) and plan.stalled,
-        save_seconds=max([0.0, *saves, loops.unrecorded_save or 0.0]) or None,
-        wait_seconds=timing.recurring(loops.waits),
+        save_seconds=max([0.0, *saves, launch.saves.slowest_unrecorded or 0.0]) or None,
+        wait_seconds=timing.recurring(launch.waits.longest),
         exit_seconds=None if launch.grace_from is None else launch.ended_at - launch.grace_from,
-        waits=list(loops.waits),
+        waits=list(launch.waits.longest),
         paces=hangs.learned(turn.state),
         cut_off=_broken_stage(turn.state) if isinstance(plan, Recovery) else None,
     )
@@ -163,7 +165,7 @@ def _broken_stage(state: State) -> str | None:
     launch, loops = state.launch, state.launch.loops
     crashed = state.run.attempts[-1].failures or (state.cause is Cause.NODE_LOST and launch.asked is Asked.NO)
     broken = loops.open - {""} or loops.state is LoopState.BROKEN
-    return next(reversed([*loops.claims]), None) if crashed and broken else None
+    return next(reversed([*launch.claims.by_stage]), None) if crashed and broken else None
 
 
 def checked(turn: Turn, answer: e.Answer) -> None:

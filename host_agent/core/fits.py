@@ -68,8 +68,8 @@ class Matcher:
     """A matcher gives one verdict. `said` then has the topics of all remarks so far."""
 
     def __init__(self, state: State) -> None:
-        self._run, self._loops, self._on_change = state.run, state.launch.loops, state.setup.settings.on_change
-        self.said = set(self._loops.said)
+        self._run, self._launch, self._on_change = state.run, state.launch, state.setup.settings.on_change
+        self.said = set(self._launch.claims.said)
 
     def verdict(self, fit: Fit, begun: bool) -> Verdict:
         """`begun` says that the fit can load nothing any more."""
@@ -88,7 +88,7 @@ class Matcher:
         left = functools.reduce(lambda left, hint: _narrowed(left, fit, hint), _HINTS, alike)
         twins = [known for known in left if not _differ(known, fit, *_HINTS)]
         if any(known.twins for known in left) or any(
-            self._loops.claims.get(one.stage) in self._loops.open for one in twins
+            self._launch.claims.by_stage.get(one.stage) in self._launch.loops.open for one in twins
         ):
             remark = (
                 "warning: this fit cannot be told from another that runs at the same time, so neither can resume, "
@@ -212,7 +212,7 @@ class Matcher:
         return self._once("new", f"this fit is new, and trains afresh; the unfinished one of {path} differs: {changes}")
 
     def _free(self, known: Fit) -> bool:
-        return known.stage not in self._loops.claims
+        return known.stage not in self._launch.claims.by_stage
 
     def _finished(self, known: Fit) -> bool:
         return self._run.is_finished(known.stage)

@@ -134,7 +134,7 @@ def suspended(turn: Turn, away: float) -> None:
     # Stacks that were being gathered are of no use now.
     turn.change_watchdog(since=watchdog.since + away, look_at=math.inf if watchdog.is_hang else 0.0)
     turn.change_launch(began_at=launch.began_at + away, shrunk_at=launch.shrunk_at + away)
-    turn.change_loops(throughputs={claim: one._replace(points=()) for claim, one in launch.loops.throughputs.items()})
+    turn.change_launch(throughputs={claim: one._replace(points=()) for claim, one in launch.throughputs.items()})
 
 
 def _works(state: State) -> list[Work | None]:

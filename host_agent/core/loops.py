@@ -11,14 +11,15 @@ from host_agent.core.state import LoopState, Turn
 
 
 def follow(turn: Turn, call: calls.Poll) -> None:
-    loops, claim = turn.state.launch.loops, call.claim
+    launch, loops, claim = turn.state.launch, turn.state.launch.loops, call.claim
     if isinstance(call, calls.Hello):
         hangs.progress(turn)
-        turn.change_loops(open=loops.open | {claim}, state=LoopState.OPEN, died_at=-math.inf)
-        turn.change_loops(unsaved_since=turn.now if claim else loops.unsaved_since)
+        turn.change_loops(open=loops.open | {claim}, state=LoopState.OPEN)
+        turn.change_deaths(last_at=-math.inf)
+        turn.change_saves(unsaved_since=turn.now if claim else launch.saves.unsaved_since)
     elif isinstance(call, calls.Saving) and turn.state.cause is not Cause.CANCELLED:
-        turn.change_loops(saving_since={claim: turn.now, **loops.saving_since})
-    elif isinstance(call, calls.Heartbeat) and claim in loops.saving_since:
+        turn.change_saves(under_way={claim: turn.now, **launch.saves.under_way})
+    elif isinstance(call, calls.Heartbeat) and claim in launch.saves.under_way:
         not_saving(turn, claim)
     elif isinstance(call, calls.Goodbye):
         close(turn, claim)
@@ -34,34 +35,35 @@ def gone(turn: Turn, event: e.LoopGone) -> None:
         close(turn, event.claim)
         # No loop hears of the clock until Slurm has borne it out.
         suspected = state.suspicion and not (event.by_itself and state.suspicion.cause is Cause.CLOCK)
-        cut_short, died_at = bool(state.cause or suspected), loops.died_at if event.by_itself else turn.now
-        turn.change_loops(state=LoopState.BROKEN, cut_short=loops.cut_short or cut_short, died_at=died_at)
+        turn.change_loops(state=LoopState.BROKEN, cut_short=loops.cut_short or bool(state.cause or suspected))
         if event.by_itself:
             _note_the_end(turn, event.claim)
+        else:
+            turn.change_deaths(last_at=turn.now)
 
 
 def died(turn: Turn, event: e.Died) -> None:
     if event.signal:
         stops.hear(turn, event.signal, event.is_warning, Cause.TASK_TERMINATED)
         turn.change_loops(cut_short=True)
-    elif (event.in_loop or turn.state.setup.script.drops_statuses) and turn.state.launch.loops.death is None:
-        turn.change_loops(death=event)
+    elif (event.in_loop or turn.state.setup.script.drops_statuses) and turn.state.launch.deaths.unhandled is None:
+        turn.change_deaths(unhandled=event)
 
 
 def _note_the_end(turn: Turn, claim: str) -> None:
-    for stage, owner in turn.state.launch.loops.claims.items():
+    for stage, owner in turn.state.launch.claims.by_stage.items():
         if owner == claim and turn.state.run.stage(stage).cut_off_in:
             turn.write(records.Done(turn.time, stage))
 
 
 def after_a_death(turn: Turn, claim: str) -> None:
     """A script that has seen the failure, and then trains again, has dealt with it."""
-    if (death := turn.state.launch.loops.death) is None:
-        return turn.change_loops(handled_at=turn.now)
+    if (death := turn.state.launch.deaths.unhandled) is None:
+        return turn.change_deaths(handled_at=turn.now)
     # torchrun starts the same loop again.
     if claim == death.claim or not turn.state.setup.script.drops_statuses:
         turn.say(f"warning: a training process {death.how}, and the script has gone on; check that you meant that")
-        turn.change_loops(death=None, handled_at=turn.now, has_outlived_a_death=True)
+        turn.change_deaths(unhandled=None, handled_at=turn.now, was_outlived=True)
 
 
 def close(turn: Turn, claim: str) -> None:
@@ -72,5 +74,5 @@ def close(turn: Turn, claim: str) -> None:
 
 
 def not_saving(turn: Turn, claim: str | None) -> None:
-    saving = turn.state.launch.loops.saving_since
-    turn.change_loops(saving_since={other: since for other, since in saving.items() if other != claim})
+    saving = turn.state.launch.saves.under_way
+    turn.change_saves(under_way={other: since for other, since in saving.items() if other != claim})

@@ -178,7 +178,7 @@ def _pyxis_done(turn: Turn, answer: e.Answer) -> None:
 def _last_moment(turn: Turn, _: e.Timer) -> None:
     state, kill_wait = turn.state, turn.state.setup.site.kill_wait
     # A loop's own periodic save may not show, and a job that is preempted has no quick restart to lose.
-    may_be_saving = state.launch.loops.saving_since or (state.cause is Cause.PREEMPTED and state.launch.loops.open)
+    may_be_saving = state.launch.saves.under_way or (state.cause is Cause.PREEMPTED and state.launch.loops.open)
     if state.slurm_kills_at < math.inf:
         _end_launch(turn, "Slurm is about to kill the job")
     elif may_be_saving and isinstance(policy.decide(state.with_launch(status=None)), Requeue):
@@ -199,7 +199,7 @@ def _end_launch(turn: Turn, why: str = "") -> None:
     turn.change_launch(ended_at=turn.now)
     # Which task failed first is not known yet, so it is taken to have crashed.
     probe_nodes = state.setup.job.nodes > 1 and ending.may_be_a_nodes_fault(state.with_launch(first_status=1))
-    ended_badly = launch.status or launch.failure or launch.loops.death or state.setup.script.drops_statuses
+    ended_badly = launch.status or launch.failure or launch.deaths.unhandled or state.setup.script.drops_statuses
     has_failed = bool(ended_badly) and launch.asked is not Asked.ACCEPTED and state.can_start_steps
     turn.enter(Phase.TEARING_DOWN, e.EndLaunch(after_pyxis, probe_nodes, has_failed))
 

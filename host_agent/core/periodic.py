@@ -20,15 +20,15 @@ def period(state: State, is_first: bool) -> float:
 
 
 def restart_clock(turn: Turn, stage: str, is_first: bool = False) -> None:
-    turn.change_loops(save_clocks={**turn.state.launch.loops.save_clocks, stage: (turn.now, is_first)})
+    turn.change_saves(clocks={**turn.state.launch.saves.clocks, stage: (turn.now, is_first)})
 
 
 def save_in(turn: Turn, call: calls.Poll, stage: str) -> float | None:
     begins = bool(call.claim) and isinstance(call, calls.Hello)
-    if call.save_taken or begins or (call.can_save and stage not in turn.state.launch.loops.save_clocks):
+    if call.save_taken or begins or (call.can_save and stage not in turn.state.launch.saves.clocks):
         restart_clock(turn, stage, is_first=not call.save_taken)
     if not call.can_save or turn.state.cause or turn.state.suspicion:
         return None
-    since, is_first = turn.state.launch.loops.save_clocks[stage]
+    since, is_first = turn.state.launch.saves.clocks[stage]
     due = turn.now if commands.wants_a_save(turn.state, stage) else since + period(turn.state, is_first)
     return max(0.0, due - turn.now) if due < math.inf else None

@@ -32,7 +32,12 @@ def decide(state: State) -> Conclusion | Recovery:
         return CANCELLED
     if state.is_stopped:
         return STOPPED
-    if left_undone and cause is Cause.TASK_TERMINATED and launch.loops.death and launch.loops.death.left_running:
+    if (
+        left_undone
+        and cause is Cause.TASK_TERMINATED
+        and launch.deaths.unhandled
+        and launch.deaths.unhandled.left_running
+    ):
         # That SIGTERM was our own, and every attempt would end as early.
         return left_undone
     first = launch.first_status if status or left_undone else None
@@ -55,7 +60,7 @@ def decide(state: State) -> Conclusion | Recovery:
     # A task that has no handler yet dies of the warning.
     ended_with_it = cause is Cause.WARNING and status in _ENDED_WITH_ANOTHER
     died_of_warning = ended_with_it or 128 + settings.warning_signal in (status, first)
-    save_cut_off = status is None and launch.loops.saving_since
+    save_cut_off = status is None and launch.saves.under_way
     if asked or cause in MISHAPS:
         why = (cause or Cause.REQUEST).value
     elif status in listed:
@@ -101,10 +106,10 @@ def _left_undone(state: State) -> GiveUp | None:
     if launch.status != 0:
         return None
     remedy = "the script exited with status 0 all the same; begin it with `set -eo pipefail`"
-    if death := launch.loops.death:
+    if death := launch.deaths.unhandled:
         remedy = "let the script `wait $!` for it" if death.left_running else remedy
         return GiveUp(Outcome.FAILED, errors.HIDDEN_FAILURE, f"a training process {death.how}; {remedy}")
-    waiting = [name for name in run.left_waiting() if name not in launch.loops.claims]
+    waiting = [name for name in run.left_waiting() if name not in launch.claims.by_stage]
     unheard_of = not (run.attempts[-1].client or settings.notify_signal or settings.requeue_on_exit)
     if launch.step_error and (waiting or unheard_of or launch.loops.state is LoopState.BROKEN):
         return GiveUp(Outcome.FAILED, errors.HIDDEN_FAILURE, f"a step failed ({launch.step_error}); {remedy}")

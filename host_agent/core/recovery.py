@@ -33,7 +33,7 @@ def to_blame(state: State) -> Failure | None:
     failure, plan = state.launch.failure, policy.decide(state)
     if failure is None or not isinstance(plan, Conclusion) or state.cause is Cause.TERMINATED:
         return None
-    if (death := state.launch.loops.death) and death.left_running:
+    if (death := state.launch.deaths.unhandled) and death.left_running:
         return None
     if failure.fault is Fault.SIGNAL and _has_got_over_a_kill(state):
         return None
@@ -43,8 +43,8 @@ def to_blame(state: State) -> Failure | None:
 
 def _has_got_over_a_kill(state: State) -> bool:
     """The log still shows it, after the script has trained again and to the end."""
-    loops, status = state.launch.loops, state.launch.status
-    has_handled_it = loops.has_outlived_a_death and loops.state is LoopState.DONE and not loops.death
+    launch, status = state.launch, state.launch.status
+    has_handled_it = launch.deaths.was_outlived and launch.loops.state is LoopState.DONE and not launch.deaths.unhandled
     return has_handled_it and status is not None and status < 128
 
 

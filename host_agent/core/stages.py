@@ -22,7 +22,7 @@ _NAME_BYTES = 60
 
 def owns(state: State, stage: str, claim: str) -> bool:
     """A caller without a claim, such as a shell script, may use any stage."""
-    return not claim or state.launch.loops.claims.get(stage) == claim
+    return not claim or state.launch.claims.by_stage.get(stage) == claim
 
 
 def admit(turn: Turn, call: Poll) -> tuple[Access, Match | None]:
@@ -30,13 +30,13 @@ def admit(turn: Turn, call: Poll) -> tuple[Access, Match | None]:
         return _admit_loop(turn, call), None
     # The call may be repeated, and so may the fit, by the ranks that torchrun restarts.
     key = call.claim, digest(sorted(call.fit.marks.items()), sorted(call.fit.data.items()))
-    access, match = Access.GRANTED, turn.state.launch.loops.matches.get(key)
+    access, match = Access.GRANTED, turn.state.launch.claims.matches.get(key)
     if match is None:
         access, match = _admit_fit(turn, call, dataclasses.replace(call.fit, time=turn.time))
         if match is None:
             return access, None
-        turn.change_loops(matches={**turn.state.launch.loops.matches, key: match})
-    run, taken = turn.state.run, turn.state.launch.loops.claims
+        turn.change_claims(matches={**turn.state.launch.claims.matches, key: match})
+    run, taken = turn.state.run, turn.state.launch.claims.by_stage
     # One that was cut off must be heard from even without a checkpoint, or the run would count as unfinished.
     waiting = set(run.left_waiting())
     awaited = {fit.kin for name, fit in run.fits.items() if name not in taken and (run.newest(name) or name in waiting)}
@@ -50,11 +50,11 @@ def admit(turn: Turn, call: Poll) -> tuple[Access, Match | None]:
 def _admit_fit(turn: Turn, call: Hello, fit: records.Fit) -> tuple[Access, Match | None]:
     run, name, matcher, access = turn.state.run, call.stage, Matcher(turn.state), Access.GRANTED
     verdict = matcher.verdict(fit, call.has_begun)
-    turn.change_loops(said=frozenset(matcher.said))
+    turn.change_claims(said=frozenset(matcher.said))
     match = Match(remarks=verdict.remarks, refusal=verdict.refusal, changes=verdict.changes)
     if verdict.refusal:
         return access, match
-    stage, taken = verdict.stage, name in turn.state.launch.loops.claims or name in run.fits
+    stage, taken = verdict.stage, name in turn.state.launch.claims.by_stage or name in run.fits
     # The ledger has checkpoints under this name, but no fingerprint for them.
     if stage is None and run.newest(name) and not (taken or call.has_begun):
         if (as_a_loop := _admit_loop(turn, call)) is Access.IN_DOUBT:
@@ -70,7 +70,7 @@ def _admit_fit(turn: Turn, call: Hello, fit: records.Fit) -> tuple[Access, Match
     if stage == name and not match.unmarked:
         # For a loop without a fingerprint that asks for this stage in a later attempt.
         turn.write(records.Claim(turn.time, stage, call.identity))
-    turn.change_loops(claims={**turn.state.launch.loops.claims, stage: call.claim})
+    turn.change_claims(by_stage={**turn.state.launch.claims.by_stage, stage: call.claim})
     family = stage if verdict.family is None else verdict.family
     turn.write(dataclasses.replace(fit, stage=stage, family=family, counts=verdict.counts, twins=verdict.twins))
     run = turn.state.run
@@ -81,20 +81,20 @@ def _admit_fit(turn: Turn, call: Hello, fit: records.Fit) -> tuple[Access, Match
 
 
 def _admit_loop(turn: Turn, call: Poll) -> Access:
-    name, identity, loops = call.stage, call.identity, turn.state.launch.loops
+    name, identity, taken = call.stage, call.identity, turn.state.launch.claims.by_stage
     if owns(turn.state, name, call.claim):
         return Access.GRANTED
     stage = turn.state.run.stage(name)
-    if name not in loops.claims and len(loops.claims) < MAX_STAGES:
+    if name not in taken and len(taken) < MAX_STAGES:
         # Where loops have vied for the stage, coming first proves nothing.
         if stage.checkpoints and stage.rivals and (identity == stage.owner) == (identity in stage.rivals):
             return Access.IN_DOUBT
         if not (stage.checkpoints and identity in stage.rivals):
-            turn.change_loops(claims={**loops.claims, name: call.claim})
+            turn.change_claims(by_stage={**taken, name: call.claim})
             turn.write(records.Claim(turn.time, name, identity))
             return Access.OTHER_COMMAND if stage.checkpoints and stage.owner not in (None, identity) else Access.GRANTED
     # The same command, run again after the owner has ended, will come second again.
-    vies = name in loops.claims and (identity != stage.owner or loops.claims[name] in loops.open)
+    vies = name in taken and (identity != stage.owner or taken[name] in turn.state.launch.loops.open)
     if vies and identity not in stage.rivals and len(stage.rivals) < MAX_STAGES:
         turn.write(records.Rival(turn.time, name, identity))
     return Access.TAKEN

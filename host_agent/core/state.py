@@ -127,43 +127,60 @@ class Throughput(NamedTuple):
 
 
 class Loops(NamedTuple):
-    """What a launch's clients have said. A loop is known by its claim; evaluations make none, and share ""."""
+    """A loop is known by its claim; evaluations make none, and share ""."""
 
     open: frozenset[str] = frozenset()
     state: LoopState = LoopState.OPEN
     # One went without a word while a stop was due.
     cut_short: bool = False
-    # When one went that a signal may have killed, unless another has begun since.
-    died_at: float = -math.inf
-    # A death that nothing has made good.
-    death: Died | None = None
-    # Since when a loop has had work that is in no checkpoint.
-    unsaved_since: float = math.inf
-    saving_since: Mapping[str, float] = {}
+    # When the first heard of the stop.
     told_at: float | None = None
     # Whether each signal that they have passed on was SIGTERM.
     signals: frozenset[bool] = frozenset()
-    waits: tuple[float, ...] = ()
-    # As the clients tell them, the waits that had a suspension in them.
-    false_waits: frozenset[float] = frozenset()
-    unrecorded_save: float | None = None
-    # From each stage that is taken to its loop; what each fit was told; the topics of remarks that were made.
-    claims: Mapping[str, str] = {}
+    # A client has done more than look at the run.
+    has_called: bool = False
+
+
+class Deaths(NamedTuple):
+    """Training processes die, and the script may or may not deal with that."""
+
+    unhandled: Died | None = None
+    # When a loop went that a signal may have killed, unless another has begun since.
+    last_at: float = -math.inf
+    # The script has dealt with any error from before this time.
+    handled_at: float = 0.0
+    was_outlived: bool = False
+
+
+class Claims(NamedTuple):
+    """Each stage goes to one loop of the launch."""
+
+    by_stage: Mapping[str, str] = {}
+    # What each fit was told, and the topics of the remarks in that.
     matches: Mapping[tuple[str, str], Match] = {}
     said: frozenset[str] = frozenset()
+
+
+class Saves(NamedTuple):
+    # Since when a loop has had work that is in no checkpoint.
+    unsaved_since: float = math.inf
+    # By claim, when each began.
+    under_way: Mapping[str, float] = {}
+    slowest_unrecorded: float | None = None
     # By stage: from when its next periodic save is timed, and whether that is its first in this launch.
-    save_clocks: Mapping[str, tuple[float, bool]] = {}
-    # An error from before this time was dealt with by the script.
-    handled_at: float = 0.0
-    has_outlived_a_death: bool = False
-    # One has done more than look at the run.
-    has_called: bool = False
-    # How often one has asked for the status, but not whether to save; None once any has asked that.
-    calls_without_asking: int | None = 0
+    clocks: Mapping[str, tuple[float, bool]] = {}
     # The stages that have yet to take up a save that the owner has asked for.
-    saves_owed: frozenset[str] = frozenset()
-    # By claim.
-    throughputs: Mapping[str, Throughput] = {}
+    owed: frozenset[str] = frozenset()
+    # How often a client has asked for the status, but not whether to save; None once any has asked that.
+    calls_without_asking: int | None = 0
+
+
+class Waits(NamedTuple):
+    """The loops have gone this long between safe points."""
+
+    longest: tuple[float, ...] = ()
+    # As the clients tell them, those that had a suspension in them.
+    suspended: frozenset[float] = frozenset()
 
 
 class Watchdog(NamedTuple):
@@ -185,7 +202,13 @@ class Launch(NamedTuple):
     """One start of the command."""
 
     loops: Loops = Loops()
+    deaths: Deaths = Deaths()
+    claims: Claims = Claims()
+    saves: Saves = Saves()
+    waits: Waits = Waits()
     watchdog: Watchdog = Watchdog()
+    # By claim.
+    throughputs: Mapping[str, Throughput] = {}
     began_at: float = 0.0
     asked: Asked = Asked.NO
     notified: bool = False
@@ -288,6 +311,15 @@ class Turn:
 
     def change_loops(self, **changes: Any) -> None:
         self.change_launch(loops=self.state.launch.loops._replace(**changes))
+
+    def change_deaths(self, **changes: Any) -> None:
+        self.change_launch(deaths=self.state.launch.deaths._replace(**changes))
+
+    def change_claims(self, **changes: Any) -> None:
+        self.change_launch(claims=self.state.launch.claims._replace(**changes))
+
+    def change_saves(self, **changes: Any) -> None:
+        self.change_launch(saves=self.state.launch.saves._replace(**changes))
 
     def change_watchdog(self, **changes: Any) -> None:
         self.change_launch(watchdog=self.state.launch.watchdog._replace(**changes))

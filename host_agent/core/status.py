@@ -35,7 +35,7 @@ def beat(turn: Turn, event: e.Beat) -> None:
     # The first step has the start-up in it.
     if event.step is None or event.work is Work.STARTING or event.claim not in turn.state.launch.loops.open:
         return
-    points = turn.state.launch.loops.throughputs.get(event.claim, Throughput()).points
+    points = turn.state.launch.throughputs.get(event.claim, Throughput()).points
     if not points or event.step < points[-1][1]:
         change(turn, event.claim, points=((turn.now, event.step),) * 3, is_counted=event.work is Work.LOOP)
     elif event.step > points[-1][1]:
@@ -45,8 +45,8 @@ def beat(turn: Turn, event: e.Beat) -> None:
 
 
 def saved(turn: Turn, stage: str, step: int | None) -> None:
-    loops = turn.state.launch.loops
-    throughput = loops.throughputs.get(claim := loops.claims.get(stage, ""))
+    launch = turn.state.launch
+    throughput = launch.throughputs.get(claim := launch.claims.by_stage.get(stage, ""))
     if step is None or throughput is None or not throughput.points or not throughput.is_counted:
         return
     first = began.step if (began := turn.state.run.attempts[-1].training.get(stage)) else 0
@@ -58,27 +58,28 @@ def saved(turn: Turn, stage: str, step: int | None) -> None:
 
 
 def change(turn: Turn, claim: str, **fields: object) -> None:
-    loops = turn.state.launch.loops
-    throughputs = {other: throughput for other, throughput in loops.throughputs.items() if other in loops.open}
-    turn.change_loops(throughputs={**throughputs, claim: throughputs.get(claim, Throughput())._replace(**fields)})  # type: ignore[arg-type]
+    launch = turn.state.launch
+    throughputs = {other: throughput for other, throughput in launch.throughputs.items() if other in launch.loops.open}
+    turn.change_launch(throughputs={**throughputs, claim: throughputs.get(claim, Throughput())._replace(**fields)})  # type: ignore[arg-type]
 
 
 def of(state: State, now: float) -> RunStatus:
-    loops, watchdog, stop_at = state.launch.loops, state.launch.watchdog, timing.stop_time(state)
-    stage = next((name for name, claim in reversed([*loops.claims.items()]) if claim in loops.open), None)
-    throughput = Throughput() if stage is None else loops.throughputs.get(loops.claims[stage], Throughput())
+    launch, loops, watchdog = state.launch, state.launch.loops, state.launch.watchdog
+    claims, unsaved_since, stop_at = launch.claims.by_stage, launch.saves.unsaved_since, timing.stop_time(state)
+    stage = next((name for name, claim in reversed([*claims.items()]) if claim in loops.open), None)
+    throughput = Throughput() if stage is None else launch.throughputs.get(claims[stage], Throughput())
     (began, first), *_, (ended, last) = throughput.points or ((0.0, 0),) * 2
     count, real, scale = throughput.anchor or (0, 0, 1.0)
     return RunStatus(
         now,
         state.run.attempts[-1].number,
-        _doing(state, watchdog.work.get("" if stage is None else loops.claims[stage])),
+        _doing(state, watchdog.work.get("" if stage is None else claims[stage])),
         stage,
         None if stage is None else real + round((last - count) * scale) if throughput.points else watchdog.step,
         throughput.last_step,
         scale * (last - first) / (ended - began) if ended > began else None,
         watchdog.since if watchdog.work and loops.open else None,
-        loops.unsaved_since if loops.unsaved_since < math.inf and (stage is not None or not loops.claims) else None,
+        unsaved_since if unsaved_since < math.inf and (stage is not None or not claims) else None,
         stop_at if stop_at < math.inf else None,
     )
 

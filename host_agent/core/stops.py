@@ -114,7 +114,7 @@ def stop(turn: Turn, cause: Cause, has_steps: bool = False) -> None:
     # After a hang, that signal was our own.
     if not (cause is Cause.TASK_TERMINATED and launch.failure):
         turn.say(f"stop due: {cause.value}" + (f"; {spell(max(0, left))} left" if counted else ""))
-    if cause is Cause.WARNING and turn.now - launch.loops.died_at <= 2 * timing.ANSWER_SECONDS:
+    if cause is Cause.WARNING and turn.now - launch.deaths.last_at <= 2 * timing.ANSWER_SECONDS:
         # A loop's death may be noticed before the warning that caused it.
         turn.change_loops(cut_short=True)
     if cause in ENDED_BY_SLURM:

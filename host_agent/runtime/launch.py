@@ -128,7 +128,9 @@ class Launcher:
     def _first_error(self) -> Failure | None:
         launch = self._state().launch
         found = reports.read(self.reports) if self.can_wait(TIMEOUT_SECONDS) else reports.read(self.reports, 0.5)
-        return first_error.find([one.facts for one in found], self._logs.tail(), launch.status, launch.loops.handled_at)
+        return first_error.find(
+            [one.facts for one in found], self._logs.tail(), launch.status, launch.deaths.handled_at
+        )
 
     def _reach_nodes(self, clears: bool) -> dict[str, Any]:
         if not (self._state().can_start_steps and self.can_wait(TIMEOUT_SECONDS)):

@@ -56,7 +56,7 @@ FAULTS = {
         ":\n        return False\n    if True:",
         "false finish",
     ),
-    "a crash behind a pipe": ("core/policy", "if death := launch.loops.death:", "if False:", "false finish"),
+    "a crash behind a pipe": ("core/policy", "if death := launch.deaths.unhandled:", "if False:", "false finish"),
     "a step that never began": ("core/policy", "if launch.step_error and ", "if False and ", "false finish"),
     "a stage that nothing took up": ("core/policy", "if not run.is_superseded(name)", "if False", "false finish"),
     "a handler's exit taken for the end": (

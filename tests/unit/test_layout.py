@@ -10,6 +10,7 @@ import pytest
 from bridge_client import _patches
 from bridge_client.lightning import internals
 from host_agent.core import machine
+from host_agent.core import state as core_state
 from tests.rig import diagram
 from tests.rig.agent import run
 from tests.rig.tools import CHECKOUT
@@ -110,6 +111,15 @@ def test_the_core_imports_nothing_that_could_do_anything():
         assert {name.partition(".")[0] for name in imports(module) if name not in MODULES} <= PURE, module
     for module in ("bridge_client._protocol.fingerprints", "bridge_client._protocol.work"):
         assert set(imports(module)) <= {"__future__", "collections.abc", "enum", "hashlib"}
+
+
+def test_each_change_of_the_state_names_a_field():
+    """mypy cannot see that, and a rare branch would fail only in a job."""
+    trees = (ast.parse(path.read_text()) for module, path in MODULES.items() if module.startswith("host_agent.core"))
+    for call in (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        if found := re.fullmatch(r"turn\.change_?(\w*)", ast.unparse(call.func)):
+            part = getattr(core_state, found[1].title() or "State")
+            assert {word.arg for word in call.keywords} <= {*part._fields}, ast.unparse(call)
 
 
 def test_protobuf_stops_at_the_server():

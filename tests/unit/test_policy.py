@@ -9,7 +9,7 @@ from host_agent.core import policy, records, timing
 from host_agent.core.job import MISHAPS, PREEMPTIONS, Cause, Job, Site, outranks, slurm_cause
 from host_agent.core.records import Outcome
 from host_agent.core.run import Attempt, Run
-from host_agent.core.state import Asked, Conclusion, Launch, Loops, LoopState, Recovery, Setup, State
+from host_agent.core.state import Asked, Conclusion, Launch, Loops, LoopState, Recovery, Saves, Setup, State
 from host_agent.core.timing import Measured
 from host_agent.settings import Settings
 
@@ -30,10 +30,10 @@ def random_state(draw):
         open=frozenset("a" * coin()),
         state=draw.choice(list(LoopState)),
         cut_short=coin(),
-        saving_since={"a": 0} if coin() else {},
     )
     launch = Launch(
         loops,
+        saves=Saves(under_way={"a": 0} if coin() else {}),
         asked=draw.choice([Asked.NO, *Asked]),
         notified=coin(),
         status=draw.choice([None, 0, 0, 1, 42, 75, 137, 138, 143]),
