@@ -7,7 +7,7 @@ WORKERS ?= 8
 # What `make quick` runs of the Lightning tier.
 QUICK := tests/lightning/test_callback.py tests/lightning/test_patches.py tests/lightning/test_format_1.py
 
-.PHONY: demo quick test simulation lint stubs diagram benchmarks scale campaign goodput plot tools
+.PHONY: demo quick test test-full simulation lint stubs diagram benchmarks scale campaign goodput plot tools
 
 demo:
 	scripts/install-test-tools --venv-only
@@ -24,7 +24,8 @@ simulation:
 	scripts/install-test-tools --venv-only
 	python -m tests.simulation $(SIMULATION)
 
-test: tools
+test-full: export PYTEST_ADDOPTS += -m ''
+test test-full: tools
 	pytest -n $(WORKERS) --dist worksteal
 	PYTHONPATH=$(TOOLS)/oldest-lightning TEST_LIGHTNING_PACKAGE=pytorch_lightning pytest -n 3 --dist worksteal tests/lightning
 

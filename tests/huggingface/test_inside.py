@@ -7,11 +7,12 @@ import pytest
 
 from tests.rig import hugging_face, tools
 from tests.rig.agent import run
+from tests.rig.selection import full_except
 
 INSIDE = Path(__file__).parent / "inside"
 RUNS = {
-    "tiny": ((tools.FINE_TUNING,), INSIDE, f"--ignore={INSIDE}/test_distilgpt2.py"),
-    "distilgpt2": ((tools.FINE_TUNING,), INSIDE / "test_distilgpt2.py"),
+    "newest": ((tools.FINE_TUNING,), INSIDE),
+    "newest, further cases": ((tools.FINE_TUNING,), INSIDE, "-m", "full"),
     "version 4": (
         (tools.OLDER_TRANSFORMERS,),
         INSIDE / "test_exact.py",
@@ -21,7 +22,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", full_except(RUNS, "newest", "version 4"))
 def test_inside(tmp_path, name):
     packages, *words = RUNS[name]
     # The extras name a plugin that the older hub client lacks.

@@ -10,6 +10,7 @@ import pytest
 from tests.rig import hugging_face, tools
 from tests.rig.agent import OFFLINE, TORCHRUN, records, run
 from tests.rig.night import Night, results
+from tests.rig.selection import full
 
 EXAMPLE = (tools.CHECKOUT / "examples/hf_trainer.py", 14)
 RANKS = tools.CHECKOUT / "tests/workloads/trainers.py"
@@ -45,15 +46,20 @@ def test_the_example_needs_only_the_bundle_and_ends_as_if_undisturbed(tmp_path):
     assert "batches, losses and weights agree for 2 steps" in done.stderr
 
 
-def test_two_ranks_under_each_launcher(tmp_path):
-    env, folders = hugging_face.environ(), [tmp_path / name for name in ("alone", "torchrun", "accelerate")]
-    for folder in folders:
-        folder.mkdir()
-    expected = results(run(*OFFLINE, *TORCHRUN, RANKS, cwd=folders[0], env=env, check=True).stdout)
-    for folder, launcher in zip(folders[1:], (TORCHRUN, ACCELERATE)):
-        night = Night(folder, "", *launcher, RANKS, before=OFFLINE, env=env)
-        assert (night.status, night.results, night.launches, len(expected)) == (0, expected, 2, 2), night.log
-        assert re.search(r"resumed at step [1-9].*, exactly", night.log), night.log
+@pytest.fixture(scope="module")
+def two_ranks_alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    done = run(*OFFLINE, *TORCHRUN, RANKS, cwd=folder, env=hugging_face.environ(), check=True)
+    shutil.rmtree(folder)
+    return results(done.stdout)
+
+
+# `accelerate launch` starts its ranks through torchrun's own code.
+@pytest.mark.parametrize("launcher", [full(TORCHRUN), ACCELERATE], ids=["torchrun", "accelerate"])
+def test_two_ranks_under_each_launcher(tmp_path, two_ranks_alone, launcher):
+    night = Night(tmp_path, "", *launcher, RANKS, before=OFFLINE, env=hugging_face.environ())
+    assert (night.status, night.results, night.launches, len(two_ranks_alone)) == (0, two_ranks_alone, 2, 2), night.log
+    assert re.search(r"resumed at step [1-9].*, exactly", night.log), night.log
 
 
 WHAT_IS_LOADED = """

@@ -1,11 +1,13 @@
 """A run that is stopped anywhere ends bit for bit as one that never was."""
 
 import re
+import signal
 
 import pytest
 
 from tests.lightning.fits import Killed, how_it_resumed, kill, stopped, undisturbed
-from tests.workloads.models import CONFIGURATIONS, At, Fit
+from tests.rig.selection import full, full_except
+from tests.workloads.models import CONFIGURATIONS, At, Fit, pl
 
 BEST_TWO = {"monitor": "val", "save_top_k": 2, "save_last": True}
 # The result is the same, but the client cannot know that.
@@ -20,10 +22,55 @@ UNPROVEN = {
 }
 
 
-@pytest.mark.parametrize("name", CONFIGURATIONS)
-def test_stopped_at_every_batch(agent, tmp_path, capsys, name):
+def options_of(name):
     options = {"checkpointing": BEST_TWO} if "val" in CONFIGURATIONS[name]() and name != "swapped weights" else {}
-    options["num_sanity_val_steps"] = int(name == "persistent workers") * 2
+    return {**options, "num_sanity_val_steps": int(name == "persistent workers") * 2}
+
+
+def assert_says_exactly(said, name, where):
+    assert "warning:" not in said
+    assert re.fullmatch(UNPROVEN.get(name, "exactly"), how_it_resumed(said)), where
+
+
+class AtEachNewBatch(pl.Callback):
+    """Warns at each batch of a run once. A validation starts again after a stop, so it must get further each time."""
+
+    def __init__(self, trained, warned):
+        self.trained, self.warned = trained, warned
+
+    def on_train_batch_start(self, trainer, module, batch, index, *_):
+        place = self.trained + len(module.seen), trainer.training, index
+        if not trainer.sanity_checking and place not in self.warned:
+            self.warned.add(place)
+            signal.raise_signal(signal.SIGUSR1)
+
+    on_validation_batch_start = on_train_batch_start
+
+
+@pytest.mark.parametrize("name", CONFIGURATIONS)
+def test_one_run_is_stopped_at_every_batch(agent, tmp_path, capsys, name):
+    options = options_of(name)
+    expected, samples, batches = undisturbed(name, tmp_path, **options)
+    seen, warned = [], set()
+    for stops in range(batches + 1):
+        fit = Fit(name, tmp_path / "chain", stops, AtEachNewBatch(len(seen), warned), **options)
+        interrupted = stopped(fit)
+        seen += fit.model.seen
+        assert seen == samples[: len(seen)], f"after {stops} stops"
+        said = capsys.readouterr().err
+        if stops:
+            assert_says_exactly(said, name, f"after {stops} stops")
+        if not interrupted:
+            break
+        agent.next_attempt()
+    assert (seen, fit.outcome()) == (samples, expected)
+    assert len(warned) == batches - (name == "persistent workers") and stops >= fit.trainer.global_step - 1
+
+
+@pytest.mark.parametrize("name", full_except(CONFIGURATIONS, "accumulation", "persistent workers", "counted passes"))
+def test_stopped_at_every_batch(agent, tmp_path, capsys, name):
+    """Each stop is its run's first, so what is saved comes from a process that began at step 0."""
+    options = options_of(name)
     expected, samples, batches = undisturbed(name, tmp_path, **options)
     stops = 0
     for n in range(1 + (name == "persistent workers"), batches + 1):
@@ -39,9 +86,7 @@ def test_stopped_at_every_batch(agent, tmp_path, capsys, name):
         fit = Fit(name, tmp_path / str(n), 1000 + n, stage=str(n), **options).run()
         assert seen + fit.model.seen == samples, f"stopped at batch {n}"
         assert fit.outcome() == expected, f"stopped at batch {n}"
-        said = capsys.readouterr().err
-        assert "warning:" not in said
-        assert re.fullmatch(UNPROVEN.get(name, "exactly"), how_it_resumed(said)), f"stopped at batch {n}"
+        assert_says_exactly(capsys.readouterr().err, name, f"stopped at batch {n}")
     assert stops >= batches - 4
 
 
@@ -79,20 +124,20 @@ def test_a_chain_of_stops(agent, tmp_path, name):
     ("name", "checkpointing"),
     [
         ("shuffle and dropout", {"every_n_train_steps": 1}),
-        ("max_steps", {"every_n_train_steps": 2}),
-        ("iterable", {"every_n_train_steps": 1}),
-        ("stateful", {"every_n_train_steps": 1}),
-        ("stateful iterable", {"every_n_train_steps": 1}),
-        ("val_check_interval", {"save_on_train_epoch_end": False}),
+        full("max_steps", {"every_n_train_steps": 2}),
+        full("iterable", {"every_n_train_steps": 1}),
+        full("stateful", {"every_n_train_steps": 1}),
+        full("stateful iterable", {"every_n_train_steps": 1}),
+        full("val_check_interval", {"save_on_train_epoch_end": False}),
         ("plateau on validation", {"save_on_train_epoch_end": False, **BEST_TWO}),
-        ("plateau on validation", {"save_on_train_epoch_end": True}),
-        ("plateau on training", {}),
+        full("plateau on validation", {"save_on_train_epoch_end": True}),
+        full("plateau on training", {}),
         ("early stopping", {}),
-        ("persistent workers", {}),
-        ("stateful", {}),
+        full("persistent workers", {}),
+        full("stateful", {}),
         ("stateful iterable", {}),
-        ("own generator", {}),
-        ("reloaded loaders", {}),
+        full("own generator", {}),
+        full("reloaded loaders", {}),
         ("batch list shuffled in place", {}),
         ("stream across epochs", {"every_n_train_steps": 1}),
     ],

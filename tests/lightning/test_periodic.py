@@ -10,6 +10,7 @@ import torch
 from bridge_client._ranks.stop_coordinator import StopCoordinator
 from tests.lightning.fits import PLAIN, Killed, kill, trainer, undisturbed
 from tests.rig.agent import run
+from tests.rig.selection import full_except
 from tests.workloads.models import CONFIGURATIONS, At, Fit, Model, loader, pl
 
 
@@ -23,7 +24,19 @@ def steps_saved(agent, stage):
     return [one["step"] for one in agent.records("checkpoint") if one["stage"] == stage and "final" not in one]
 
 
-@pytest.mark.parametrize("name", CONFIGURATIONS)
+# test_exact.py resumes every configuration. These differ in when a save may fall, or in what it could disturb.
+IN_CI = (
+    PLAIN,
+    "accumulation",
+    "early stopping",
+    "batch sampler",
+    "iterable",
+    "stateful with workers",
+    "swapped weights",
+)
+
+
+@pytest.mark.parametrize("name", full_except(CONFIGURATIONS, *IN_CI))
 def test_a_save_at_every_step_changes_nothing_and_each_resumes(agent, always_due, tmp_path, capsys, name):
     options = {"num_sanity_val_steps": 0}
     expected, samples, batches = undisturbed(name, tmp_path, **options)

@@ -4,14 +4,26 @@ import json
 import pickle
 from pathlib import Path
 
+import pytest
+
 from tests.lightning.fits import PLAIN
 from tests.rig import tools
 from tests.rig.agent import OFFLINE, TORCHRUN, run
+from tests.rig.selection import full
 from tests.workloads.models import Fit
 
 SCRIPT = tools.CHECKOUT / "tests/workloads/two_ranks.py"
 # Each rank has half of the batches, and these are the starts of a training or validation batch in all.
 BATCHES = {PLAIN: 8, "accumulation": 12, "stateful": 8, "stateful with workers": 4, "own buffers": 6}
+EVERY_STOP = {name: range(1, batches - 2) for name, batches in BATCHES.items()}
+# In training, at an epoch's last batch, in validation, and inside an accumulation.
+SOME_STOPS = {
+    PLAIN: (2, 3, 4),
+    "accumulation": (1, 3),
+    "stateful": (2,),
+    "stateful with workers": (1,),
+    "own buffers": (2,),
+}
 
 
 def run_pair(cases):
@@ -28,7 +40,8 @@ def test_steps_do_not_wait_for_a_broadcast(start_agent):
     assert [(rank["batches"], rank["broadcasts"]) for rank in ranks] == [(BATCHES[PLAIN], 0)] * 2
 
 
-def test_two_ranks(start_agent, tmp_path, capsys):
+@pytest.mark.parametrize("places", [SOME_STOPS, full(EVERY_STOP)], ids=["some stops", "every stop"])
+def test_two_ranks(start_agent, tmp_path, capsys, places):
     agents = []
 
     def case(name=PLAIN, **more):
@@ -37,11 +50,7 @@ def test_two_ranks(start_agent, tmp_path, capsys):
         return {"name": name, "folder": str(agent.folder), "seed": 0, "environ": agent.environ, **more}
 
     # One rank is signalled, in turn; in every third case, rank 1 alone can see the socket.
-    stops = [
-        case(name, stop=n, signalled=n % 2, blind=[0] * (n % 3 == 0))
-        for name, batches in BATCHES.items()
-        for n in range(1, batches - 2)
-    ]
+    stops = [case(name, stop=n, signalled=n % 2, blind=[0] * (n % 3 == 0)) for name in BATCHES for n in places[name]]
     stops.append(case(stop=2, sharded=True))
     stops.append(case(stop=3, signalled=1, blind=[0, 1]))
     shrinks, unseen = case(stop=2), case(blind=[0, 1], without_mailbox=True)

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.huggingface.inside.trains import finish, interrupt, undisturbed, untrained, verdicts
+from tests.rig.selection import full_except
 from tests.workloads.trainers import BEST, WORSENS, At, distilgpt2
 
 SET_UPS = {
@@ -22,7 +23,7 @@ def room(tmp_path):
     shutil.rmtree(tmp_path)
 
 
-@pytest.mark.parametrize("name", SET_UPS)
+@pytest.mark.parametrize("name", full_except(SET_UPS, "stream", "SFTTrainer with LoRA"))
 def test_it_ends_as_if_undisturbed(agent, capsys, name):
     options, at = SET_UPS[name]
     expected = undisturbed(distilgpt2, **options)
