@@ -94,10 +94,10 @@ def placed(turn: Turn, answer: e.Answer) -> None:
         why = answer.error or "too few other nodes are left"
         turn.say(f"warning: node {answer.task.node} seems to be at fault, but is not excluded: {why}; {_REPORT_IT}")
     turn.change_launch(excluded=answer.excluded)
-    decide_again(turn)
+    ask_slurm(turn)
 
 
-def decide_again(turn: Turn) -> None:
+def ask_slurm(turn: Turn) -> None:
     turn.change(retry_at=math.inf, poll_at=math.inf)
     turn.enter(Phase.DECIDING, e.Look(turn.now))
 
@@ -235,7 +235,7 @@ def settled(turn: Turn, answer: e.Answer) -> None:
 
 def try_again(turn: Turn, _: e.Timer) -> None:
     if turn.state.phase is Phase.PAUSING:
-        return decide_again(turn)
+        return ask_slurm(turn)
     turn.change(retry_at=math.inf)
     turn.enter(Phase.CHECKING, e.Look(turn.now))
 

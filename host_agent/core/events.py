@@ -116,12 +116,12 @@ class Answer:
     busy: bool = False
     # Prepare: all is kept that `bridge-agent resume` needs.
     can_resume: bool = False
-    # EndLaunch and Probe: None where nothing shows it.
+    # ClearNodes and Probe: None where nothing shows it.
     nodes_alive: bool | None = True
     # EndLaunch: srun's complaint about a step whose status the script has dropped.
     step_error: str = ""
     follow_up: str = ""
-    # EndLaunch: the first error; a node that does not answer; and whether a process may be left.
+    # EndLaunch: the first error. It, ClearNodes and Probe: a node that does not answer. ClearNodes: a process is left.
     failure: Failure | None = None
     dead_node: str = ""
     leftovers: bool = False
@@ -152,9 +152,11 @@ class Look(Task):
 @dataclass(frozen=True)
 class EndLaunch(Task):
     after_pyxis: bool
-    probe_nodes: bool
-    # Look for the first error.
-    has_failed: bool = False
+    # Look for the first error, for so long, knowing the command's status and until when the script has dealt with any.
+    has_failed: bool
+    patience: float
+    status: int | None
+    handled_at: float
 
 
 @dataclass(frozen=True)
@@ -162,10 +164,16 @@ class Examine(Task):
     """Gather the stacks of a launch that has stood still since then."""
 
     since: float
+    # Send no signal while a rank is at work, since the launch will then get more time.
+    spares_the_busy: bool = False
 
 
 class Probe(Examine):
     """Only find out whether all nodes are alive."""
+
+
+class ClearNodes(Task):
+    """Kill what is left of the launch on all nodes."""
 
 
 @dataclass(frozen=True)

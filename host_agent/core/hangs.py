@@ -87,14 +87,17 @@ def due(state: State) -> float:
     return min(max(watchdog.since + allowed, watchdog.look_at), _waits_for_a_dead_node(state))
 
 
-def look(turn: Turn, _: e.Timer) -> None:
+def look(turn: Turn, can_reach_nodes: bool) -> None:
     # A suspension may have been noticed since the timer fell due.
     if turn.now < due(turn.state) - 0.001:
         return
     if turn.now >= _waits_for_a_dead_node(turn.state) - 0.001:
         return _node_is_gone(turn)
     turn.change_watchdog(look_at=math.inf)
-    turn.do((e.Probe if _outlives_its_loop(turn.state) else e.Examine)(turn.state.launch.watchdog.since))
+    if not _outlives_its_loop(turn.state):
+        turn.do(e.Examine(turn.state.launch.watchdog.since, turn.state.setup.settings.hang_timeout is None))
+    elif can_reach_nodes:
+        turn.do(e.Probe(turn.state.launch.watchdog.since))
 
 
 def examined(turn: Turn, answer: e.Answer) -> None:
@@ -106,7 +109,7 @@ def examined(turn: Turn, answer: e.Answer) -> None:
     if isinstance(answer.task, e.Probe):
         return _node_is_gone(turn) if answer.nodes_alive is False else None
     stood, allowed = turn.now - watchdog.since, limit(state)
-    if answer.busy and settings.hang_timeout is None and stood < _BUSY * allowed:
+    if answer.busy and answer.task.spares_the_busy and stood < _BUSY * allowed:
         return turn.change_watchdog(look_at=turn.now + allowed / 2)
     stop = state.run.attempts[-1].stop if settings.recover and state.cause is Cause.TASK_TERMINATED else None
     if stop and turn.now < (killed_by := seconds(stop.time) + state.setup.site.kill_wait + _TORCHRUN_KILL_SECONDS):

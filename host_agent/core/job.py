@@ -8,6 +8,8 @@ from dataclasses import dataclass
 # SIGNALING shows for an instant while a warning signal is sent.
 RUNNING_STATES = frozenset({"RUNNING", "SIGNALING", "CONFIGURING", "RESIZING", "SUSPENDED", "STOPPED"})
 LIVE_STATES = RUNNING_STATES | {"PENDING", "COMPLETING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"}
+# Of each of Slurm's commands, which under rate limiting would retry for ever.
+TIMEOUT_SECONDS = 15.0
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The agent as a pure function: `step`. Here are the phases up to the end of the launch; `ending` has the rest."""
+"""The agent as a pure function: `step`. Here are the phases of a launch; `teardown` and `ending` have the rest."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from host_agent.core import (
     records,
     status,
     stops,
+    teardown,
     timing,
     unprotected,
 )
@@ -46,7 +47,7 @@ def step(state: State, event: e.Event, now: float) -> tuple[State, list[e.Effect
     if turn.state.phase in LAUNCHED:
         _move_on(turn)
     elif turn.state.phase is state.phase in _WAITING and (turn.state.suspicion or turn.state.cause is not state.cause):
-        ending.decide_again(turn)
+        ending.ask_slurm(turn)
     stops.poll_in_time(turn)
     return turn.state, turn.effects
 
@@ -136,9 +137,9 @@ def _move_on(turn: Turn) -> None:
     state, launch = turn.state, turn.state.launch
     if launch.status is not None:
         # A signal to the whole job kills the script, while the loop that it started is still saving.
-        return turn.enter(Phase.ORPHANED) if launch.status > 128 and launch.loops.open else _end_launch(turn)
+        return turn.enter(Phase.ORPHANED) if launch.status > 128 and launch.loops.open else teardown.begin(turn)
     if launch.failure:
-        return _end_launch(turn, launch.failure.text)
+        return teardown.begin(turn, launch.failure.text)
     if state.cause and state.phase is Phase.RUNNING:
         turn.enter(Phase.STOPPING)
     # Another process's request must not cut short a fit() that has yet to save.
@@ -161,12 +162,12 @@ def _beat(turn: Turn, event: e.Beat) -> None:
 
 def _grace_over(turn: Turn, _: e.Timer) -> None:
     if turn.state.phase is Phase.ORPHANED:
-        _end_launch(turn)
+        teardown.begin(turn)
     elif turn.state.launch.grace_until is None:
         # Only once, or a script that starts step after step would never be ended.
         turn.enter(Phase.AWAITING_PYXIS, e.AwaitPyxis())
     else:
-        _end_launch(turn, f"it has outstayed --exit-grace of {spell(turn.state.setup.settings.exit_grace)}")
+        teardown.begin(turn, f"it has outstayed --exit-grace of {spell(turn.state.setup.settings.exit_grace)}")
 
 
 def _pyxis_done(turn: Turn, answer: e.Answer) -> None:
@@ -180,37 +181,14 @@ def _last_moment(turn: Turn, _: e.Timer) -> None:
     # A loop's own periodic save may not show, and a job that is preempted has no quick restart to lose.
     may_be_saving = state.launch.saves.under_way or (state.cause is Cause.PREEMPTED and state.launch.loops.open)
     if state.slurm_kills_at < math.inf:
-        _end_launch(turn, "Slurm is about to kill the job")
+        teardown.begin(turn, "Slurm is about to kill the job")
     elif may_be_saving and isinstance(policy.decide(state.with_launch(status=None)), Requeue):
         # A save is about to be cut off. A requeue now keeps the job, and gives the save KillWait more seconds.
         turn.say(f"requeueing now, which gives a save under way up to {spell(kill_wait)} more")
         turn.change(slurm_kills_at=turn.now + kill_wait)
         turn.do(e.RequeueJob())
     else:
-        _end_launch(turn, f"{spell(max(0, state.job.deadline - turn.now))} are left")
-
-
-def _end_launch(turn: Turn, why: str = "") -> None:
-    state, launch = turn.state, turn.state.launch
-    if why:
-        turn.say(f"ending the workload: {why}")
-    # When a task exits with an error, srun signals the slower nodes, and with them pyxis.
-    after_pyxis = launch.status != 0 or launch.asked is not Asked.NO
-    turn.change_launch(ended_at=turn.now)
-    # Which task failed first is not known yet, so it is taken to have crashed.
-    probe_nodes = state.setup.job.nodes > 1 and ending.may_be_a_nodes_fault(state.with_launch(first_status=1))
-    ended_badly = launch.status or launch.failure or launch.deaths.unhandled or state.setup.script.drops_statuses
-    has_failed = bool(ended_badly) and launch.asked is not Asked.ACCEPTED and state.can_start_steps
-    turn.enter(Phase.TEARING_DOWN, e.EndLaunch(after_pyxis, probe_nodes, has_failed))
-
-
-def _launch_ended(turn: Turn, answer: e.Answer) -> None:
-    turn.change_launch(first_status=answer.status, step_error=answer.step_error, nodes_alive=answer.nodes_alive)
-    # What looked like a hang may have begun with another rank's error.
-    failure = answer.failure or turn.state.launch.failure
-    turn.change_launch(failure=failure, dead_node=answer.dead_node, leftovers=answer.leftovers or bool(answer.error))
-    turn.change(poll_at=math.inf)
-    turn.enter(Phase.DECIDING, e.Look(turn.now))
+        teardown.begin(turn, f"{spell(max(0, state.job.deadline - turn.now))} are left")
 
 
 def _answered(turn: Turn, answer: e.Answer) -> None:
@@ -225,7 +203,7 @@ def _signalled(turn: Turn, event: e.Signal) -> None:
 _UNENDED = (*LAUNCHED, Phase.AWAITING_PYXIS)
 # Until the decision, calls are answered and what Slurm says counts.
 _WAITING = (Phase.PLACING, Phase.PAUSING)
-_UNDECIDED = (*_UNENDED, Phase.TEARING_DOWN, Phase.DECIDING, *_WAITING)
+_UNDECIDED = (*_UNENDED, Phase.TEARING_DOWN, Phase.CLEARING, Phase.DECIDING, *_WAITING)
 _DECIDED = (Phase.CHECKING, Phase.REQUEUEING, Phase.CONFIRMING, Phase.SUBMITTING, Phase.SETTLING)
 _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     e.Begun: (_begin, (Phase.PREPARING,)),
@@ -254,14 +232,15 @@ _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     e.Timer.GRACE: (_grace_over, LAUNCHED),
     e.Timer.LAST_MOMENT: (_last_moment, LAUNCHED),
     e.Timer.RETRY: (ending.try_again, (Phase.CHECKING, Phase.PAUSING)),
-    e.Timer.HANG: (hangs.look, LAUNCHED),
+    e.Timer.HANG: (lambda turn, _: hangs.look(turn, timing.can_reach_nodes(turn.state, turn.now)), LAUNCHED),
 }
 # What ends each phase that waits for a task.
 _ANSWERS: dict[Phase, Callable[[Turn, e.Answer], None]] = {
     Phase.PREPARING: _prepared,
     Phase.LAUNCHING: _launched,
     Phase.AWAITING_PYXIS: _pyxis_done,
-    Phase.TEARING_DOWN: _launch_ended,
+    Phase.TEARING_DOWN: teardown.launch_ended,
+    Phase.CLEARING: teardown.nodes_reached,
     Phase.DECIDING: ending.decide,
     Phase.PLACING: ending.placed,
     Phase.CHECKING: ending.checked,

@@ -26,6 +26,7 @@ class Phase(enum.Enum):
     EXITING = "the workload has --exit-grace to exit"
     AWAITING_PYXIS = "pyxis may finish"
     TEARING_DOWN = "ending what is left of the launch"
+    CLEARING = "probing the nodes, or killing what is left on them"
     DECIDING = "asking Slurm what became of the job"
     PLACING = "asking whether the job can do without a node"
     PAUSING = "waiting for a port, or for Slurm"
@@ -47,7 +48,8 @@ MOVES = {
     P.ORPHANED: {P.TEARING_DOWN: "no loop left, or out of time"},
     P.EXITING: {P.AWAITING_PYXIS: "grace over", P.ORPHANED: "killed", P.TEARING_DOWN: "exit, or out of time"},
     P.AWAITING_PYXIS: {P.EXITING: "waited"},
-    P.TEARING_DOWN: {P.DECIDING: "all gone"},
+    P.TEARING_DOWN: {P.DECIDING: "all gone", P.CLEARING: "it failed"},
+    P.CLEARING: {P.DECIDING: "known"},
     P.DECIDING: {
         P.CHECKING: "continue",
         P.LAUNCHING: "recover",

@@ -14,7 +14,7 @@ from host_agent.settings import spell
 # A grace time is announced to the tasks alone, and once they have been told to stop, none passes that on.
 _POLL_SECONDS = {
     Phase.STOPPING: 10.0,
-    **dict.fromkeys((Phase.EXITING, Phase.AWAITING_PYXIS, Phase.TEARING_DOWN, Phase.PAUSING), 5.0),
+    **dict.fromkeys((Phase.EXITING, Phase.AWAITING_PYXIS, Phase.TEARING_DOWN, Phase.CLEARING, Phase.PAUSING), 5.0),
 }
 _SUSPENSIONS = 64
 _GOES_ON = "; the job goes on, and if this keeps coming, ask your administrators about Slurm's controller"

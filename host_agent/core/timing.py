@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from host_agent.core import hangs
 from host_agent.core.events import Timer
-from host_agent.core.job import PAST_REQUEUE, Cause
+from host_agent.core.job import PAST_REQUEUE, TIMEOUT_SECONDS, Cause
 from host_agent.core.records import GOING_ON
 from host_agent.core.state import LAUNCHED, Phase, State
 from host_agent.settings import Settings, spell
@@ -144,6 +144,11 @@ def can_wait(state: State, now: float) -> bool:
     """For pyxis, or a node. With room to spare: what that leaves can be made good, and a missed requeue cannot."""
     ended_by_slurm = state.slurm_kills_at < math.inf
     return now + RESERVE_SECONDS < (state.slurm_kills_at if ended_by_slurm else state.job.deadline - RESERVE_SECONDS)
+
+
+def can_reach_nodes(state: State, now: float) -> bool:
+    """That takes a step of our own."""
+    return state.can_start_steps and can_wait(state, now + TIMEOUT_SECONDS)
 
 
 def time_for_alerts(state: State, now: float) -> float:

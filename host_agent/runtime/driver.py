@@ -65,7 +65,9 @@ class Driver:
         self._pyxis = Pyxis(slurm, state.job, self._settings.warning_signal)
         self._socket, self._paces = folder / private.SOCKET_NAME, Paces(folder)
         nodes = Nodes(slurm, state.job, self._socket)
-        self._launcher = Launcher(lambda: self._state, nodes, self._pyxis, self._logs, self._run_folder, folder)
+        self._launcher = Launcher(
+            state.setup, lambda: self._state.run.attempts[-1], nodes, self._logs, self._run_folder, folder
+        )
         self._server = Server(self._socket, state.job.ids, inbox.put)
         self._control = ControlThread(lambda: self._state, found.state_dir, inbox.put)
         self._alerts = Alerts(self._settings.alert, folder)
@@ -222,15 +224,17 @@ class Driver:
             return {"can_resume": can_resume}
         elif isinstance(task, e.StartLaunch):
             self._start_launch()
+        elif isinstance(task, (e.Probe, e.ClearNodes)):
+            return self._launcher.reach_nodes(task)
         elif isinstance(task, e.Examine):
             return self._launcher.examine(task)
         elif isinstance(task, e.SignalSteps) and self._launcher.workload.has_steps():
             self._scheduler.signal_steps(task.number)
         elif isinstance(task, e.AwaitPyxis):
             has_steps = self._launcher.workload.has_steps()
-            return {"busy": has_steps and self._pyxis.wait(self._launcher.can_wait, state.can_start_steps)}
+            return {"busy": has_steps and self._pyxis.wait(self._can_wait, state.can_start_steps)}
         elif isinstance(task, e.EndLaunch):
-            return self._launcher.end(task, self._server.collect)
+            return self._launcher.end(task, self._wait_for_pyxis, self._server.collect)
         elif isinstance(task, e.Place) and self._follow_ups:
             return {"excluded": self._follow_ups.without(task.node)}
         elif isinstance(task, e.Exclude) and (slurm := self._slurm):
@@ -246,6 +250,12 @@ class Driver:
         elif isinstance(task, e.Discard) and self._follow_ups:
             self._follow_ups.discard(state.run.attempts[-1].follow_up, state.retry_until)
         return None
+
+    def _can_wait(self) -> bool:
+        return timing.can_wait(self._state, time.time())
+
+    def _wait_for_pyxis(self) -> None:
+        self._pyxis.after_stop(self._can_wait, self._state.can_start_steps)
 
     def _start_launch(self) -> None:
         token, launcher, launch = self._server.new_token(), self._launcher, len(self._state.launches)

@@ -12,34 +12,30 @@ from typing import Any, Callable
 from bridge_client._protocol import files
 from host_agent import log
 from host_agent.core import events as e
-from host_agent.core import timing
-from host_agent.core.records import Failure, Fault
-from host_agent.core.state import State
-from host_agent.delivery.pyxis import Pyxis
+from host_agent.core.run import Attempt
+from host_agent.core.state import Setup
 from host_agent.ledger.logs import Logs
 from host_agent.runtime import first_error, reports, stacks
 from host_agent.runtime.mailbox import Answer, Mailbox
 from host_agent.runtime.processes import Workload
 from host_agent.scheduler import SchedulerError, srun_lines
-from host_agent.scheduler.cluster import TIMEOUT_SECONDS
 from host_agent.scheduler.nodes import Nodes
 
 
 class Launcher:
-    """`state` gives the machine's latest."""
+    """The launcher decides nothing: each task says what to do. `launch` gives the present one."""
 
     def __init__(
-        self, state: Callable[[], State], nodes: Nodes, pyxis: Pyxis, logs: Logs, run_folder: Path, private: Path
+        self, setup: Setup, launch: Callable[[], Attempt], nodes: Nodes, logs: Logs, run_folder: Path, private: Path
     ) -> None:
         self.workload = Workload()
-        self._state, self._nodes, self._pyxis, self._logs = state, nodes, pyxis, logs
+        self._setup, self._launch, self._nodes, self._logs = setup, launch, nodes, logs
         self._run_folder, self._private = run_folder, private
         self._mail: Mailbox | None = None
 
     @property
     def reports(self) -> Path:
-        attempt = self._state().run.attempts[-1]
-        return self._run_folder / f"reports-{attempt.number}-{attempt.launch}"
+        return self._run_folder / f"reports-{self._launch().number}-{self._launch().launch}"
 
     @property
     def mailbox(self) -> Path:
@@ -77,13 +73,11 @@ class Launcher:
             self.reports.mkdir(parents=True, exist_ok=True)
 
     def examine(self, task: e.Examine) -> dict[str, Any]:
-        if isinstance(task, e.Probe):
-            return self._reach_nodes(clears=False)
         folder, now = self.reports, time.time()
         found = [one for one in reports.read(folder) if one.facts.in_loop]
         silent = [one for one in found if not stacks.is_fresh(one, now, now - task.since)]
         busy = any(one.facts.moving and stacks.is_fresh(one, now, now - task.since) for one in found)
-        if silent and not (busy and self._state().setup.settings.hang_timeout is None):
+        if silent and not (busy and task.spares_the_busy):
             # A signal may cut a system call short, so it is sent only where a rank cannot answer without it.
             with contextlib.suppress(SchedulerError):
                 self._nodes.ask_for_stacks(folder)
@@ -95,55 +89,42 @@ class Launcher:
             "behind": last and (last.facts.rank, last.facts.node),
         }
 
-    def end(self, task: e.EndLaunch, collect: Callable[[], None]) -> dict[str, Any]:
+    def end(self, task: e.EndLaunch, wait_for_pyxis: Callable[[], None], collect: Callable[[], None]) -> dict[str, Any]:
         """`collect` passes on what the clients have left, once they are gone."""
-        state = self._state()
-        # Before our own signals add their errors.
-        failure = self._first_error() if task.has_failed else None
+        failure = None
+        if task.has_failed:
+            # Before our own signals add their errors.
+            found = [one.facts for one in reports.read(self.reports, task.patience)]
+            failure = first_error.find(found, self._logs.tail(), task.status, task.handled_at)
         self.workload.terminate()
         try:
             # Before the kill, since srun's death is one more signal to its step.
             if task.after_pyxis:
-                self._pyxis.after_stop(self.can_wait, self._state().can_start_steps)
+                wait_for_pyxis()
         finally:
-            self.workload.kill(state.job.ids)
+            self.workload.kill(self._setup.job.ids)
             self.close_mailbox()
         collect()
-        output = self._logs.tail() if self._state().launch.status is not None or task.has_failed else ""
-        cause = failure or state.launch.failure
-        clears = state.setup.settings.recover and cause is not None and cause.fault is not Fault.EXIT
-        nodes = self._reach_nodes(clears) if clears or task.probe_nodes else {}
+        output = self._logs.tail() if task.status is not None or task.has_failed else ""
         reports.remove(self.reports)
         return {
-            "status": srun_lines.first_failure(state.job.ids[0], output),
-            "step_error": srun_lines.dropped_error(state.setup.script, output),
+            "status": srun_lines.first_failure(self._setup.job.ids[0], output),
+            "step_error": srun_lines.dropped_error(self._setup.script, output),
             "failure": failure,
             "dead_node": srun_lines.dead_node(output),
-            **nodes,
         }
 
-    def can_wait(self, seconds: float = 0.0) -> bool:
-        return timing.can_wait(self._state(), time.time() + seconds)
-
-    def _first_error(self) -> Failure | None:
-        launch = self._state().launch
-        found = reports.read(self.reports) if self.can_wait(TIMEOUT_SECONDS) else reports.read(self.reports, 0.5)
-        return first_error.find(
-            [one.facts for one in found], self._logs.tail(), launch.status, launch.deaths.handled_at
-        )
-
-    def _reach_nodes(self, clears: bool) -> dict[str, Any]:
-        if not (self._state().can_start_steps and self.can_wait(TIMEOUT_SECONDS)):
-            return {"leftovers": True}
+    def reach_nodes(self, task: e.Probe | e.ClearNodes) -> dict[str, Any]:
         try:
-            if not clears:
+            if isinstance(task, e.Probe):
                 self._nodes.probe()
                 return {}
-            for left in (stuck := self._nodes.clear()):
-                log.say(
-                    f"warning: {left} outlives SIGKILL, so it is stuck in a disk or a driver; tell your administrators"
-                )
+            stuck = self._nodes.clear()
         except SchedulerError as error:
             dead = srun_lines.dead_node(str(error))
             return {"nodes_alive": False, "dead_node": dead} if dead else {"nodes_alive": None}
+        for left in stuck:
+            log.say(f"warning: {left} outlives SIGKILL, so it is stuck in a disk or a driver; tell your administrators")
+        # NFS keeps a file for as long as a process has it open.
+        reports.remove(self.reports)
         return {"leftovers": bool(stuck or self.workload.living())}

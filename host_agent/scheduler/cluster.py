@@ -11,11 +11,9 @@ import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 
-from host_agent.core.job import Job, Site
+from host_agent.core.job import TIMEOUT_SECONDS, Job, Site
 from host_agent.scheduler import Refused, SchedulerError
 
-# Under rate limiting a command would retry for ever.
-TIMEOUT_SECONDS = 15.0
 # Slurm gives a job without a limit an end one year away.
 _UNLIMITED_SECONDS = 364 * 86400
 _FINAL_ERRORS = re.compile(

@@ -7,8 +7,7 @@ import subprocess
 from pathlib import Path
 
 from bridge_client._protocol import environment
-from host_agent.core.job import Job
-from host_agent.scheduler.cluster import TIMEOUT_SECONDS
+from host_agent.core.job import TIMEOUT_SECONDS, Job
 from host_agent.scheduler.slurm import Slurm
 
 # In bash: the agent's Python may not run on every node. A process is ours if it has the path of our socket, unless it

@@ -12,10 +12,10 @@ import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from host_agent.core.job import Job
+from host_agent.core.job import TIMEOUT_SECONDS, Job
 from host_agent.errors import AgentError
 from host_agent.scheduler import Refused, SchedulerError
-from host_agent.scheduler.cluster import JOB_FIELDS, TIMEOUT_SECONDS, Cluster, job_of, signals_blocked
+from host_agent.scheduler.cluster import JOB_FIELDS, Cluster, job_of, signals_blocked
 
 # These would start our own step in a container.
 _PYXIS = "PYXIS_|_?SLURM_SPANK_.*pyxis"

@@ -5,7 +5,7 @@ import math
 from host_agent.core import events as e
 from host_agent.core import machine, timing
 from host_agent.core.job import MISHAPS, BatchScript, Site
-from host_agent.core.records import Fault, Record
+from host_agent.core.records import Record
 from host_agent.core.run import Attempt
 from host_agent.core.state import Phase, Setup, State
 from host_agent.ledger import jsonl
@@ -196,12 +196,13 @@ class Agent:
             if task.after_pyxis:
                 yield from self._wait_for_pyxis()
             failure = self.workload.failure if task.has_failed else None
-            said = {"status": self.workload.first_status, "step_error": self.workload.step_error, "failure": failure}
-            cause = failure or self.state.launch.failure
-            clears = plan.settings.recover and cause and cause.fault is not Fault.EXIT
-            self.has_leftovers = bool(clears) and self.draw.random() < 0.05
-            is_dead = self.node_died and (task.probe_nodes or clears)
-            return {**said, "nodes_alive": not is_dead, "leftovers": self.has_leftovers}
+            # Until the nodes are cleared.
+            self.has_leftovers = True
+            return {"status": self.workload.first_status, "step_error": self.workload.step_error, "failure": failure}
+        elif isinstance(task, e.ClearNodes):
+            yield 0.5
+            self.has_leftovers = self.draw.random() < 0.05
+            return {"nodes_alive": not self.node_died, "leftovers": self.has_leftovers}
         return {}
 
     def _wait_for_pyxis(self):

@@ -72,6 +72,8 @@ FAULTS = {
     "the last launch's exit": ("core/machine", "if event.launch == len(turn.state.launches):", "if True:", "lost"),
     "a bug tried for ever": ("core/recovery", "_TRIES = 3", "_TRIES = 5", "wasteful|lost"),
     "a launch beside its leftovers": ("core/recovery", "if launch.leftovers or ", "if ", "doubled"),
+    "nodes that are not probed": ("core/teardown", "probes = state.setup.job.nodes > 1", "probes = False", "lost"),
+    "nodes that are not cleared": ("core/teardown", "e.ClearNodes() if clears else ", "", "doubled"),
     "a launch without Slurm's word": ("core/ending", "_SILENCE_SECONDS = 5.0", "_SILENCE_SECONDS = 0.0", "revived"),
     "a launch with no time for it": (
         "core/recovery",

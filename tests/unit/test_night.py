@@ -33,6 +33,11 @@ class Night:
     def answer(self, **fields):
         return self.feed(e.Answer(self.state.awaited, **fields))
 
+    def is_torn_down(self, **fields):
+        self.answer(**fields)
+        assert self.state.phase is Phase.CLEARING
+        self.answer()
+
     def status(self, kind=calls.Heartbeat, after=0, **fields):
         return self.feed(kind(claim="a", **fields), after)[-1]
 
@@ -132,7 +137,7 @@ def test_a_rank_that_is_still_at_work_gets_twelve_times_as_long():
 def test_a_step_that_was_cut_short_gets_four_times_as_long_in_the_next_launch():
     night = Night(recover=True).opens().beats(Work.STEP, step=7)
     assert night.is_examined() is Phase.TEARING_DOWN
-    night.answer()
+    night.is_torn_down()
     night.answer(job=JOB)
     night.answer()
     assert night.opens().beats(Work.STEP, step=6).patience == 10 * MINUTE
@@ -145,7 +150,7 @@ def test_on_the_way_back_to_a_stage_a_start_may_take_five_times_as_long_as_befor
     # Its agent has died, so the ledger has no decision.
     night = Night(first.state.run, recover=True)
     assert night.patience == 5 * HOUR and night.is_examined() is Phase.TEARING_DOWN
-    night.answer()
+    night.is_torn_down()
     night.answer(job=JOB)
     night.feed(e.Timer.RETRY)
     night.answer(job=JOB)
@@ -157,7 +162,7 @@ def test_a_hang_in_a_save_is_not_learned_as_its_length():
     night = Night(recover=True).opens().saves(2).beats(Work.SAVE)
     night.status(calls.Saving)
     assert night.is_examined() is Phase.TEARING_DOWN
-    night.answer()
+    night.is_torn_down()
     night.answer(job=JOB)
     night.answer()
     assert night.opens().saves(2).save_in() == 30 * MINUTE
@@ -184,7 +189,7 @@ def test_a_stuck_task_that_outlives_a_sigterm_is_not_launched_again():
     night.feed(e.Answer(e.Look(night.now), job=JOB))
     # A launcher that sent it for another rank's crash would yet kill the task.
     assert night.is_examined() is Phase.STOPPING and night.is_examined() is Phase.TEARING_DOWN
-    night.answer()
+    night.is_torn_down()
     night.answer(job=JOB)
     assert night.state.plan.outcome is Outcome.TERMINATED
 
@@ -194,7 +199,7 @@ def test_one_error_after_checkpoints_without_steps_is_not_tried_for_ever():
     for _ in range(100):
         night.feed(calls.Saved(Checkpoint("", "", "/model")))
         night.feed(e.Exited(1, len(night.state.launches)))
-        night.answer(failure=Failure("", Fault.EXCEPTION, "KeyError: 3", shared=True))
+        night.is_torn_down(failure=Failure("", Fault.EXCEPTION, "KeyError: 3", shared=True))
         night.answer(job=JOB)
         if night.state.phase is Phase.DONE:
             break
