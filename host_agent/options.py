@@ -7,7 +7,7 @@ from typing import Any, Callable
 import click
 
 from bridge_client._protocol.signals import parse_signal
-from host_agent import settings as spellings
+from host_agent import settings as parsers
 from host_agent.settings import Settings
 
 # Everything after the first word of the command is the command's.
@@ -43,7 +43,7 @@ state_dir = option(
 
 
 def of_the_agent(function: Any) -> Any:
-    duration, count = spellings.parse_duration, click.IntRange
+    duration, count = parsers.parse_duration, click.IntRange
     for add in reversed(
         [
             click.option(
@@ -52,10 +52,10 @@ def of_the_agent(function: Any) -> Any:
                 envvar="REQUEUE_BRIDGE_RECOVER",
                 help="Go on after a crash or a hang.  [default: off]",
             ),
-            option("save-every", spellings.parse_period, "DURATION", "auto", "Save and train on; or off."),
+            option("save-every", parsers.parse_period, "DURATION", "auto", "Save and train on; or off."),
             option(
                 "hang-timeout",
-                spellings.parse_period,
+                parsers.parse_period,
                 "DURATION",
                 "auto",
                 "After this long without progress, log every rank's stack; or off. Only --recover ends anything.",
@@ -75,14 +75,14 @@ def of_the_agent(function: Any) -> Any:
             option("via", _via, "WAY", "auto", "How to continue: auto, requeue or follow-up."),
             option(
                 "restart-delay",
-                spellings.parse_restart_delay,
+                parsers.parse_restart_delay,
                 "DURATION",
                 "10s",
                 "The wait after a requeue; off leaves Slurm's.",
             ),
             option(
                 "requeue-on-exit",
-                spellings.parse_statuses,
+                parsers.parse_statuses,
                 "STATUSES",
                 None,
                 "Continue after these statuses, as in 3,99.",
@@ -90,12 +90,12 @@ def of_the_agent(function: Any) -> Any:
             option("notify-signal", parse_signal, "SIGNAL", None, "Send this to the workload when a stop falls due."),
             option(
                 "on-change",
-                spellings.parse_on_change,
+                parsers.parse_on_change,
                 "WHAT",
                 "fresh",
                 "What a fit does that differs from its checkpoint: fresh, resume or fail.",
             ),
-            option("run-id", spellings.parse_run_id, "ID", None, "Continue this run, or start it under this name."),
+            option("run-id", parsers.parse_run_id, "ID", None, "Continue this run, or start it under this name."),
             state_dir,
             click.option(
                 "--hooks/--no-hooks",

@@ -96,7 +96,7 @@ def parse_run_id(value: str) -> str:
     return value.strip()
 
 
-def spell(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """A duration as `parse_duration` reads it."""
     if seconds < 59.95:
         return f"{round(seconds, 1 if seconds >= 1 else 3):g}s"

@@ -11,13 +11,13 @@ from bridge_client._protocol.text import printable
 from host_agent.commands import disk
 from host_agent.commands.lookup import Place
 from host_agent.commands.runs import Life, Runs, RunView
-from host_agent.commands.tables import spell_bytes
+from host_agent.commands.tables import format_bytes
 from host_agent.errors import REFUSED, USAGE, AgentError
 from host_agent.ledger import places
 from host_agent.ownership import is_own
 
 
-def clean(
+def free_the_disk(
     runs: Runs, wanted: Sequence[str], everything: bool, agrees: Callable[[], bool], show: Callable[[str], None]
 ) -> None:
     """Nothing is deleted but what was shown, and only once the user `agrees`."""
@@ -38,9 +38,9 @@ def clean(
     sizes = {path: disk.size(path) for _, paths in plans.values() for path in paths}
     for view, paths in plans.values():
         show(printable(f"run {view.run.id} ({view.outcome[0]}):"))
-        show("\n".join(printable(f"  {spell_bytes(sizes[path]):>9}  {path}") for path in paths))
+        show("\n".join(printable(f"  {format_bytes(sizes[path]):>9}  {path}") for path in paths))
     stays = "" if everything else "; each stage keeps its final model and its newest checkpoint, unless --everything"
-    show((f"{spell_bytes(sum(sizes.values()))} would be freed" if plans else "there is nothing to free") + stays)
+    show((f"{format_bytes(sum(sizes.values()))} would be freed" if plans else "there is nothing to free") + stays)
     if plans and not agrees():
         return show("nothing was deleted; add --yes to delete these")
     runs.forget_the_queue()
@@ -51,7 +51,7 @@ def clean(
         for path in paths:
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
     if plans:
-        show(f"freed {spell_bytes(sum(sizes.values()))}")
+        show(f"freed {format_bytes(sum(sizes.values()))}")
 
 
 def _ended(runs: Runs, place: Place) -> RunView:

@@ -1,26 +1,22 @@
-"""The commands for a login node. Each imports its work late, so that none waits for the others' imports."""
+"""The options and the help of the commands for a login node."""
 
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING
 
 import click
 
 from bridge_client._protocol.text import printable
 from host_agent import options
-
-if TYPE_CHECKING:
-    from host_agent.commands.runs import Runs
+from host_agent.commands import control
+from host_agent.commands.clean import free_the_disk
+from host_agent.commands.history import of_run, of_runs
+from host_agent.commands.runs import Runs
+from host_agent.commands.status import show
+from host_agent.delivery import bundle
 
 _json = click.option("--json", "as_json", is_flag=True, help="For scripts.")
 _job = click.argument("job")
-
-
-def _runs(state_dir: str | None) -> Runs:
-    from host_agent.commands.runs import Runs
-
-    return Runs(state_dir)
 
 
 @click.command()
@@ -36,9 +32,7 @@ def status(job: str | None, as_json: bool, state_dir: str | None) -> None:
     Example:
       bridge-agent status 4711
     """
-    from host_agent.commands.status import show
-
-    click.echo(show(_runs(state_dir), job, as_json))
+    click.echo(show(Runs(state_dir), job, as_json))
 
 
 @click.command()
@@ -53,9 +47,7 @@ def save(job: str, state_dir: str | None) -> None:
     Example:
       bridge-agent save 4711
     """
-    from host_agent.commands import control
-
-    click.echo(printable(control.save(_runs(state_dir), job)))
+    click.echo(printable(control.save(Runs(state_dir), job)))
 
 
 @click.command()
@@ -70,9 +62,7 @@ def stop(job: str, state_dir: str | None) -> None:
     Example:
       bridge-agent stop 4711
     """
-    from host_agent.commands import control
-
-    click.echo(printable(control.stop(_runs(state_dir), job)))
+    click.echo(printable(control.stop(Runs(state_dir), job)))
 
 
 @click.command()
@@ -87,9 +77,7 @@ def resume(job: str, state_dir: str | None) -> None:
     Example:
       bridge-agent resume 4711
     """
-    from host_agent.commands import control
-
-    click.echo(control.resume(_runs(state_dir), job))
+    click.echo(control.resume(Runs(state_dir), job))
 
 
 @click.command()
@@ -105,9 +93,7 @@ def history(run_or_job: str | None, as_json: bool, state_dir: str | None) -> Non
     Example:
       bridge-agent history 4711
     """
-    from host_agent.commands.history import of_run, of_runs
-
-    runs = _runs(state_dir)
+    runs = Runs(state_dir)
     found, is_list = (runs.all(), True) if run_or_job is None else runs.matching(run_or_job)
     click.echo(of_runs(found, as_json) if is_list else of_run(*found[0], as_json))
 
@@ -128,12 +114,11 @@ def clean(jobs: tuple[str, ...], everything: bool, yes: bool, state_dir: str | N
       bridge-agent clean
       bridge-agent clean --everything 4711
     """
-    from host_agent.commands.clean import clean
 
     def agrees() -> bool:
         return yes or (sys.stdin.isatty() and click.confirm("Delete these?"))
 
-    clean(_runs(state_dir), jobs, everything, agrees, click.echo)
+    free_the_disk(Runs(state_dir), jobs, everything, agrees, click.echo)
 
 
 @click.command()
@@ -145,8 +130,6 @@ def hook() -> None:
       bridge-agent hook > /etc/enroot/hooks.d/90-requeue-bridge.sh
       chmod +x /etc/enroot/hooks.d/90-requeue-bridge.sh
     """
-    from host_agent.delivery import bundle
-
     click.echo((bundle.HOOKS / bundle.ENROOT_HOOK).read_text(), nl=False)
 
 

@@ -15,7 +15,7 @@ from host_agent.core.records import Outcome
 from host_agent.errors import REFUSED, AgentError
 from host_agent.ledger import identity, jsonl, places
 from host_agent.scheduler import Refused, SchedulerError, submission
-from host_agent.settings import spell
+from host_agent.settings import format_duration
 
 _TICK_SECONDS = 0.2
 # Slurm is asked ever more seldom, since it limits each user's rate.
@@ -74,7 +74,7 @@ def stop(runs: Runs, wanted: str) -> str:
         _note(view, records.End(records.time_of(time.time()), **vars(policy.STOPPED), final=True))
     outlook = f"`bridge-agent resume {view.run.id}` goes on; {_newest(view)}"
     if (lost := _lost(view) - lost_before) >= _TICK_SECONDS:
-        what = f"it did not save, so {spell(lost)} of training was lost (the job's log says why)"
+        what = f"it did not save, so {format_duration(lost)} of training was lost (the job's log says why)"
         raise AgentError(f"run {view.run.id} is stopped, but {what}; {outlook}", REFUSED)
     return f"run {view.run.id} is stopped, and {outlook}"
 
@@ -141,7 +141,7 @@ def _newest(view: RunView) -> str:
     if (checkpoint := view.run.last_checkpoint()) is None:
         return "it has no checkpoint"
     step = "" if checkpoint.step is None else f"of step {checkpoint.step}, "
-    age = spell(max(0.0, round(time.time() - records.seconds(checkpoint.time))))
+    age = format_duration(max(0.0, round(time.time() - records.seconds(checkpoint.time))))
     return f"its newest checkpoint, {step}saved {age} ago, is {checkpoint.path}"
 
 

@@ -11,13 +11,13 @@ from bridge_client._protocol.text import printable
 from host_agent import ledger
 from host_agent.commands import disk, goodput
 from host_agent.commands.goodput import Use
-from host_agent.commands.tables import Row, spell_bytes, table
+from host_agent.commands.tables import Row, format_bytes, table
 from host_agent.core.records import Failure
 from host_agent.core.run import Attempt, Run
 from host_agent.errors import AgentError
 from host_agent.ledger import logs
 from host_agent.ledger.jsonl import load
-from host_agent.settings import spell
+from host_agent.settings import format_duration
 
 _NAMED_STAGES = 10
 _RUN_COLUMNS = ("run", "name", "job", "started", "attempts", "step", "state")
@@ -86,10 +86,10 @@ def _closing_lines(whole: Row) -> Iterator[str]:
     if whole["goodput"] is None:
         yield "goodput: not known, since no loop has told of any training"
     else:
-        yield f"goodput: {whole['goodput']:.0%} of {spell(total)} went into training that was kept"
+        yield f"goodput: {whole['goodput']:.0%} of {format_duration(total)} went into training that was kept"
     for use, seconds in spent.items():
-        yield f"  {spell(seconds):>10}  {'' if use is Use.IDLE else f'{seconds / total:.0%}':>4}  {use.value}"
-    yield f"disk in use: {spell_bytes(whole['disk_bytes'])}, besides the script's own files"
+        yield f"  {format_duration(seconds):>10}  {'' if use is Use.IDLE else f'{seconds / total:.0%}':>4}  {use.value}"
+    yield f"disk in use: {format_bytes(whole['disk_bytes'])}, besides the script's own files"
     if len(stages := whole["stages"]) > _NAMED_STAGES:
         yield f"{len(stages) - _NAMED_STAGES} earlier stages are left out here; --json has all"
     for key, absent in (("final_model", "none"), ("best_checkpoint", "none known")):

@@ -63,7 +63,7 @@ class RunView:
 
     @property
     def last(self) -> Attempt:
-        return self.run.attempts[-1] if self.run.attempts else Attempt(0)
+        return self.run.last
 
     @property
     def outcome(self) -> tuple[str, str]:
@@ -169,7 +169,7 @@ class Runs:
         is_rehearsal = jsonl.load(*place).last_job.startswith(REHEARSAL_PREFIX)
         queue = {} if is_rehearsal else self._queue
         run = jsonl.load(*place)
-        last = run.attempts[-1] if run.attempts else Attempt(0)
+        last = run.last
         if is_rehearsal or not (start := next((one.start for one in reversed(run.attempts) if one.start), None)):
             return RunView(place, run, Life.RUNNING if _is_rehearsing(place, last) else Life.ENDED)
         jobs = (queue.get(target) for target in (start.job, run.last_job))

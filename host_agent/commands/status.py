@@ -18,7 +18,7 @@ from host_agent.errors import AgentError
 from host_agent.ledger import jsonl, logs
 from host_agent.ledger.control_files import FRESH_SECONDS
 from host_agent.scheduler import REHEARSAL_PREFIX
-from host_agent.settings import spell
+from host_agent.settings import format_duration
 
 _COLUMNS = ("job", "run", "name", "state", "step", "speed", "finish_seconds", "unsaved_seconds", "status_age_seconds")
 _EXPLAINED = {
@@ -137,7 +137,7 @@ def _list(rows: list[Row], as_json: bool) -> str:
 def _speed(row: Row) -> str | None:
     speed = row["steps_per_second"]
     return speed and (
-        f"{speed:,.{(speed < 100) + (speed < 10)}f} steps/s" if speed >= 1 else f"{spell(1 / speed)} a step"
+        f"{speed:,.{(speed < 100) + (speed < 10)}f} steps/s" if speed >= 1 else f"{format_duration(1 / speed)} a step"
     )
 
 
@@ -155,26 +155,26 @@ def _details(row: Row) -> Iterator[tuple[str, str]]:
         # Beyond what the age of the status explains.
         idle = (row["last_progress_seconds"] or 0) - row["news_age_seconds"]
         is_late = idle > max(10.0, 5 / row["steps_per_second"])
-        yield "speed", speed + f", but no progress for {spell(idle)}" * is_late
+        yield "speed", speed + f", but no progress for {format_duration(idle)}" * is_late
         left = row["finish_seconds"]
         known = left is not None and f"in {_ahead(left)}, plus any waits in the queue"
         yield "stage ends", known or "not known, since the loop has not said how many steps it has"
     step = "" if row["checkpoint_step"] is None else f"step {row['checkpoint_step']}, "
-    age = row["checkpoint"] and f"{step}{spell(row['checkpoint_age_seconds'])} ago: {row['checkpoint']}"
+    age = row["checkpoint"] and f"{step}{format_duration(row['checkpoint_age_seconds'])} ago: {row['checkpoint']}"
     yield "newest checkpoint", age or "none"
     if row["unsaved_seconds"] is not None:
         steps = "" if row["unsaved_steps"] is None else f"{row['unsaved_steps']} steps, "
-        yield "a crash would lose", f"{steps}{spell(row['unsaved_seconds'])}"
+        yield "a crash would lose", f"{steps}{format_duration(row['unsaved_seconds'])}"
     if row["next_stop_seconds"] is not None:
         yield "next stop", f"in {_ahead(row['next_stop_seconds'])}, to save before the time limit"
-    yield "time lost so far", spell(row["lost_seconds"])
+    yield "time lost so far", format_duration(row["lost_seconds"])
     if row["log"]:
         yield "log", row["log"]
     if row["news_age_seconds"] is not None:
-        yield "age of this status", spell(row["news_age_seconds"])
+        yield "age of this status", format_duration(row["news_age_seconds"])
 
 
 def _ahead(seconds: float) -> str:
     """With its date, if that is within some months."""
     date = seconds < 1e7 and f" ({datetime.fromtimestamp(time.time() + seconds):%a %d %b %H:%M})"
-    return spell(seconds) + (date or "")
+    return format_duration(seconds) + (date or "")

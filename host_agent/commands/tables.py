@@ -8,7 +8,7 @@ from typing import Any
 
 from bridge_client._protocol.text import printable
 from host_agent.core import records
-from host_agent.settings import spell
+from host_agent.settings import format_duration
 
 Row = dict[str, Any]
 
@@ -20,7 +20,7 @@ def table(columns: Sequence[str], rows: list[Row]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
-def spell_bytes(count: int) -> str:
+def format_bytes(count: int) -> str:
     power = min((len(str(count)) - 1) // 3, 4)
     return f"{count / 1000**power:.{int(power > 0)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
@@ -30,4 +30,4 @@ def _cell(name: str, value: Any) -> str:
         return "-"
     if name in ("started", "ended", "failed"):
         return datetime.fromtimestamp(records.seconds(value)).strftime("%Y-%m-%d %H:%M:%S")
-    return spell(value) if name.endswith("_seconds") else printable(value)
+    return format_duration(value) if name.endswith("_seconds") else printable(value)

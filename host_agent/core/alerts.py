@@ -49,7 +49,7 @@ def send(turn: Turn, kind: Kind, why: str, failed: Attempt | None = None) -> Non
 def event(
     kind: Kind, why: str, time: str, job: str, run: Run, failed: Attempt | None = None, step: int | None = None
 ) -> e.Alert:
-    last, checkpoint = run.attempts[-1] if run.attempts else Attempt(0), run.last_checkpoint()
+    last, checkpoint = run.last, run.last_checkpoint()
     failure = next(iter((failed or last).failures), None)
     return e.Alert(
         {

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Union
 
 from host_agent.core.job import Cause
-from host_agent.core.records import Checkpoint, Fit
+from host_agent.core.records import Checkpoint, Fit, Outcome
 
 
 @dataclass(frozen=True)
@@ -122,17 +122,10 @@ class Recorded:
     """The core has taken a checkpoint's record."""
 
 
-class Refusal(enum.Enum):
-    CANCELLED = enum.auto()
-    TERMINATED = enum.auto()
-    TOO_MANY_REQUEUES = enum.auto()
-    NO_PROGRESS = enum.auto()
-    CANNOT_CONTINUE = enum.auto()
-
-
 class RequeueReply(NamedTuple):
     message: str
-    refusal: Refusal | None = None
+    # Where it is refused, how the run will end instead.
+    refusal: Outcome | None = None
 
 
 Call = Union[Poll, SignalSeen, Stats, BatchDigest, Saved, RequeueRequest]

@@ -18,21 +18,12 @@ from host_agent.core import (
     timing,
     unprotected,
 )
-from host_agent.core.calls import Access, Refusal, RequeueReply
+from host_agent.core.calls import Access, RequeueReply
 from host_agent.core.events import SIGTERM
 from host_agent.core.job import Cause
 from host_agent.core.records import Outcome
 from host_agent.core.state import Asked, Conclusion, FollowUp, LoopState, Turn, Waits
-from host_agent.settings import spell
-
-_REFUSALS = {
-    Outcome.CANCELLED: Refusal.CANCELLED,
-    Outcome.STOPPED: Refusal.CANCELLED,
-    Outcome.TERMINATED: Refusal.TERMINATED,
-    Outcome.FAILED: Refusal.TERMINATED,
-    Outcome.CAPPED: Refusal.TOO_MANY_REQUEUES,
-    Outcome.STALLED: Refusal.NO_PROGRESS,
-}
+from host_agent.settings import format_duration
 
 
 def poll(turn: Turn, call: calls.Poll) -> None:
@@ -110,9 +101,9 @@ def requeue_request(turn: Turn, request: calls.RequeueRequest) -> None:
         stops.stop(turn, Cause.REQUEST)
     state = turn.state
     plan = policy.decide(state._replace(cause=state.cause or (suspicion.cause if suspicion else None)))
-    reply = RequeueReply(plan.why, _REFUSALS[plan.outcome] if isinstance(plan, Conclusion) else None)
+    reply = RequeueReply(plan.why, plan.outcome if isinstance(plan, Conclusion) else None)
     if isinstance(plan, FollowUp) and state.setup.follow_up_problem:
-        reply = RequeueReply(state.setup.follow_up_problem, Refusal.CANNOT_CONTINUE)
+        reply = RequeueReply(state.setup.follow_up_problem, Outcome.NOT_CONTINUED)
     turn.change_launch(asked=Asked.REFUSED if reply.refusal else Asked.ACCEPTED)
     if turn.state.launch.asked is not before:
         turn.say(f"request refused: {reply.message}" if reply.refusal else "request accepted")
@@ -139,5 +130,5 @@ def _record(turn: Turn, new: records.Checkpoint) -> None:
         loops.not_saving(turn, turn.state.launch.claims.by_stage.get(new.stage))
     if told_at is not None or new.final:
         step = "" if new.step is None else f" at step {new.step}"
-        took = "" if new.save_seconds is None else f", saved in {spell(new.save_seconds)}"
+        took = "" if new.save_seconds is None else f", saved in {format_duration(new.save_seconds)}"
         turn.say(f"{'final ' if new.final else ''}checkpoint{step}{took}: {new.path}")

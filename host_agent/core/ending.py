@@ -24,7 +24,7 @@ from host_agent.core.state import (
     State,
     Turn,
 )
-from host_agent.settings import spell
+from host_agent.settings import format_duration
 
 # Slurm is tried until the job's end, within these bounds.
 _LEAST_RETRY_SECONDS, _UNLIMITED_RETRY_SECONDS = 10.0, 3600.0
@@ -128,7 +128,7 @@ def _warn_of_lost_work(turn: Turn, plan: Conclusion | Recovery) -> None:
     unsaved = launch.asked is Asked.NO and (loops.open - {""} or loops.state is LoopState.BROKEN)
     if unsaved and lost and getattr(plan, "outcome", None) not in (Outcome.FINISHED, Outcome.CANCELLED):
         remedy = "a shorter --save-every would lose less"
-        turn.say(f"warning: a loop ended without a save, so up to {spell(lost)} of work was lost; {remedy}")
+        turn.say(f"warning: a loop ended without a save, so up to {format_duration(lost)} of work was lost; {remedy}")
     for name in turn.state.run.left_waiting() if getattr(plan, "outcome", None) is Outcome.FINISHED else ():
         if name not in launch.claims.by_stage:
             turn.say(
@@ -224,8 +224,10 @@ def settled(turn: Turn, answer: e.Answer) -> None:
         turn.say(problem if answer.error else f"excluded from now on: {nodes}")
         return _conclude(turn, plan, _wait(state))
     if isinstance(answer.task, e.SetWait) and not answer.error:
-        usual = spell(state.setup.site.requeue_wait)
-        plan = _requeued(state, f"in {spell(answer.task.seconds)}, or {usual} after a clean-up that takes longer")
+        usual = format_duration(state.setup.site.requeue_wait)
+        plan = _requeued(
+            state, f"in {format_duration(answer.task.seconds)}, or {usual} after a clean-up that takes longer"
+        )
     if isinstance(answer.task, e.Release) and answer.error:
         return _failed(turn, answer.error, answer.refused)
     if isinstance(answer.task, e.Discard) and answer.error:
@@ -300,7 +302,7 @@ def _failed(turn: Turn, error: str, refused: bool, overtime: float = OVERTIME_SE
         why = f"the job could NOT be continued: {error}"
         _conclude(turn, GiveUp(Outcome.NOT_CONTINUED, errors.OWN_FAILURE, why), None)
     else:
-        turn.say(f"{error}; trying again for up to {spell(left)}")
+        turn.say(f"{error}; trying again for up to {format_duration(left)}")
         # From about half a second to 20, and different for each task of an array.
         pause = min(2 * state.pause, state.setup.poll_seconds / 4) or state.setup.poll_seconds / 160
         turn.change(pause=pause, retry_at=turn.now + min(left, pause))

@@ -10,7 +10,7 @@ from host_agent.core import events as e
 from host_agent.core.job import Cause
 from host_agent.core.records import Failure, Fault, seconds
 from host_agent.core.state import LoopState, Phase, State, Turn
-from host_agent.settings import spell
+from host_agent.settings import format_duration
 
 _HOUR = 3600.0
 _FLOORS = {
@@ -50,7 +50,7 @@ def progress(turn: Turn) -> None:
         if not (watchdog.is_hang and name in ("step", "loop")):
             longest[name] = max(longest.get(name, 0.0), round(turn.now - watchdog.since, 1))
     if watchdog.is_hang:
-        turn.say(f"the workload has got on again, after {spell(turn.now - watchdog.since)}")
+        turn.say(f"the workload has got on again, after {format_duration(turn.now - watchdog.since)}")
     turn.change_watchdog(since=turn.now, longest=longest, look_at=0.0, is_hang=False)
 
 
@@ -120,14 +120,14 @@ def examined(turn: Turn, answer: e.Answer) -> None:
     rank, node = answer.behind or (None, "")
     behind = "" if rank is None else f"; rank {rank} on {node} fell behind"
     after = "" if watchdog.step is None else f" after step {watchdog.step}"
-    what = f"no progress for {spell(stood)}{after} (the limit is {spell(allowed)}){behind}"
+    what = f"no progress for {format_duration(stood)}{after} (the limit is {format_duration(allowed)}){behind}"
     turn.say(f"warning: a hang: {what}")
     alerts.send(turn, alerts.Kind.HUNG, what)
     for line in answer.lines or [f"no rank has given its stack{f' ({answer.error})' * bool(answer.error)}"]:
         turn.say(line)
     turn.change_watchdog(is_hang=True)
     if settings.recover:
-        turn.change_launch(failure=Failure(turn.time, Fault.HANG, f"it hung for {spell(stood)}", rank, node))
+        turn.change_launch(failure=Failure(turn.time, Fault.HANG, f"it hung for {format_duration(stood)}", rank, node))
     else:
         turn.say("nothing is ended; --recover would launch again, and --hang-timeout sets the limit")
 

@@ -28,7 +28,7 @@ from host_agent.core.job import Cause, Job
 from host_agent.core.records import Outcome
 from host_agent.core.run import Attempt, Run
 from host_agent.core.state import LAUNCHED, Asked, GiveUp, Phase, Requeue, State, Turn
-from host_agent.settings import spell
+from host_agent.settings import format_duration
 
 # For srun and its script to exit, once pyxis has let the step go.
 _AFTER_PYXIS_SECONDS = 3.0
@@ -72,7 +72,7 @@ def _begin(turn: Turn, event: e.Begun) -> None:
 
 
 def _cleanup_seconds(run: Run, job: Job) -> float | None:
-    before = run.attempts[-1] if run.attempts else Attempt(0)
+    before = run.last
     if not (before.end and before.outcome is Outcome.REQUEUED and before.job == job.target and job.queued_at):
         return None
     return max(0.0, round(job.queued_at - records.seconds(before.end.time), 1))
@@ -167,7 +167,9 @@ def _grace_over(turn: Turn, _: e.Timer) -> None:
         # Only once, or a script that starts step after step would never be ended.
         turn.enter(Phase.AWAITING_PYXIS, e.AwaitPyxis())
     else:
-        teardown.begin(turn, f"it has outstayed --exit-grace of {spell(turn.state.setup.settings.exit_grace)}")
+        teardown.begin(
+            turn, f"it has outstayed --exit-grace of {format_duration(turn.state.setup.settings.exit_grace)}"
+        )
 
 
 def _pyxis_done(turn: Turn, answer: e.Answer) -> None:
@@ -184,11 +186,11 @@ def _last_moment(turn: Turn, _: e.Timer) -> None:
         teardown.begin(turn, "Slurm is about to kill the job")
     elif may_be_saving and isinstance(policy.decide(state.with_launch(status=None)), Requeue):
         # A save is about to be cut off. A requeue now keeps the job, and gives the save KillWait more seconds.
-        turn.say(f"requeueing now, which gives a save under way up to {spell(kill_wait)} more")
+        turn.say(f"requeueing now, which gives a save under way up to {format_duration(kill_wait)} more")
         turn.change(slurm_kills_at=turn.now + kill_wait)
         turn.do(e.RequeueJob())
     else:
-        teardown.begin(turn, f"{spell(max(0, state.job.deadline - turn.now))} are left")
+        teardown.begin(turn, f"{format_duration(max(0, state.job.deadline - turn.now))} are left")
 
 
 def _answered(turn: Turn, answer: e.Answer) -> None:

@@ -185,8 +185,12 @@ class Run:
         return attempt._replace(checkpoint=saved or attempt.checkpoint, progressed=attempt.progressed or progressed)
 
     @property
+    def last(self) -> Attempt:
+        return self.attempts[-1] if self.attempts else Attempt(0)
+
+    @property
     def next_number(self) -> int:
-        return self.attempts[-1].number + 1 if self.attempts else 1
+        return self.last.number + 1
 
     @property
     def began(self) -> str:

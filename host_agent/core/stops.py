@@ -9,7 +9,7 @@ from host_agent.core import events as e
 from host_agent.core import hangs, records, timing
 from host_agent.core.job import ENDED_BY_SLURM, Cause, outranks, slurm_cause
 from host_agent.core.state import Asked, Phase, Suspicion, Turn
-from host_agent.settings import spell
+from host_agent.settings import format_duration
 
 # A grace time is announced to the tasks alone, and once they have been told to stop, none passes that on.
 _POLL_SECONDS = {
@@ -113,7 +113,7 @@ def stop(turn: Turn, cause: Cause, has_steps: bool = False) -> None:
     counted = left < math.inf and cause not in ENDED_BY_SLURM
     # After a hang, that signal was our own.
     if not (cause is Cause.TASK_TERMINATED and launch.failure):
-        turn.say(f"stop due: {cause.value}" + (f"; {spell(max(0, left))} left" if counted else ""))
+        turn.say(f"stop due: {cause.value}" + (f"; {format_duration(max(0, left))} left" if counted else ""))
     if cause is Cause.WARNING and turn.now - launch.deaths.last_at <= 2 * timing.ANSWER_SECONDS:
         # A loop's death may be noticed before the warning that caused it.
         turn.change_loops(cut_short=True)

@@ -11,7 +11,7 @@ from host_agent.core.events import Timer
 from host_agent.core.job import PAST_REQUEUE, TIMEOUT_SECONDS, Cause
 from host_agent.core.records import GOING_ON
 from host_agent.core.state import LAUNCHED, Phase, State
-from host_agent.settings import Settings, spell
+from host_agent.settings import Settings, format_duration
 
 # To end what is left of the workload.
 KILLING_SECONDS = 4.0
@@ -96,14 +96,13 @@ def margin(measured: Measured, limit: float, floor: float) -> float:
 def too_short(measured: Measured, limit: float, floor: float) -> str | None:
     """Why no progress is possible under this time limit, if none is."""
     if floor >= limit:
-        return (
-            f"--min-margin {spell(floor)} leaves nothing of the time limit of {spell(limit)}; lower it, or raise --time"
-        )
+        given, allowed = format_duration(floor), format_duration(limit)
+        return f"--min-margin {given} leaves nothing of the time limit of {allowed}; lower it, or raise --time"
     if least_margin(measured) >= limit:
         return (
-            f"the time limit of {spell(limit)} is too short to make progress: "
-            f"a save takes {spell(measured.save or 0)}, "
-            f"and safe points are up to {spell(measured.wait)} apart; raise --time"
+            f"the time limit of {format_duration(limit)} is too short to make progress: "
+            f"a save takes {format_duration(measured.save or 0)}, "
+            f"and safe points are up to {format_duration(measured.wait)} apart; raise --time"
         )
     return None
 
@@ -121,8 +120,9 @@ def plan(state: State, now: float) -> str:
     if state.job.end is None:
         return "no time limit; a stop comes only by signal or preemption"
     save, end = measured(state).save, state.job.end
-    basis = "no save timed yet" if save is None else f"a save takes {spell(save)}"
-    return f"{spell(max(0, end - now))} left; a stop falls due {spell(end - stop_time(state))} before the end ({basis})"
+    basis = "no save timed yet" if save is None else f"a save takes {format_duration(save)}"
+    left, before = format_duration(max(0, end - now)), format_duration(end - stop_time(state))
+    return f"{left} left; a stop falls due {before} before the end ({basis})"
 
 
 def restart_delay(state: State) -> float | None:

@@ -6,7 +6,7 @@ import math
 
 from host_agent.core import events as e
 from host_agent.core.state import State, Turn
-from host_agent.settings import spell
+from host_agent.settings import format_duration
 
 # A run that has had a loop before is only slow to start.
 _FIRST_SECONDS, _KNOWN_SECONDS = 60.0, 300.0
@@ -38,7 +38,7 @@ def patience(state: State) -> float:
 
 def look(turn: Turn, _: e.Timer) -> None:
     turn.change(client_by=math.inf)
-    waited = spell(round(turn.now - turn.state.launch.began_at))
+    waited = format_duration(round(turn.now - turn.state.launch.began_at))
     why = f"no client has connected in {waited}, so a stop or a crash would lose all its work"
     _warn(turn, f"warning: this job is NOT protected: {why}")
 

@@ -20,7 +20,7 @@ from host_agent.ledger import jsonl, places
 from host_agent.rehearsal import comparison
 from host_agent.rehearsal.scheduler import Rehearsal
 from host_agent.runtime.attempt import run_attempt, state_errors
-from host_agent.settings import Settings, spell
+from host_agent.settings import Settings, format_duration
 
 # With no client by then, the rehearsal has its answer.
 _CLIENT_SECONDS = 300.0
@@ -101,7 +101,7 @@ def _report(run: Run, count: int, compares: bool) -> bool:
     if first["checkpoint"] is None:
         log.say("the command was restarted, but recorded no checkpoint; whether it resumed, only its own output shows")
         return first["stopped_by"] is not None and began.client is None
-    took = "" if first["save_seconds"] is None else f" in {spell(first['save_seconds'])}"
+    took = "" if first["save_seconds"] is None else f" in {format_duration(first['save_seconds'])}"
     log.say(f"saved at step {first['last_step']}{took}: {first['checkpoint']}")
     resumed = later[0]["first_step"]
     if resumed is None:
@@ -109,5 +109,5 @@ def _report(run: Run, count: int, compares: bool) -> bool:
         if not compares:
             log.say("restarted; the command does not report the step at which it resumed")
         return True
-    log.say(f"resumed at step {resumed}, {spell(first['lost_seconds'])} after the last step")
+    log.say(f"resumed at step {resumed}, {format_duration(first['lost_seconds'])} after the last step")
     return first["last_step"] in (None, resumed)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from host_agent import log
 from host_agent.core.events import Alert
-from host_agent.settings import spell
+from host_agent.settings import format_duration
 
 # Less than Slurm's usual KillWait.
 LIMIT_SECONDS = 20.0
@@ -68,5 +68,5 @@ class Alerts:
             said.seek(max(0, said.seek(0, os.SEEK_END) - _LAST_BYTES))
             last_line = "".join(os.fsdecode(said.read(_LAST_BYTES)).strip().splitlines()[-1:])
         if status and time.monotonic() - began >= LIMIT_SECONDS:
-            return f"was ended after {spell(LIMIT_SECONDS)}"
+            return f"was ended after {format_duration(LIMIT_SECONDS)}"
         return f"failed with status {status}" + f" ({last_line})" * bool(last_line) if status else ""

@@ -14,6 +14,7 @@ from bridge_client.v1 import bridge_pb2 as pb
 from host_agent.core import calls, records
 from host_agent.core.calls import Access
 from host_agent.core.job import Cause
+from host_agent.core.records import Outcome
 
 Request = Union[pb.GetStatusRequest, pb.RecordCheckpointRequest, pb.RequestRequeueRequest]
 MAX_CALLS = 256
@@ -29,6 +30,15 @@ _MAX_TEXT_BYTES = {
     "next_batch": 64,
 }
 _MAX_SECONDS = 7 * 86400
+_REFUSALS = {
+    Outcome.CANCELLED: pb.REFUSAL_CANCELLED,
+    Outcome.STOPPED: pb.REFUSAL_CANCELLED,
+    Outcome.TERMINATED: pb.REFUSAL_TERMINATED,
+    Outcome.FAILED: pb.REFUSAL_TERMINATED,
+    Outcome.CAPPED: pb.REFUSAL_TOO_MANY_REQUEUES,
+    Outcome.STALLED: pb.REFUSAL_NO_PROGRESS,
+    Outcome.NOT_CONTINUED: pb.REFUSAL_CANNOT_CONTINUE,
+}
 _CHECKPOINT_FIELDS = [field.name for field in pb.Checkpoint.DESCRIPTOR.fields]
 
 
@@ -64,7 +74,7 @@ def response(reply: calls.Reply, written: bool) -> Any:
     if isinstance(reply, calls.Recorded):
         return pb.RecordCheckpointResponse(written=written)
     if isinstance(reply, calls.RequeueReply):
-        refusal = f"REFUSAL_{reply.refusal.name}" if reply.refusal else None
+        refusal = _REFUSALS[reply.refusal] if reply.refusal else None
         return pb.RequestRequeueResponse(accepted=not refusal, refusal=refusal, message=reply.message, written=written)
     return pb.Status(
         run_id=reply.run_id,

@@ -9,7 +9,7 @@ from bridge_client._protocol.signals import parse_signal
 from bridge_client._protocol.text import printable
 from bridge_client._storage import mounts
 from bridge_client.scontrol import expand
-from host_agent.settings import parse_duration, parse_run_id, parse_statuses, spell
+from host_agent.settings import format_duration, parse_duration, parse_run_id, parse_statuses
 
 DURATIONS = {
     **{"90s": 90, "5m": 300, "1h30m": 5400, "1h 30m": 5400, " 2 Min ": 120, "1.5h": 5400, ".5s": 0.5, "2 days": 172800},
@@ -33,7 +33,7 @@ def test_what_is_no_duration(text):
 def test_a_spelled_duration_reads_back():
     draw = random.Random(3)
     for seconds in (10 ** draw.uniform(-3, 6) for _ in range(5000)):
-        assert parse_duration(spell(seconds)) == pytest.approx(seconds, abs=0.5)
+        assert parse_duration(format_duration(seconds)) == pytest.approx(seconds, abs=0.5)
 
 
 @pytest.mark.parametrize("text", ["USR1", "SIGUSR1", "usr1", " sigUsr1 ", str(int(signal.SIGUSR1)), signal.SIGUSR1])
