@@ -26,4 +26,4 @@ def __getattr__(name: str) -> Any:
 if environment.agent_present():
     from bridge_client._health import exit_record
 
-    exit_record.of_exceptions()
+    exit_record.current()

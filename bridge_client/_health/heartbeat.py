@@ -1,10 +1,12 @@
-"""A loop's progress, in a page of memory that the agent reads. So it shows even while native code holds the GIL."""
+"""A loop's progress, in a page of memory that the agent reads. So it shows even while native code holds the GIL.
+
+The page's file is locked, so the agent also sees that the loop is gone, however it went. A fork inherits no lock.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import mmap
-import os
 import sys
 import threading
 import time
@@ -13,7 +15,7 @@ from collections.abc import Iterator
 from bridge_client._health import source
 from bridge_client._protocol import environment, files
 from bridge_client._protocol.work import Work
-from bridge_client._transport.notes import Postcard
+from bridge_client._transport.notes import Note
 
 NO_STEP = -1
 # Through the mailbox: how often the loop's thread sends it, and after how long the loop does that itself.
@@ -29,21 +31,18 @@ class Heartbeat:
         self.places: list[tuple[str, int]] = []
         self._work = Work.STARTING
         self._steps = 0
+        self._note: Note | None = None
+        # None in the mailbox, where a mapped page would not show on another node.
         self._page: mmap.mmap | None = None
-        self._postcard: Postcard | None = None
         self._sent, self._sent_at = 0, 0.0
 
     def share(self, claim: str) -> None:
         """On the rank that talks to the agent. A loop that cannot is not watched."""
-        if mailbox := environment.mailbox():
-            self._postcard = Postcard(files.heartbeat(claim), mailbox)
-            return self.beat(self._work)
-        path = os.path.join(os.path.dirname(environment.socket_path()), files.heartbeat(claim))
-        with contextlib.suppress(OSError, ValueError), open(path, "a+b", 0) as file:
+        with contextlib.suppress(OSError, ValueError):
+            self._note = Note(files.heartbeat(claim), mailbox := environment.mailbox())
             # Written first: on a full disk, the first touch of a mapped hole would be a SIGBUS.
-            file.write(bytes(max(0, files.HEARTBEAT.size - file.tell())))
-            self._page = mmap.mmap(file.fileno(), files.HEARTBEAT.size)
-            self.beat(self._work)
+            self._write(self._note)
+            self._page = None if mailbox else self._note.mapped()
 
     def step_begins(self, step: int, work: Work = Work.STEP) -> None:
         self.step = step
@@ -57,23 +56,26 @@ class Heartbeat:
         """The loop has got on, and now does this. Until its first step is over, all counts as its start."""
         self.beats += 1
         before, self._work = self._work, work if self._steps > 1 or work is Work.DONE else Work.STARTING
-        if self._page is not None:
-            files.HEARTBEAT.pack_into(self._page, 0, self.beats, self._work, self.step)
-        elif self._postcard is not None:
+        if (page := self._page) is not None:
+            files.HEARTBEAT.pack_into(page, 0, self.beats, self._work, self.step, False)
+        elif self._note is not None:
             # Other work has another limit, and may keep the thread from running.
             self.send(_OVERDUE_SECONDS if self._work is before else 0)
 
     def send(self, after: float = _SEND_SECONDS) -> None:
-        if self._postcard is not None and self.beats != self._sent and time.monotonic() >= self._sent_at + after:
-            with _sending:
-                self._sent, self._sent_at = self.beats, time.monotonic()
-                self._postcard.write(files.HEARTBEAT.pack(self._sent, self._work, self.step))
+        if self._page is None and self.beats != self._sent and time.monotonic() >= self._sent_at + after:
+            with _sending, contextlib.suppress(OSError):
+                if self._note is not None:
+                    self._write(self._note)
 
-    def close(self) -> None:
-        """After the loop's thread has ended."""
-        postcard, self._postcard = self._postcard, None
-        if postcard is not None:
-            postcard.write(files.HEARTBEAT.pack(self.beats, self._work, self.step), is_last=True)
+    def close(self, by_itself: bool = False) -> None:
+        """`by_itself` says that the loop has ended in a way that no signal can have caused."""
+        with _sending:
+            # The page must outlive the last write: it has a descriptor of its own, and closing any gives up the lock.
+            note, _page, self._note, self._page = self._note, self._page, None, None
+        if note is not None:
+            with contextlib.suppress(OSError), contextlib.closing(note):
+                self._write(note, by_itself)
 
     @contextlib.contextmanager
     def doing(self, work: Work) -> Iterator[None]:
@@ -83,3 +85,7 @@ class Heartbeat:
             yield
         finally:
             self.beat(before)
+
+    def _write(self, note: Note, by_itself: bool = False) -> None:
+        self._sent, self._sent_at = self.beats, time.monotonic()
+        note.write(files.HEARTBEAT.pack(self._sent, self._work, self.step, by_itself))

@@ -1,4 +1,4 @@
-"""Reads from the script's source what it has left to do. Where that is not sure, the answer is always no."""
+"""Reads from the program's source what it has left to do. Where that is not sure, the answer is always no."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LOADED_AT = time.time()
 
 
 def cannot_catch(frame: FrameType) -> bool:
-    """Whether an exception that is on its way up through this frame must end the script."""
+    """Whether an exception that is on its way up through this frame must end the program."""
     for one, line in traceback.walk_stack(frame):
         if one.f_globals.get("__name__") == "runpy":
             continue
@@ -37,7 +37,7 @@ def cannot_catch(frame: FrameType) -> bool:
 
 
 def only_waits(frame: FrameType) -> bool:
-    """Whether the script's very last statement is running, and is one that has no result."""
+    """Whether the program's very last statement is running, and is one that has no result."""
     for one, line in reversed(list(traceback.walk_stack(frame))):
         path = _path(one.f_code.co_filename, line)
         if not (path and all(map(_ends_with, path, path[1:])) and isinstance(last := path[-1], ast.Expr)):
@@ -64,7 +64,7 @@ def has_left_its_loop(last_step: Iterable[tuple[str, int]], threads: Iterable[Fr
 
 
 def outermost(frame: FrameType) -> FrameType:
-    """Also reads the script, while its file is still the code that runs."""
+    """Also reads the main module, while its file is still the code that runs."""
     frames = [one for one, _ in traceback.walk_stack(frame)]
     for one in frames:
         if one.f_globals.get("__name__") == "__main__":

@@ -9,44 +9,54 @@ LEFT_REQUEST = "request.pb"
 NOTE = "note@"
 # The first byte of one in the mailbox. Not every shared file system has locks, so there an end is also spelled out.
 LOCKED, UNLOCKED, CLOSED = b"L", b"U", b"C"
-# The folder of the exit records, and the size of one.
-EXIT_RECORDS, EXIT_RECORD_BYTES = "processes", 4096
-# Beats, work and step.
-HEARTBEAT = struct.Struct("qqq")
-# Of a report, before its stacks.
-HEAD_BYTES = 4096
-
-
-def lifeline(claim: str) -> str:
-    """The name of the note that a loop keeps for as long as it lives.
-
-    It is empty, unless the loop has ended in a way that no signal can have caused.
-    """
-    return f"loop-{claim.encode().hex()}"
+# Beats, work, and the step or -1; and whether the loop has ended in a way that no signal can have caused.
+HEARTBEAT = struct.Struct("qqq?")
+# The folder of the exit records.
+EXIT_RECORDS = "processes"
+# Of the JSON in an exit record, and at the head of a report.
+JSON_BYTES = 4096
 
 
 def heartbeat(claim: str) -> str:
-    """Beside the socket."""
+    """The name of the file that a loop keeps locked for as long as it lives."""
     return f"heartbeat-{claim.encode().hex()}"
 
 
 @dataclass
-class Facts:
+class ExitRecord:
+    """What holds if the process goes now."""
+
     rank: int
     node: str
     pid: int
     in_loop: bool = False
-    # An exception's text, or else a deliberate exit's status.
+    # An exception's text, or else a deliberate exit's status. The status of `Interrupted` is left out.
     error: str = ""
     status: int | None = None
     failed_at: float = 0.0
     step: int | None = None
-    # The script cannot catch the exception, or has not.
+    # The failure ends the process: the program cannot catch it, or has not.
     is_fatal: bool = False
-    # Python has begun its exit, so nothing has killed the script.
+    # Python has begun its exit, so nothing has killed the program.
     has_exited: bool = False
-    # Written while the loop stands still: when, how far it had come, and whether the process is busy all the same.
-    sampled_at: float = 0.0
+    # The latest loop, and whether that has raised or was never closed.
+    claim: str = ""
+    loop_broke: bool = False
+    # The program's own answer to this signal may have ended its work.
+    signal: int = 0
+    is_warning: bool = False
+
+    @property
+    def is_bad(self) -> bool:
+        """Whether the process must not count as finished."""
+        return self.in_loop or self.is_fatal or bool(self.signal)
+
+
+@dataclass
+class Sample:
+    """Of a loop that stands still: when, how far it had come, and whether the process is busy all the same."""
+
+    taken_at: float = 0.0
     beats: int = 0
     collectives: int = 0
     moving: bool = False

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from signal import SIGTERM
 from typing import Any, Callable
 
-from bridge_client._health import exit_record, process
+from bridge_client._health import process
 from bridge_client._health.heartbeat import Heartbeat
 from bridge_client._protocol import environment
 from bridge_client._protocol.checkpoints import Checkpoint, locate
@@ -64,7 +64,6 @@ class Connection:
         self._own_claim = ""
         self._pid = os.getpid()
         # From here on a crash is known of, also in a process that only spawns the ranks.
-        self._word = exit_record.current() if self.active else None
         process.current()
         self._tell_others: Callable[[BaseException, int], None] | None = None
         self._slip_away: Callable[[], None] = lambda: None
@@ -92,10 +91,7 @@ class Connection:
         """Safe to repeat, which takes back a signal that other code has claimed since."""
         if self._listener is None:
             warning = parse_signal(os.environ.get(environment.SIGNAL, "USR1"))
-            self._listener, self._word = (
-                Listener([*self._signals, warning, *submitits_signals()]),
-                exit_record.current(),
-            )
+            self._listener = Listener([*self._signals, warning, *submitits_signals()])
             self._listener.tell = self._obeys
             # A loop that has never asked whether to stop may leave all that to its own handler.
             self._listener.loop_saves = lambda: bool(self._stops and self._stops.points and not self._has_asked)
@@ -123,8 +119,8 @@ class Connection:
         if not (owns := self._owns_stage(group, answer)):
             group.leave()
             self.stand_aside()
-        if self._word:
-            self._word.loop_began(self._own_claim)
+        if health := process.current():
+            health.recorder.loop_began(self.heartbeat, self._own_claim, group.rank if group.size > 1 else None)
         if not owns:
             return False
         self.offered = [Checkpoint(**fields) for fields in answer.get("checkpoints", [])]
@@ -133,8 +129,8 @@ class Connection:
             group, listener, self._link, self.heartbeat.send, self.began_too_late, self._outlook
         )
         self._cleanup.callback(self._stops.close)
-        if health := process.current():
-            health.loop_began(self.heartbeat, group.rank if group.size > 1 else None, self._stops.is_stranded)
+        if health:
+            health.watch(self.heartbeat, self._stops.is_stranded)
         # A `Bridge` need not be closed.
         atexit.register(self._left_open)
         self._cleanup.callback(atexit.unregister, self._left_open)
@@ -203,8 +199,8 @@ class Connection:
         self._has_final = checkpoint.final
         if checkpoint.final:
             self.heartbeat.beat(Work.DONE)
-        if checkpoint.final and self._word:
-            self._word.loop_ended(self._own_claim)
+        if checkpoint.final and (health := process.current()):
+            health.recorder.loop_ended(self.heartbeat)
         return bool(self._tell(group, lambda link: link.record(dataclasses.asdict(checkpoint))))
 
     def request(self, group: Group, checkpoint: Checkpoint, newest: str) -> bool:
@@ -242,8 +238,6 @@ class Connection:
                 self._slip_away()
             if stops is not None:
                 stops.close()
-            if self._word:
-                self._word.loop_ended(self._own_claim, None if self._has_asked else error)
             self.report_end(error)
             if error is not None and tell is not None and not (self._has_asked and isinstance(error, SystemExit)):
                 tell(error, stops.points if stops else 0)
@@ -251,7 +245,7 @@ class Connection:
             self._hang_up(by_itself=leaves or isinstance(error, Exception))
 
     def report_end(self, error: BaseException | None) -> None:
-        """In this process's report, where the agent looks for the first error."""
+        """In this process's exit record, where the agent looks for the first error."""
         if health := process.current():
             health.loop_ended(self.heartbeat, None if self._has_asked else error)
 
@@ -267,11 +261,11 @@ class Connection:
 
     def _hang_up(self, by_itself: bool) -> None:
         if self._link is not None and self._listener is not None:
-            self._link.close(by_itself and self._listener.is_sure_of_silence())
+            self.heartbeat.close(by_itself and self._listener.is_sure_of_silence())
 
     def _obeys(self, signal: int) -> None:
-        if self._word and self._listener and not self._has_asked:
-            self._word.obeys(int(signal), signal in self._listener.warnings)
+        if self._listener and not self._has_asked and (health := process.current()):
+            health.recorder.obeys(int(signal), signal in self._listener.warnings)
 
     def _claim(self, group: Group) -> tuple[str, str]:
         """A claim differs between all loops of an attempt; an identity is the same in every attempt."""
@@ -294,13 +288,12 @@ class Connection:
             self.unreachable = f"no rank can see the agent's socket; {here}"
             return {}
         self._leader = leader
-        if self._word:
-            self._word.mailbox = mailbox if group.rank == leader else ""
+        if health := process.current():
+            health.recorder.mailbox = mailbox if group.rank == leader else ""
         if group.rank == leader:
-            self._link = self._cleanup.enter_context(contextlib.closing(Link(self.stage, claim)))
-            if environment.REPORTS in os.environ:
-                self.heartbeat.share(claim)
-                self._cleanup.callback(self.heartbeat.close)
+            self._link = Link(self.stage, claim)
+            self.heartbeat.share(claim)
+            self._cleanup.callback(self.heartbeat.close)
         try:
             answer: dict[str, Any] = self._tell(group, lambda link: link.start(identity, fit))
         except BridgeError as error:

@@ -7,13 +7,12 @@ import os
 import time
 from typing import Any
 
-from bridge_client._protocol import environment, files, letters
+from bridge_client._protocol import environment, letters
 from bridge_client._protocol.errors import BridgeError, Unreachable
 from bridge_client._protocol.text import say
 from bridge_client._protocol.version import OTHER_RELEASE, REVISION
 from bridge_client._transport import calls
 from bridge_client._transport.messages import Status
-from bridge_client._transport.notes import Note
 
 # How long these two calls are tried again. Without an answer at the start, the job fails.
 _START_SECONDS = 60.0
@@ -26,17 +25,6 @@ class Link:
         self._claim = claim
         self._warned = False
         self._unrecorded: dict[str, Any] | None = None
-        self._lifeline: Note | None = None
-        # By its lock the agent sees that the loop is gone, however it went. A forked worker does not inherit that.
-        with contextlib.suppress(OSError):
-            self._lifeline = Note(files.lifeline(claim), environment.mailbox())
-
-    def close(self, by_itself: bool = False) -> None:
-        """`by_itself` says that the loop has ended in a way that no signal can have caused."""
-        lifeline, self._lifeline = self._lifeline, None
-        if lifeline is not None:
-            with contextlib.suppress(OSError), contextlib.closing(lifeline):
-                lifeline.write(b"!" * by_itself)
 
     def start(self, identity: str, fit: dict[str, Any] | None) -> dict[str, Any]:
         """Raises where the agent is silent: without its answer, nobody knows where to resume."""

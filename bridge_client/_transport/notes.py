@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import mmap
 import os
 from urllib.parse import quote
 
@@ -21,7 +22,8 @@ class Note:
             self._state, (_, descriptor) = UNLOCKED, mail.create(mailbox, _prefix(name))
         else:
             path = os.path.join(os.path.dirname(environment.socket_path()), name)
-            self._state, descriptor = b"", os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+            # Not emptied: another process may have it mapped, and would get a SIGBUS.
+            self._state, descriptor = b"", os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         self._file = open(descriptor, "r+b", 0)  # noqa: SIM115
         try:
             fcntl.lockf(self._file, fcntl.LOCK_SH)
@@ -34,30 +36,21 @@ class Note:
         self.write(b"")
 
     def write(self, content: bytes) -> None:
-        """No shorter than before."""
+        """In the mailbox, no shorter than before."""
         self._content = content
         os.pwrite(self._file.fileno(), self._state + content, 0)
         if self._state:
             os.fsync(self._file.fileno())
+        elif content:
+            self._file.truncate(len(content))
+
+    def mapped(self) -> mmap.mmap:
+        return mmap.mmap(self._file.fileno(), len(self._content))
 
     def close(self) -> None:
         with contextlib.suppress(OSError), self._file:
             self._state = self._state and CLOSED
             self.write(self._content)
-
-
-class Postcard:
-    """A note in the mailbox that changes often, and so has neither lock nor sync. Its failures are silent."""
-
-    def __init__(self, name: str, mailbox: str) -> None:
-        self._path = ""
-        with contextlib.suppress(OSError):
-            self._path, descriptor = mail.create(mailbox, _prefix(name))
-            os.close(descriptor)
-
-    def write(self, content: bytes, is_last: bool = False) -> None:
-        with contextlib.suppress(OSError), open(self._path, "r+b") as file:
-            file.write((CLOSED if is_last else UNLOCKED) + content)
 
 
 def _prefix(name: str) -> str:

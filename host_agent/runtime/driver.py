@@ -30,8 +30,8 @@ from host_agent.ledger.writer import Writer, written
 from host_agent.runtime import exit_records, private
 from host_agent.runtime.alerts import Alerts
 from host_agent.runtime.control_thread import ControlThread
+from host_agent.runtime.heartbeats import Heartbeats
 from host_agent.runtime.launch import Launcher
-from host_agent.runtime.reports import Paces
 from host_agent.runtime.server import Incoming, Server
 from host_agent.scheduler import FOLLOWS, Refused, Scheduler, SchedulerError, retry
 from host_agent.scheduler.follow_up import FollowUpJobs
@@ -42,7 +42,7 @@ from host_agent.scheduler.slurm import Slurm
 Inbox = queue.SimpleQueue[Union[e.Event, Incoming]]
 # A signal that lands on another thread does not end the wait for an event.
 _NAP_SECONDS = 0.5
-_PACE_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 1.0
 _SUSPENDED_SECONDS = 3.0
 # For the commands of one task. The machine tries again, and hears in between what has become of the job.
 _TASK_SECONDS = 10.0
@@ -63,7 +63,7 @@ class Driver:
         self._slurm = slurm = scheduler if isinstance(scheduler, Slurm) else None
         self._follow_ups = slurm and FollowUpJobs(slurm, state.job, state.run.id, command, folder)
         self._pyxis = Pyxis(slurm, state.job, self._settings.warning_signal)
-        self._socket, self._paces = folder / private.SOCKET_NAME, Paces(folder)
+        self._socket, self._heartbeats = folder / private.SOCKET_NAME, Heartbeats(folder)
         nodes = Nodes(slurm, state.job, self._socket)
         self._launcher = Launcher(
             state.setup, lambda: self._state.run.attempts[-1], nodes, self._logs, self._run_folder, folder
@@ -71,7 +71,7 @@ class Driver:
         self._server = Server(self._socket, state.job.ids, inbox.put)
         self._control = ControlThread(lambda: self._state, found.state_dir, inbox.put)
         self._alerts = Alerts(self._settings.alert, folder)
-        self._awake_at, self._paces_read_at = math.inf, 0.0
+        self._awake_at, self._heartbeats_read_at = math.inf, 0.0
 
     def run(self) -> int:
         """Returns the agent's exit status."""
@@ -115,12 +115,12 @@ class Driver:
     def _take(self, event: e.Event | Incoming | None) -> None:
         kinds = set(map(type, event.events if isinstance(event, Incoming) else [event]))
         # Not for each heartbeat, which would cost the square of their number.
-        if calls.Heartbeat not in kinds or time.monotonic() >= self._paces_read_at + _PACE_SECONDS:
-            self._read_paces()
+        if calls.Heartbeat not in kinds or time.monotonic() >= self._heartbeats_read_at + _HEARTBEAT_SECONDS:
+            self._read_heartbeats()
         if calls.Heartbeat not in kinds:
             nobody = self._state.phase is Phase.ORPHANED and not self._launcher.workload.living()
             for claim in self._state.launch.loops.open:
-                if (gone := self._server.gone(claim)) or nobody:
+                if (gone := self._heartbeats.gone(claim)) or nobody:
                     self._feed(gone or e.LoopGone(claim))
         if kinds & {calls.Hello, e.Exited}:
             has_ended = event == e.Exited(0, len(self._state.launches))
@@ -129,7 +129,7 @@ class Driver:
         if isinstance(event, Incoming):
             self._answer(event)
             if kinds & {calls.Hello, calls.Goodbye}:
-                self._read_paces()
+                self._read_heartbeats()
         elif event == e.Signal(signal.SIGCHLD):
             self._launcher.workload.living()
         elif isinstance(event, e.Signal) and event.number in _USERS_SIGNALS - {self._settings.warning_signal}:
@@ -137,9 +137,9 @@ class Driver:
         elif event is not None:
             self._feed(event)
 
-    def _read_paces(self) -> None:
-        self._paces_read_at = time.monotonic()
-        for beat in self._paces.news(self._state.launch.loops.open):
+    def _read_heartbeats(self) -> None:
+        self._heartbeats_read_at = time.monotonic()
+        for beat in self._heartbeats.beats(self._state.launch.loops.open):
             self._feed(beat)
 
     def _answer(self, call: Incoming) -> None:

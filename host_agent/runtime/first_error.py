@@ -9,7 +9,7 @@ import re
 import signal
 from collections.abc import Sequence
 
-from bridge_client._protocol.files import Facts
+from bridge_client._protocol.files import ExitRecord
 from host_agent.core.records import Failure, Fault
 from host_agent.scheduler import srun_lines
 from host_agent.scheduler.srun_lines import OUT_OF_MEMORY, Ended
@@ -35,7 +35,7 @@ _LINES_AFTER = 3
 _CLOCKS_DIFFER_SECONDS = 1.0
 
 
-def find(reports: Sequence[Facts], output: str, status: int | None, since: float) -> Failure | None:
+def find(reports: Sequence[ExitRecord], output: str, status: int | None, since: float) -> Failure | None:
     """`status` is None where the launch was still running. The script has dealt with errors from before `since`."""
     told = [one for one in reports if one.error or one.status is not None]
     told = sorted(
@@ -84,7 +84,7 @@ def find(reports: Sequence[Facts], output: str, status: int | None, since: float
     return _reported(wake[0], wake) if wake and (status or wake[0].is_fatal) else None
 
 
-def _reported(first: Facts, all_told: Sequence[Facts]) -> Failure:
+def _reported(first: ExitRecord, all_told: Sequence[ExitRecord]) -> Failure:
     if first.status is not None:
         return _exit(first.status, first.rank, first.node, first.step)
     shared = any((one.error, one.step) == (first.error, first.step) and one.node != first.node for one in all_told)
@@ -101,7 +101,7 @@ def _how(status: int) -> str:
     return f"it was killed by {signal.Signals(status - 128).name}"
 
 
-def _ended(output: str, reports: Sequence[Facts]) -> Ended | None:
+def _ended(output: str, reports: Sequence[ExitRecord]) -> Ended | None:
     """torchrun, Lightning and `spawn` know their own children better than srun does."""
     by_pid = {one.pid: one for one in reports}
     causes = re.findall(r"Root Cause.*\n(?:.*\n){1,3}.*rank *: (\d+).*\n.*exitcode *: (-?\d+)", output)

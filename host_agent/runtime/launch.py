@@ -45,7 +45,7 @@ class Launcher:
         """Returns what waits for the command's status."""
         # What the launch before has left beside the socket would be taken for this one's.
         shutil.rmtree(self._private / files.EXIT_RECORDS, ignore_errors=True)
-        for path in (*self._private.glob(f"{files.lifeline('')}*"), self._private / files.LEFT_REQUEST):
+        for path in (*self._private.glob(f"{files.heartbeat('')}*"), self._private / files.LEFT_REQUEST):
             path.unlink(missing_ok=True)
         self.make_folder()
         self._logs.mark()
@@ -74,19 +74,19 @@ class Launcher:
 
     def examine(self, task: e.Examine) -> dict[str, Any]:
         folder, now = self.reports, time.time()
-        found = [one for one in reports.read(folder) if one.facts.in_loop]
+        found = [one for one in reports.read(folder) if one.record.in_loop]
         silent = [one for one in found if not stacks.is_fresh(one, now, now - task.since)]
-        busy = any(one.facts.moving and stacks.is_fresh(one, now, now - task.since) for one in found)
+        busy = any(one.sample.moving and stacks.is_fresh(one, now, now - task.since) for one in found)
         if silent and not (busy and task.spares_the_busy):
             # A signal may cut a system call short, so it is sent only where a rank cannot answer without it.
             with contextlib.suppress(SchedulerError):
                 self._nodes.ask_for_stacks(folder)
-            found = [one for one in reports.read(folder) if one.facts.in_loop]
+            found = [one for one in reports.read(folder) if one.record.in_loop]
         last = stacks.behind(found, silent)
         return {
             "busy": busy,
             "lines": tuple(stacks.lines(found)),
-            "behind": last and (last.facts.rank, last.facts.node),
+            "behind": last and (last.record.rank, last.record.node),
         }
 
     def end(self, task: e.EndLaunch, wait_for_pyxis: Callable[[], None], collect: Callable[[], None]) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class Launcher:
         failure = None
         if task.has_failed:
             # Before our own signals add their errors.
-            found = [one.facts for one in reports.read(self.reports, task.patience)]
+            found = [one.record for one in reports.read(self.reports, task.patience)]
             failure = first_error.find(found, self._logs.tail(), task.status, task.handled_at)
         self.workload.terminate()
         try:

@@ -31,9 +31,7 @@ _BUSY_SECONDS, _BUSY_FOR_SECONDS = 0.05, 5.0
 _COPY_SECONDS = 0.5
 _PATIENCE_SECONDS = 3.0
 _MOST_BYTES = 2 * letters.MAX_REQUEST_BYTES
-_NOTES = re.compile(
-    rf"({files.lifeline('')}|{files.heartbeat('')})\w*|{files.EXIT_RECORDS}/[\d-]+|{re.escape(files.LEFT_REQUEST)}"
-)
+_NOTES = re.compile(rf"{files.heartbeat('')}\w*|{files.EXIT_RECORDS}/[\d-]+|{re.escape(files.LEFT_REQUEST)}")
 # Takes a method's number and a request, and calls its last argument where the notes must be current.
 Answer = Callable[[int, bytes, Callable[[], None]], bytes]
 
@@ -153,6 +151,8 @@ class Mailbox:
             self._copies[name] = _held(self._private / target)
         if data != self._copied.get(name):
             os.pwrite(self._copies[name].fileno(), data[1:], 0)
+            if data[1:]:
+                self._copies[name].truncate(len(data) - 1)
             self._copied[name] = data
         if is_gone or data[:1] == files.CLOSED:
             os.unlink(self._folder / name)
@@ -174,6 +174,7 @@ class Mailbox:
 def _held(path: Path) -> IO[bytes]:
     """With a lock of the open file: one of the process would not stand against the agent's own tries."""
     path.parent.mkdir(exist_ok=True)
-    file = path.open("w+b", 0)
+    # Not emptied: a process on this node may have it mapped.
+    file = open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0)  # noqa: SIM115
     fcntl.fcntl(file, fcntl.F_OFD_SETLKW, struct.pack("hhqqq", fcntl.F_RDLCK, 0, 0, 0, 0))
     return file

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import secrets
 import threading
 import time
@@ -21,7 +20,6 @@ from bridge_client._protocol.codes import CallFailed, Code
 from bridge_client.v1 import bridge_pb2 as pb
 from bridge_client.v1 import bridge_pb2_grpc as rpc
 from host_agent.core.calls import Call, Reply
-from host_agent.core.events import LoopGone
 from host_agent.ledger.writer import written
 from host_agent.runtime import protocol
 
@@ -62,13 +60,6 @@ class Server:
                 request = pb.RequestRequeueRequest.FromString(file.read(letters.MAX_REQUEST_BYTES))
             protocol.check(request, self._token, self._job_ids)
             self._post(Incoming(protocol.events(request), Future()))
-
-    def gone(self, claim: str) -> LoopGone | None:
-        """A loop holds a lock on its file, which dies with it. A shell script has no such file."""
-        with contextlib.suppress(OSError), open(self._socket.with_name(files.lifeline(claim)), "r+b", 0) as file:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return LoopGone(claim, by_itself=bool(file.read(1)))
-        return None
 
     def answer_mail(self, method: int, data: bytes, copy_notes: Callable[[], None]) -> bytes:
         if len(data) > letters.MAX_REQUEST_BYTES:

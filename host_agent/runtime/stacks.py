@@ -17,15 +17,15 @@ _WAITS = re.compile(r"/torch/(distributed/|autograd/|nn/parallel/|cuda/)|/bridge
 
 def is_fresh(report: Report, now: float, stood: float) -> bool:
     """One that is not has a frozen process, or native code that holds the GIL."""
-    return now - report.facts.sampled_at <= 2.5 + stood / 8
+    return now - report.sample.taken_at <= 2.5 + stood / 8
 
 
 def lines(reports: Sequence[Report]) -> Iterator[str]:
     groups = _groups(reports)
     for frames, group in groups[:_MOST_GROUPS]:
-        nodes = sorted({report.facts.node for report in group})
+        nodes = sorted({report.record.node for report in group})
         where = ", ".join(nodes[:8]) + f" and {len(nodes) - 8} more" * (len(nodes) > 8)
-        who = f"rank{'s' * (len(group) > 1)} {_ranges(report.facts.rank for report in group)} on {where}"
+        who = f"rank{'s' * (len(group) > 1)} {_ranges(report.record.rank for report in group)} on {where}"
         yield (
             f"stack of {who}, innermost call first:"
             if frames
@@ -35,17 +35,17 @@ def lines(reports: Sequence[Report]) -> Iterator[str]:
         for is_library, run in itertools.groupby(frames[_INNERMOST:], lambda frame: bool(_LIBRARY.search(frame))):
             calls = list(run)
             yield from [f"  ({len(calls)} calls in libraries)"] if is_library and calls[1:] else calls
-    if rest := [report.facts.rank for _, group in groups[_MOST_GROUPS:] for report in group]:
+    if rest := [report.record.rank for _, group in groups[_MOST_GROUPS:] for report in group]:
         yield f"ranks {_ranges(rest)} have yet other stacks"
 
 
 def behind(reports: Sequence[Report], silent: Sequence[Report]) -> Report | None:
     """Each clue counts only where it sets some ranks apart from the others."""
-    least = min(((one.facts.beats, one.facts.collectives) for one in reports), default=None)
-    quiet = {(one.facts.node, one.facts.pid) for one in silent}
+    least = min(((one.sample.beats, one.sample.collectives) for one in reports), default=None)
+    quiet = {(one.record.node, one.record.pid) for one in silent}
     clues = (
-        [one for one in reports if (one.facts.node, one.facts.pid) in quiet],
-        [one for one in reports if (one.facts.beats, one.facts.collectives) == least],
+        [one for one in reports if (one.record.node, one.record.pid) in quiet],
+        [one for one in reports if (one.sample.beats, one.sample.collectives) == least],
         [one for one in reports if not _WAITS.search("".join(_frames(one)[:1]))],
     )
     left = list(reports)

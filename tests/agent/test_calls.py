@@ -91,10 +91,10 @@ def test_a_crash_that_the_script_hides_is_a_failure(tmp_path, code):
     assert f"failed: a training process {CRASHES.get(code, 'raised Zero')}" in done.stderr
 
 
-def test_the_pace_of_a_killed_process_is_not_taken_for_progress(agent):
+def test_the_heartbeat_of_a_killed_process_is_not_taken_for_progress(agent):
     """Its file stays, and the process that torchrun starts in its place has the same claim."""
     copy = Path(os.environ[SOCKET]).with_name("heartbeat-00")
-    old, new = (notes.Postcard(copy.name, os.environ[MAILBOX]) for _ in range(2))
+    old, new = (notes.Note(copy.name, os.environ[MAILBOX]) for _ in range(2))
     old.write(b"old")
     new.write(b"new")
     os.environ[SOCKET] = "elsewhere/agent.sock"

@@ -42,7 +42,7 @@ CRASHES = {
     "train(at_step_3=lambda: 1 / 0)": "raised ZeroDivisionError: division by zero",
     "train(at_step_3=lambda: os.kill(os.getpid(), 9))": "was killed in its loop",
     "train(at_step_3=lambda: sys.exit(3))": "exited with status 3",
-    "try: train(at_step_3=lambda: 1 / 0)\nexcept Exception: sys.exit(1)": "exited with status 1",
+    "try: train(at_step_3=lambda: 1 / 0)\nexcept Exception: sys.exit(1)": "raised ZeroDivisionError",
     "try: train(at_step_3=lambda: 1 / 0)\nexcept Exception: exit(2)": "exited with status 2",
     "Bridge(); quit(4)": "exited with status 4",
     "import multiprocessing as m\n(p := m.Process(target=train, args=(None, lambda: 1 / 0))).start()\n"
@@ -56,6 +56,11 @@ def test_a_crash_that_the_script_hides_is_a_failure(tmp_path, code, script):
     done = job(tmp_path, code, script)
     assert (done.returncode, done.outcomes) == (1, ["failed"]), done.stderr
     assert f"failed: a training process {CRASHES[code]}" in done.stderr
+
+
+def test_so_is_a_kill_while_a_thread_trains(tmp_path):
+    code = "import threading as t\n(one := t.Thread(target=train, args=(None, os.abort))).start(); one.join()"
+    assert job(tmp_path, code, "$TRAIN | cat").outcomes == ["failed"]
 
 
 def test_so_is_one_after_the_loop(tmp_path):
@@ -86,6 +91,8 @@ def test_a_script_that_leaves_its_training_running_has_not_finished(tmp_path):
     ("code", "script"),
     [
         ("try: train(at_step_3=lambda: 1 / 0)\nexcept ZeroDivisionError: pass", "$TRAIN | cat"),
+        ("try: train(at_step_3=lambda: signal.raise_signal(2))\nexcept KeyboardInterrupt: pass", "$TRAIN | cat"),
+        ("import threading as t; t.Thread(target=train, args=(None, lambda: 1 / 0)).start()", "$TRAIN | cat"),
         ("train(at_step_3=lambda: sys.exit(0))", "$TRAIN | cat"),
         ("Bridge().resume_checkpoint()", "$TRAIN | cat"),
         ("train(); os._exit(0)", "$TRAIN | cat"),

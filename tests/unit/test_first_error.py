@@ -2,7 +2,7 @@
 
 import pytest
 
-from bridge_client._protocol.files import Facts
+from bridge_client._protocol.files import ExitRecord, Sample
 from host_agent.runtime import first_error, stacks
 from host_agent.runtime.reports import Report
 
@@ -11,8 +11,8 @@ ENDED = "srun: Terminating StepId=7.0\nsrun: error: a: task 0: Terminated\n"
 TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 1\nKeyError: 3\n'
 
 
-def rank(number, error="", at=0.0, **facts):
-    return Facts(number, "ab"[number % 2], 100 + number, not error, error, failed_at=at, is_fatal=bool(error), **facts)
+def rank(number, error="", at=0.0):
+    return ExitRecord(number, "ab"[number % 2], 100 + number, not error, error, failed_at=at, is_fatal=bool(error))
 
 
 CASES = {
@@ -63,8 +63,10 @@ def test_an_error_on_every_node_is_no_nodes_fault():
     assert first_error.find([rank(0, "A", 1), rank(1, "A", 2)], "", 1, 0.0).shared
 
 
-def stuck(number, file, **facts):
-    return Report(rank(number, **facts), f'Thread 0x1 (most recent call first):\n  File "{file}", line 1 in f\n')
+def stuck(number, file, **sample):
+    return Report(
+        rank(number), Sample(**sample), f'Thread 0x1 (most recent call first):\n  File "{file}", line 1 in f\n'
+    )
 
 
 def test_equal_stacks_are_shown_once_and_the_odd_one_first():
@@ -73,9 +75,9 @@ def test_equal_stacks_are_shown_once_and_the_odd_one_first():
         "stack of rank 700 on a, innermost call first:",
         "stack of ranks 0-699,701-1023 on a, b, innermost call first:",
     ]
-    assert stacks.behind(reports, []).facts.rank == 700
+    assert stacks.behind(reports, []).record.rank == 700
 
 
 def test_the_rank_with_fewer_collectives_is_behind_and_among_equals_none():
-    assert stacks.behind([stuck(0, "a.py", collectives=9), stuck(1, "b.py", collectives=8)], []).facts.rank == 1
+    assert stacks.behind([stuck(0, "a.py", collectives=9), stuck(1, "b.py", collectives=8)], []).record.rank == 1
     assert stacks.behind([stuck(0, "a.py"), stuck(1, "a.py")], []) is None

@@ -1,6 +1,6 @@
 """Ends a process that has nothing left to do but hangs: after its exception, at its exit, or alone in a collective.
 
-It goes with the status that it would have had, so the script around it carries on as if it had not hung.
+It goes with the status that it would have had, so the batch script around it carries on as if it had not hung.
 """
 
 from __future__ import annotations
@@ -29,13 +29,13 @@ _BUSY_SECONDS = 6 * 3600
 _TIDYING_LOOKS = 1800
 
 
-class Leaving:
+class Countdown:
     """Counts looks, a second apart, and not time: a suspended job is not hung."""
 
     def __init__(
         self, status: int, patience: float, why: str, *, is_sure: bool, act: Callable[[str], object] | None = None
     ) -> None:
-        self._patience, self._why, self._act = patience, why, act or (lambda why: leave(status, why))
+        self._patience, self._why, self._act = patience, why, act or (lambda why: force_exit(status, why))
         self._has_failed = is_sure and status != 0
         self._motion = Motion(int(patience))
         self._looks = 0
@@ -65,11 +65,11 @@ class Leaving:
             faulthandler.dump_traceback_later(seconds + _BACKSTOP_SECONDS - 1, file=2)
 
 
-def leave(status: int, why: str) -> NoReturn:
+def force_exit(status: int, why: str) -> NoReturn:
     say(f"warning: process {os.getpid()} has {why}, so it is ended with status {status}; its stacks show where to look")
     with contextlib.suppress(OSError, ValueError):
         faulthandler.dump_traceback(2)
-    # Scripts freeze their objects before they fork, and frozen ones are not listed.
+    # Programs freeze their objects before they fork, and frozen ones are not listed.
     gc.unfreeze()
     for file in gc.get_objects():
         if issubclass(type(file), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
