@@ -2,8 +2,10 @@ import contextlib
 
 import pytest
 
+from tests.cluster.flavors import EXTREMES
 from tests.rig.cluster import FLAVORS, Cluster
 from tests.rig.images import RUNTIMES
+from tests.rig.selection import full_except
 from tests.rig.tools import HAVE_PYXIS, need
 
 
@@ -19,7 +21,7 @@ def cluster(start_cluster):
     return start_cluster()
 
 
-@pytest.fixture(params=FLAVORS)
+@pytest.fixture(params=full_except(FLAVORS, *EXTREMES))
 def any_cluster(request, start_cluster):
     return start_cluster(request.param)
 

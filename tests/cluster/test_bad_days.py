@@ -7,6 +7,7 @@ import time
 from datetime import datetime
 
 from host_agent import ledger
+from tests.cluster.flavors import in_ci_on
 from tests.cluster.jobs import COUNT, continued_from_its_save, warned
 from tests.rig.site import USERS
 from tests.rig.wait import until
@@ -42,6 +43,7 @@ def test_preemption_leaves_a_periodic_save_all_of_the_grace_time(cluster):
     assert "counted to 1\n" in job.log
 
 
+@in_ci_on("24.11-linuxproc")
 def test_scontrol_requeue_takes_up_a_mended_crash_and_keeps_its_traceback(any_cluster):
     job = any_cluster.start(f"set -e\n[ -e mended ] || python -c '1 / 0'\n{COUNT}")
     assert job.ending() == ("FAILED", 1, 0)

@@ -4,13 +4,16 @@ import json
 
 import pytest
 
+from tests.cluster.flavors import in_ci_on
 from tests.cluster.jobs import COUNT, continued_from_its_save, warned
 from tests.rig import tools
+from tests.rig.cluster import VERSIONS
 from tests.rig.libraries import Outcome
 
 CRASH = "python -c 'import bridge_client; bridge_client.Bridge().resume_checkpoint(); 1 / 0'"
 
 
+@in_ci_on(*VERSIONS)
 def test_a_failure_that_the_script_hides_is_no_finish(any_cluster):
     second = '[ $REQUEUE_BRIDGE_ATTEMPT = 1 ] || BAD="{}"\nsrun $BAD ' + COUNT + "\necho done"
     jobs = {
@@ -52,6 +55,7 @@ SHOW = "import os, bridge_client; print(os.environ['PYTHONPATH'].split(':')[0], 
 
 
 @pytest.mark.parametrize("folder", ["plain", "with:colon"])
+@in_ci_on("24.11-cgroup")
 def test_the_scripts_python_path_and_the_client_both_arrive(any_cluster, folder):
     python = f'/usr/bin/python3 -c "{SHOW}"'
     lines = [

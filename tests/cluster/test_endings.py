@@ -5,10 +5,13 @@ import signal
 
 import pytest
 
+from tests.cluster.flavors import in_ci_on
 from tests.cluster.jobs import COUNT, continued_from_its_save, nothing_is_left
-from tests.rig.cluster import FLAVORS
+from tests.rig.cluster import FLAVORS, VERSIONS
+from tests.rig.selection import full_except
 
 
+@in_ci_on("22.05-linuxproc")
 def test_exit_0_finishes_and_a_crash_passes_its_status_on(any_cluster):
     finished = any_cluster.start(f"srun {COUNT} --attempts 1")
     crashed = any_cluster.start(f"srun {COUNT} --attempts 1 --status 3")
@@ -35,6 +38,7 @@ def test_a_warning_is_heard_wherever_it_goes(any_cluster):
     assert nothing_is_left(any_cluster)
 
 
+@in_ci_on(*VERSIONS)
 def test_scancel_starts_no_save_and_is_final(any_cluster):
     jobs = [any_cluster.start(f"{launcher} {COUNT} --periodic") for launcher in ("srun", "")]
     for job in jobs:
@@ -47,6 +51,7 @@ def test_scancel_starts_no_save_and_is_final(any_cluster):
     assert nothing_is_left(any_cluster)
 
 
+@in_ci_on("22.05-cgroup", "24.11-cgroup")
 def test_scancel_after_an_accepted_request_is_final(any_cluster):
     job = any_cluster.start(f"srun {COUNT} --linger", agent="--exit-grace 4s")
     job.wait_for("counting")
@@ -76,7 +81,7 @@ def test_another_sigterm_saves_and_stops_unless_it_is_the_warning(any_cluster):
 
 
 @pytest.mark.parametrize("partition", ["low", "grace"])
-@pytest.mark.parametrize("flavor", FLAVORS)
+@pytest.mark.parametrize("flavor", full_except(FLAVORS, *VERSIONS))
 def test_preemption_continues_with_or_without_a_checkpoint(start_cluster, flavor, partition):
     cluster = start_cluster(flavor)
     saves = cluster.start(f"srun {COUNT}", "-p", partition)
@@ -111,6 +116,7 @@ def test_preemption_with_the_users_signal(start_cluster):
         assert job.ledger("stop")[-1]["reason"] == "preemption"
 
 
+@in_ci_on(*VERSIONS)
 def test_scancel_during_grace_is_final(any_cluster):
     job = any_cluster.start(f"srun {COUNT} --linger", "-p", "grace")
     job.wait_for("counting")
@@ -121,6 +127,7 @@ def test_scancel_during_grace_is_final(any_cluster):
     assert "counted to" not in job.log
 
 
+@in_ci_on("26.05-linuxproc")
 def test_the_cap_and_the_no_progress_guard_hold_across_attempts(any_cluster):
     record = 'touch "$PWD/state"; bridge-requeue --checkpoint state --step'
     capped = any_cluster.start(f'{record} "$REQUEUE_BRIDGE_ATTEMPT"', agent="--max-requeues 2")
@@ -131,6 +138,7 @@ def test_the_cap_and_the_no_progress_guard_hold_across_attempts(any_cluster):
         assert f"{job.dir}/state; to go on, submit the script again with REQUEUE_BRIDGE_RUN_ID=" in job.log
 
 
+@in_ci_on("22.05-linuxproc")
 def test_requeue_on_exit(any_cluster):
     job = any_cluster.start(
         'srun -n2 bash -c "exit $((44 - REQUEUE_BRIDGE_ATTEMPT))"', "-n2", agent="--requeue-on-exit 42,43"
@@ -138,6 +146,7 @@ def test_requeue_on_exit(any_cluster):
     assert (job.ending(), job.outcomes()) == (("FAILED", 41, 2), ["requeued", "requeued", "failed"])
 
 
+@in_ci_on("24.11-linuxproc")
 def test_a_run_that_has_finished_is_not_restarted(any_cluster):
     job = any_cluster.start("echo trained", "--open-mode=append")
     job.wait_end()
@@ -182,6 +191,7 @@ def test_a_failed_node_resumes_from_the_periodic_checkpoint(any_cluster):
     assert "counted to 1\n" in job.log
 
 
+@in_ci_on("24.11-cgroup")
 def test_a_controller_that_is_away_is_tried_again(any_cluster):
     job = any_cluster.start(f"srun {COUNT}")
     job.wait_for("counting")
@@ -212,6 +222,7 @@ def test_a_task_that_dies_of_an_early_warning_is_started_again(any_cluster):
     assert job.ending() == ("COMPLETED", 0, 1), job.log
 
 
+@in_ci_on(*VERSIONS)
 def test_an_early_warning_is_told_from_a_crash_where_srun_reports_neither(any_cluster):
     """One task dies of the signal, Slurm ends the other, and srun exits with that one's status.
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cluster.flavors import in_ci_on
 from tests.cluster.jobs import COUNT, follow_up_of, warned, wrappers
 from tests.rig.cluster import VERSIONS
 from tests.rig.wait import until
@@ -17,6 +18,7 @@ def jobs(cluster, *states):
     return cluster.run("squeue", "-h", "-t", ",".join(states), "-o", "%i", "-u", "alice").stdout.split()
 
 
+@in_ci_on(*VERSIONS)
 def test_a_follow_up_is_the_same_job_and_the_same_run(any_cluster):
     words = ["two words", "it's $HOME; `id`", "--flag"]
     options = ("--no-requeue", "-N2", "--ntasks-per-node=2", "-c2", "--mem=300M", "--time=50", "-J", "a b", "-p", "low")
@@ -32,6 +34,7 @@ def test_a_follow_up_is_the_same_job_and_the_same_run(any_cluster):
     assert job.outcomes() == ["followed", "finished"]
 
 
+@in_ci_on("24.11-linuxproc")
 def test_follow_ups_of_an_array_task_keep_its_index_and_its_log(any_cluster):
     options = ("--array=7", "--output=task-%a.log")
     job = any_cluster.start(f"srun {COUNT} --attempts 3", *options, agent="--via follow-up")
@@ -65,6 +68,7 @@ def test_a_follow_up_does_not_outlive_a_cancel_of_its_parent(cluster, moment):
     assert len(job.ledger("start")) == 1
 
 
+@in_ci_on(*VERSIONS)
 def test_a_preempted_job_that_cannot_be_requeued_is_followed(any_cluster):
     started = [any_cluster.start(f"srun {COUNT}", "--no-requeue", "-p", partition) for partition in ("low", "grace")]
     for job in started:

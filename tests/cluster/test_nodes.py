@@ -5,7 +5,9 @@ import time
 import pytest
 
 from host_agent import ledger
+from tests.cluster.flavors import in_ci_on
 from tests.cluster.jobs import COUNT, follow_up_of, warned, wrappers
+from tests.rig.cluster import VERSIONS
 from tests.rig.wait import until
 
 ONCE = "((REQUEUE_BRIDGE_ATTEMPT > 1)) && exit 0"
@@ -16,6 +18,7 @@ def went_on(job):
     return f"counted to {job.ledger('checkpoint')[-1]['step']}\n" in job.log
 
 
+@in_ci_on(*VERSIONS)
 def test_a_failed_node_is_no_cancel(any_cluster):
     requeued, followed, shrunk = (
         any_cluster.start(BOTH_NODES, "-N2", option) for option in ("--requeue", "--no-requeue", "--no-kill")
@@ -95,6 +98,7 @@ def test_a_listed_status_of_one_rank_ends_the_others_and_continues(any_cluster, 
     assert (job.ending(), job.outcomes()) == (("COMPLETED", 0, 1), ["requeued", "finished"]), job.log
 
 
+@in_ci_on("24.11-cgroup")
 def test_another_status_of_one_rank_ends_the_others_and_the_run(any_cluster):
     job = any_cluster.start(
         "srun bash -c '((SLURM_PROCID)) && exit 3; sleep 3600'", "-N2", agent="--requeue-on-exit 42"
@@ -102,6 +106,7 @@ def test_another_status_of_one_rank_ends_the_others_and_the_run(any_cluster):
     assert (job.ending(), job.outcomes()) == (("FAILED", 3, 0), ["failed"]), job.log
 
 
+@in_ci_on("24.11-linuxproc")
 def test_a_listed_status_counts_although_the_rank_with_the_client_saves_and_stops(any_cluster):
     peer = f"{ONCE}; until [ -e go ]; do sleep 0.1; done; exit 42"
     body = f"srun bash -c '((SLURM_PROCID == 0)) && exec {COUNT}; {peer}'"

@@ -7,6 +7,7 @@ import pytest
 from tests.cluster.jobs import COUNT, continued_from_its_save, nothing_is_left, warned
 from tests.rig import tools
 from tests.rig.night import results
+from tests.rig.selection import full
 from tests.rig.wait import until
 
 BOTH = ("-N2", "--ntasks-per-node=1")
@@ -48,7 +49,7 @@ def test_two_ranks_beside_a_head_node_that_only_coordinates(cluster):
     assert alone.ending()[0] == "COMPLETED" and results(job.log) == results(alone.log) != set()
 
 
-@pytest.mark.parametrize("strategy", ["fsdp1", "fsdp2", "zero2", "zero3"])
+@pytest.mark.parametrize("strategy", [full("fsdp1"), "fsdp2", full("zero2"), full("zero3")])
 def test_a_model_in_shards_on_two_nodes(cluster, strategy):
     fit = f'srun {TORCH} "$WORKLOADS/night_sharded.py" --strategy {strategy} --steps 50 --step-seconds 0'
     env = {"PYTHONPATH": tools.installed(tools.DEEPSPEED)}
@@ -64,7 +65,7 @@ def test_a_model_in_shards_on_two_nodes(cluster, strategy):
     assert len(results(job.log)) == 2
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [0, full(1)])
 def test_torchrun_restarts_its_ranks_on_two_nodes(cluster, rank):
     """Only the node whose rank has failed counts the restart, and its rank comes back last."""
     torchrun = f"{TORCH} -m torch.distributed.run --nnodes=2 --max-restarts=1 --rdzv-backend=c10d --rdzv-id=1"

@@ -5,13 +5,17 @@ from datetime import datetime
 
 import pytest
 
+from tests.cluster.flavors import in_ci_on
 from tests.cluster.jobs import follow_up_of, nothing_is_left, wrappers
 from tests.rig.agent import run
+from tests.rig.cluster import VERSIONS
 from tests.rig.night import LOOP as HERE
 from tests.rig.night import results
+from tests.rig.selection import full
 from tests.rig.wait import until
 
-RECOVER = "--recover --save-every 0.5s"
+SAVES = "--save-every 0.5s"
+RECOVER = f"--recover {SAVES}"
 LOOP, FIT = (f'python3 "$WORKLOADS/night_{name}.py"' for name in ("loop", "fit"))
 BOTH = ("-N2", "--ntasks-per-node=1")
 LONG = "--steps 100 --at 70 --rank 1"
@@ -34,7 +38,7 @@ def nodes_of(job):
     ("mishap", "text"),
     [
         ("exception | tee out", "RuntimeError: the night's error"),
-        ("exception --text 'and a teardown that hangs'", "RuntimeError: and a teardown that hangs"),
+        full("exception --text 'and a teardown that hangs'", "RuntimeError: and a teardown that hangs"),
         ("kill", "it was killed by SIGKILL"),
         ("hang_with_the_gil", "it hung for .*"),
     ],
@@ -109,6 +113,7 @@ def test_a_bug_gets_three_tries_in_one_allocation(cluster):
     assert "the night's error" in cluster.run("bridge-agent", "history", job.id, cwd=job.dir).stdout
 
 
+@in_ci_on("24.11-linuxproc")
 def test_scancel_wins_between_two_launches(any_cluster):
     pause = "[ -e struck-5 ] && mkdir paused && until [ -e go ]; do sleep 0.1; done"
     head = wrappers(any_cluster, squeue=f'(cd "$SLURM_SUBMIT_DIR"; {pause}) 2> /dev/null; real "$@"')
@@ -161,6 +166,7 @@ def test_a_node_on_which_failures_keep_starting_is_excluded(start_cluster, expec
     assert last.record()["ExcNodeList"] == "node1" + ",spare" * bool(own)
 
 
+@in_ci_on(*VERSIONS)
 def test_every_version_takes_the_exclusion_and_a_follow_up_keeps_it(any_cluster):
     job = any_cluster.start(f"{BAD_NODE} --steps 9999", agent=RECOVER)
     job.wait_for("on node2")
@@ -185,8 +191,10 @@ def test_a_node_that_the_job_cannot_do_without_stays(cluster, expected, option):
     assert "node node1 seems to be at fault, but is not excluded" in job.log
 
 
-@pytest.mark.parametrize("option", ["--requeue", "--no-kill"])
-@pytest.mark.parametrize("agent", [RECOVER, "--save-every 0.5s"], ids=["recover", "periodic saves alone"])
+@pytest.mark.parametrize(
+    ("agent", "option"),
+    [(RECOVER, "--no-kill"), (SAVES, "--requeue"), full(RECOVER, "--requeue"), full(SAVES, "--no-kill")],
+)
 def test_after_a_node_dies_lightning_goes_on_from_its_periodic_save(cluster, option, agent):
     srun = f"srun {cluster.container('apptainer', 'plain')}"
     job = cluster.start(f"{srun} {FIT} --steps 400 --step-seconds 0.3", *BOTH, option, agent=agent)

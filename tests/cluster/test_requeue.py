@@ -5,6 +5,7 @@ from datetime import datetime
 
 import pytest
 
+from tests.cluster.flavors import in_ci_on
 from tests.cluster.jobs import COUNT, continued_from_its_save, warned, wrappers
 from tests.rig.wait import until
 
@@ -78,6 +79,7 @@ def test_a_controller_that_limits_its_rate(start_cluster):
     assert "RPC rate limit exceeded" in cluster.daemon_logs(lines=10_000)
 
 
+@in_ci_on("24.11-cgroup")
 def test_every_attempts_log_is_kept_and_history_names_it(any_cluster):
     body = f'echo "out $REQUEUE_BRIDGE_ATTEMPT"; echo "err $REQUEUE_BRIDGE_ATTEMPT" >&2; srun {COUNT} --attempts 3'
     job = any_cluster.start(body, "--output=my log", "--error=errors", "--job-name=my job")

@@ -8,6 +8,7 @@ import pytest
 from tests.rig import tools
 from tests.rig.agent import OFFLINE, TORCHRUN, records, run
 from tests.rig.night import FIT, Night, logged, results
+from tests.rig.selection import full
 
 TWO = {"DEVICES": "2"}
 LAUNCHERS = {"lightning": FIT, "torchrun": (*TORCHRUN, FIT[1]), "spawn": (*FIT, "--strategy=ddp_spawn")}
@@ -64,7 +65,7 @@ def test_ranks_with_quick_steps_agree_on_periodic_saves(tmp_path):
     assert night.log.count("periodic save at step") >= 2 and "warning: a periodic" not in night.log
 
 
-@pytest.mark.parametrize("crash_at", [0, 31], ids=["undisturbed", "crashed"])
+@pytest.mark.parametrize("crash_at", [full(0), 31], ids=["undisturbed", "crashed"])
 def test_hugging_faces_periodic_saves_change_nothing_and_resume_exactly(tmp_path, crash_at):
     env = {"PYTHONPATH": str(tools.installed(tools.EXTRAS)), "HF_HUB_OFFLINE": "1"}
     command = (sys.executable, tools.CHECKOUT / "tests/workloads/night_hf.py", "exception", "--steps=40")
