@@ -2,12 +2,18 @@
 TOOLS := $(or $(REQUEUE_TEST_TOOLS),/var/tmp/requeue-bridge-tools-$(shell id -u))
 export PATH := $(TOOLS)/venv/bin:$(PATH)
 PROTOC := $(TOOLS)/stubs-venv/bin/python -m grpc_tools.protoc -Iproto proto/bridge_client/v1/bridge.proto
-# Most cluster tests wait for Slurm's clock, so there are more workers than cores.
+PYTEST := pytest --dist worksteal
+# These tiers mostly wait for a clock, so they run beside the others, on more workers than there are cores.
+WAITING := tests/cluster tests/agent
 WORKERS ?= 8
-# What `make quick` runs of the Lightning tier.
-QUICK := tests/lightning/test_callback.py tests/lightning/test_patches.py tests/lightning/test_format_1.py
+# What reaches into Lightning's loops, checkpoints and loggers, and so depends on its version.
+ON_OLDEST := $(patsubst %,tests/lightning/test_%.py,callback exact finished format_1 patches periodic ranks storage)
+QUICK := tests/simulation tests/unit \
+	$(patsubst %,tests/agent/test_%.py,alerts bad_clients bridge commands history imports loops stages) \
+	$(patsubst %,tests/lightning/test_%.py,callback format_1 patches)
 
-.PHONY: demo quick test test-full simulation lint stubs diagram benchmarks scale campaign goodput plot tools
+.PHONY: demo quick test test-full test-waiting test-busy simulation lint stubs diagram
+.PHONY: benchmarks scale campaign goodput plot tools
 
 demo:
 	scripts/install-test-tools --venv-only
@@ -18,16 +24,24 @@ quick:
 	ruff check .
 	ruff format --check .
 	mypy --strict
-	pytest -q -n 3 --dist worksteal tests/unit tests/simulation tests/agent $(QUICK)
+	$(PYTEST) -q -n 5 -k 'not a_planted_fault' $(QUICK)
 
 simulation:
 	scripts/install-test-tools --venv-only
 	python -m tests.simulation $(SIMULATION)
 
-test-full: export PYTEST_ADDOPTS += -m ''
-test test-full: tools
-	pytest -n $(WORKERS) --dist worksteal
-	PYTHONPATH=$(TOOLS)/oldest-lightning TEST_LIGHTNING_PACKAGE=pytorch_lightning pytest -n 3 --dist worksteal tests/lightning
+test: tools
+	$(MAKE) --no-print-directory --jobs=2 --keep-going test-waiting test-busy
+
+test-full:
+	$(MAKE) --no-print-directory test PYTEST="$(PYTEST) -m ''" ON_OLDEST=tests/lightning
+
+test-waiting:
+	$(PYTEST) -n $(WORKERS) $(WAITING)
+
+test-busy:
+	$(PYTEST) -n 4 $(WAITING:%=--ignore=%)
+	PYTHONPATH=$(TOOLS)/oldest-lightning TEST_LIGHTNING_PACKAGE=pytorch_lightning $(PYTEST) -n 3 $(ON_OLDEST)
 
 # Installs nothing, and takes the caller's Python: the venv's PyTorch is for CPUs. A GPU machine need not have the
 # plugins that pyproject.toml and tests/conftest.py count on, so neither is read.
