@@ -4,6 +4,7 @@ Each trains nothing, saves a shard and its state, and makes the exchanges of a s
 output is JSON. Run it in a network namespace of its own, whose traffic is then all the store's.
 """
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -15,14 +16,14 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from bridge_client import Interrupted
 from bridge_client._health.motion import _tcp_bytes
 from bridge_client._protocol import checkpoints, environment
-from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.fingerprints import digest
 from bridge_client._ranks.group import Group
-from bridge_client._session.connection import Connection
-from bridge_client._storage.catalog import Catalog
-from bridge_client.lightning import shards
+from bridge_client._session.adapter import Adapter
+from bridge_client._session.session import Session
+from bridge_client.lightning import stored
 
 SIZE, STEADY_SECONDS = int(sys.argv[1]), float(sys.argv[2])
 RANKS_IN_A_PROCESS, STATE_BYTES = 1000, 1000
@@ -44,32 +45,39 @@ class Metered:
         return call
 
 
-def begin(connection, rank, loops):
-    loop, store, group = Connection(None, []), Catalog(), Group(connection, rank, SIZE)
-    store.folder(group)
-    assert loop.open(group)
-    loops.append((loop, store, group))
+class Rank(Adapter):
+    step = 1
 
+    def __init__(self):
+        self.session = Session(self, has_workers=False)
 
-def stop(loop, store, group):
-    # The vote is over.
-    rank, before = group.rank, group._rounds.total() - 1
-    assert loop.stop_requested(group)
-
-    def write(path):
+    def save(self, path, state, final):
+        group = self.session.group
         group.each(lambda: os.makedirs(path, exist_ok=True))
-        Path(path, f"__{rank}_0.distcp").write_bytes(b"weights")
-        shards.write_state(path, rank, os.urandom(STATE_BYTES))
+        Path(path, f"__{group.rank}_0.distcp").write_bytes(b"weights")
+        stored.add_to_folder(path, group.rank, state)
 
-    saved = store.save(group, write, 1, False)
-    group.on(0, lambda: [{"root": os.getcwd(), "version": 0}])
-    assert loop.record(group, store.add(saved))
-    store.prune(group)
-    loop.report(group, "UNSPECIFIED", next_batch=group.collect(digest(rank), digest))
-    assert loop.request(group, Checkpoint("", 1), saved.path)
-    group.wait()
-    loop.close(group, done=False)
-    if rank == 0:
+    def note(self):
+        return self.session.group.on(0, os.getcwd)
+
+
+def begin(connection, rank, ranks):
+    session, group = (one := Rank()).session, Group(connection, rank, SIZE)
+    session._catalog.folder(group)
+    session.begin(group)
+    assert session.is_open
+    ranks.append(one)
+
+
+def stop(session):
+    # The vote is over.
+    group, before = session.group, session.group._rounds.total() - 1
+    assert session.stop_is_due()
+    saved = session.save(lambda: os.urandom(STATE_BYTES))
+    session._agent.report(group, "UNSPECIFIED", next_batch=group.collect(digest(group.rank), digest))
+    with contextlib.suppress(Interrupted):
+        session.leave(1)
+    if group.rank == 0:
         rounds.value, size.value = group._rounds.total() - before, checkpoints.size(saved.path)
 
 
@@ -90,7 +98,7 @@ def process_of(ranks):
         thread.join()
     with training.get_lock():
         training.value += len(ranks)
-    for thread in [loop._watch._thread.join() or started(stop, loop, *more) for loop, *more in loops]:
+    for thread in [one.session._agent._stops._thread.join() or started(stop, one.session) for one in loops]:
         thread.join()
     # The kernel forgets a connection's counts when it closes.
     with done.get_lock():

@@ -1,4 +1,4 @@
-"""What a fit() is recognised by. The agent compares these with the marks of the run's earlier fits."""
+"""A fit's fingerprint: the traits that it is recognised by. The agent compares it with those of earlier fits."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ import torch
 from torch.utils.data import IterableDataset
 
 from bridge_client._identity import hyperparameters
+from bridge_client._identity.call_site import CallSite
 from bridge_client._protocol import environment, fingerprints
 from bridge_client._protocol.fingerprints import digest
 from bridge_client._ranks.group import Group
 from bridge_client._startup import start
-from bridge_client._state import code, digests, names
+from bridge_client._state import digests, names
 from bridge_client._state.best_effort import BestEffort
 from bridge_client._state.spelling import text
 
@@ -26,19 +27,19 @@ _NAMED = 64
 _NAME_LENGTH = 80
 _TRAINED = 64
 
-# By the attempt's token and the marks: how many such fits this process has begun.
+# By the attempt's token and the traits: how many such fits this process has begun.
 _order: Counter[str] = Counter()
 # By the attempt's token: a digest of each parameter that the latest fits of this process changed, as they left it.
 _trained: dict[str, list[set[str]]] = {}
 
 
-class Marks(abc.ABC):
-    """Made before the fit has changed anything. A mark that cannot be read is left out."""
+class Fingerprint(abc.ABC):
+    """Made before the fit has changed anything. A trait that cannot be read is left out."""
 
     def __init__(self, module: Any, name: str, best_effort: BestEffort) -> None:
         self._module = module
         self._token = os.environ.get(environment.TOKEN, "")
-        self.marks: dict[str, str] = {}
+        self.traits: dict[str, str] = {}
         self._data: dict[str, str] = {}
         self._hints: dict[str, str] = {}
         self._idle: dict[str, str] = {}
@@ -46,14 +47,14 @@ class Marks(abc.ABC):
         self.has_ckpt_path = False
         self._weights: list[str] = []
         for part in (self._model, self._settings, self._call, self._data_sets, self._circumstances):
-            best_effort.run("a mark by which the fit is recognised", part)
-        self.marks, self._data = _bounded(self.marks), _bounded(self._data)
-        key = digest(self._token, name, self.marks, self._data)
+            best_effort.run("a trait by which the fit is recognised", part)
+        self.traits, self._data = _bounded(self.traits), _bounded(self._data)
+        key = digest(self._token, name, self.traits, self._data)
         _order[key] += 1
         self._hints["order"] = str(_order[key])
 
     def message(self) -> dict[str, Any]:
-        return {"marks": self.marks, "data": self._data, "hints": self._hints, "samples": self._samples}
+        return {"marks": self.traits, "data": self._data, "hints": self._hints, "samples": self._samples}
 
     def fit_ended(self) -> None:
         changed = {*digests.of_weights(self._module)} - {*self._weights}
@@ -70,14 +71,14 @@ class Marks(abc.ABC):
             for layer in self._module.modules()
             if type(layer).__module__.startswith("torch.nn.modules.")
         ]
-        self.marks["the model's class"] = type(self._module).__name__
-        self.marks[fingerprints.SHAPES] = f"{sum(map(torch.numel, parameters))} parameters ({digest(shapes)[:6]})"
-        self.marks["the model's layers"] = digest(layers, [parameter.requires_grad for parameter in parameters])[:8]
+        self.traits["the model's class"] = type(self._module).__name__
+        self.traits[fingerprints.SHAPES] = f"{sum(map(torch.numel, parameters))} parameters ({digest(shapes)[:6]})"
+        self.traits["the model's layers"] = digest(layers, [parameter.requires_grad for parameter in parameters])[:8]
         self._weights = digests.of_weights(self._module)
         self._hints["weights"] = digest(self._weights)
         trained = _trained.get(self._token, [])
         if inherited := [one for one in self._weights if any(one in fit for fit in trained)]:
-            self.marks[fingerprints.INHERITED] = f"weights {digest(inherited)[:8]}"
+            self.traits[fingerprints.INHERITED] = f"weights {digest(inherited)[:8]}"
 
     @abc.abstractmethod
     def _settings(self) -> None:
@@ -99,23 +100,23 @@ class Marks(abc.ABC):
             else:
                 # Class weights, say, come from the data.
                 from_data = names.is_amount(name) or (digests.is_array(value) and value.shape)
-                (self.marks if isinstance(value, firm) and not from_data else self._data)[name] = text(value)
+                (self.traits if isinstance(value, firm) and not from_data else self._data)[name] = text(value)
 
     def _call(self) -> None:
-        call = code.Call()
+        call = CallSite()
         if site := call.site():
-            self.marks[fingerprints.SITE] = site
+            self.traits[fingerprints.SITE] = site
         self._hints["lines"], self.has_ckpt_path = digest(call.lines()), call.has_ckpt_path
         plain = {name: value for name, value in call.loops().items() if _counts_in_a_loop(value)}
         if plain:
-            self.marks[fingerprints.LOOP] = text(
+            self.traits[fingerprints.LOOP] = text(
                 ", ".join(f"{name}={digests.Digester().of(one)}" for name, one in plain.items())
             )
         self._add_trial(call.trial())
 
     def _add_trial(self, trial: Any) -> None:
         if trial is not None:
-            self.marks.update({f"the trial's {name}": text(value) for name, value in trial.params.items()})
+            self.traits.update({f"the trial's {name}": text(value) for name, value in trial.params.items()})
             self._hints["trial"] = str(trial.number)
 
     def _add_data(self, label: str, samples: int, sketch: str) -> None:
@@ -126,7 +127,7 @@ class Marks(abc.ABC):
         command, task = start.running().command(), environment.task()
         # Tasks that each train a model of their own run the same code.
         if ranks == 1 and task != ("0", "0"):
-            self.marks[fingerprints.TASK] = "/".join(task)
+            self.traits[fingerprints.TASK] = "/".join(task)
         words = list(map(start.masked, command))
         arguments = [word for word in words[1:] if not names.means_nothing(start.name_of(word), word.split("=")[-1])]
         seed = "" if _is_unseeded() else str(torch.initial_seed())
@@ -174,8 +175,8 @@ def _counts_in_a_loop(value: Any) -> bool:
     return isinstance(value, (*digests.SCALARS, os.PathLike)) or (digests.is_array(value) and not value.shape)
 
 
-def _bounded(marks: dict[str, str]) -> dict[str, str]:
+def _bounded(traits: dict[str, str]) -> dict[str, str]:
     # Those that the agent knows by name come first.
-    ordered = sorted(marks.items(), key=lambda item: (not item[0].startswith(("the ", "what ")), item[0]))
+    ordered = sorted(traits.items(), key=lambda item: (not item[0].startswith(("the ", "what ")), item[0]))
     named = {ascii(name)[1:-1][-_NAME_LENGTH:]: value for name, value in ordered[:_NAMED]}
     return named if len(named) == len(ordered) else {**named, "the digest of the other settings": digest(ordered)[:8]}

@@ -50,6 +50,11 @@ class Listener:
     def is_displaced(self) -> bool:
         return any(signal.getsignal(number) != self._handle for number in self.signals)
 
+    @property
+    def has_reached_the_script(self) -> bool:
+        """Whether a handler of the script's has run: one that we called, or one that called ours."""
+        return self.was_passed_on or bool(self.seen and self.is_displaced)
+
     def is_sure_of_silence(self) -> bool:
         """Whether no signal has come. One that other code has claimed might have come unheard."""
         return not (self.seen or self.is_displaced)
@@ -74,6 +79,8 @@ class Listener:
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, signal.SIG_DFL if previous is None else previous)
         self._previous.clear()
+        # It may hold a model.
+        self.around = contextlib.nullcontext
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:

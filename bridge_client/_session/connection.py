@@ -19,15 +19,16 @@ from bridge_client._health import process
 from bridge_client._health.heartbeat import Heartbeat
 from bridge_client._protocol import environment
 from bridge_client._protocol.checkpoints import Checkpoint, locate
-from bridge_client._protocol.errors import BridgeError, Interrupted
+from bridge_client._protocol.errors import BridgeError
 from bridge_client._protocol.fingerprints import digest
 from bridge_client._protocol.signals import parse_signal
 from bridge_client._protocol.text import printable
 from bridge_client._protocol.work import Work
-from bridge_client._ranks.group import Group, RankFailed
+from bridge_client._ranks.group import Group
 from bridge_client._ranks.signals import Listener, submitits_signals
 from bridge_client._ranks.stop_coordinator import StopCoordinator
 from bridge_client._startup import start
+from bridge_client._transport.answers import Requeue, Stop, Welcome
 from bridge_client._transport.link import Link
 
 _NAME_THEM = "give each loop its own name with stage= or REQUEUE_BRIDGE_STAGE"
@@ -42,11 +43,8 @@ class Connection:
         self.stage = environment.stage_name(stage)
         # False with no agent, once the loop is closed, and where it got no stage.
         self.active = environment.agent_present()
-        # From the agent's first answer: the stage's checkpoints, what it made of a fit's marks, and a stop.
-        self.offered: list[Checkpoint] = []
-        self.match: dict[str, Any] | None = None
-        self.began_too_late = False
-        # Why there was no such answer.
+        self.welcome = Welcome()
+        # Why the agent gave no welcome.
         self.unreachable = ""
         self.stopped_at: float | None = None
         # For `bridge-agent status`: the step at which training will end.
@@ -115,18 +113,16 @@ class Connection:
         """Announce the loop, and say whether it has its stage. One that `claims` none takes nothing from its owner."""
         listener, self._tell_others, self._slip_away = self.listen(), group.fail, group.slip_away
         self._own_claim, identity = self._claim(group) if claims else ("", "")
-        answer = self._greet(group, fit, self._own_claim, identity)
-        if not (owns := self._owns_stage(group, answer)):
+        self.welcome = self._greet(group, fit, self._own_claim, identity)
+        if not (owns := self._owns_stage(group, self.welcome)):
             group.leave()
             self.stand_aside()
         if health := process.current():
             health.recorder.loop_began(self.heartbeat, self._own_claim, group.rank if group.size > 1 else None)
         if not owns:
             return False
-        self.offered = [Checkpoint(**fields) for fields in answer.get("checkpoints", [])]
-        self.began_too_late = answer.get("stop_due", False)
         self._stops = StopCoordinator(
-            group, listener, self._link, self.heartbeat.send, self.began_too_late, self._outlook
+            group, listener, self._link, self.heartbeat.send, self.welcome.stop_due, self._outlook
         )
         self._cleanup.callback(self._stops.close)
         if health:
@@ -154,45 +150,21 @@ class Connection:
                 stops.is_saving = False
                 stops.leave_out(time.monotonic() - began)
 
-    def stop_requested(self, group: Group) -> bool:
-        """A safe point. After `scancel` it raises `Interrupted`."""
-        if self._stops is None or not self._stops.reached_stop():
-            return False
-        if self.stopped_at is None:
-            self.stopped_at = time.monotonic()
-            status = self.report(group, "SAVING")
-            group.say(f"stopping: {status['reason']}")
-            if status["cancelled"]:
-                self.close(group, done=False)
-                raise Interrupted
-        return True
+    def reached_stop(self) -> bool:
+        """Count a safe point, and say whether the ranks have agreed to stop at it."""
+        return self._stops is not None and self._stops.reached_stop()
 
-    def save_requested(self, group: Group) -> bool:
-        """Where the loop could save and go on, after `stop_requested`."""
+    def reached_save(self) -> bool:
+        """Count a point at which the loop could save and go on, after `reached_stop`."""
         return self._stops is not None and self.stopped_at is None and self._stops.reached_save()
 
-    @contextlib.contextmanager
-    def saving_periodically(self, group: Group) -> Iterator[None]:
-        """The work in memory is worth more than the save, so its failure is only a warning."""
-        try:
-            yield
-        except RankFailed:
-            raise
-        except BridgeError as error:
-            group.say(f"warning: a periodic save failed, and training goes on, but a stop would fail too: {error}")
-
-    def any_rank_was_signalled(self, group: Group, topic: str) -> bool:
-        """Some ranks may never ask, so the longer wait is only for one whose thread has told of a signal."""
-        return group.any_rank(topic, bool(self.signal_seen), lambda: 15.0 if group.peek("signal") else 1.0)
-
-    def report(self, group: Group, activity: str, **fields: Any) -> dict[str, Any]:
-        def talk(link: Link, signals: list[Any]) -> dict[str, Any] | None:
+    def report(self, group: Group, activity: str, **fields: Any) -> Stop:
+        def talk(link: Link, signals: list[Any]) -> Stop | None:
             signal = max(one or 0 for one in signals)
             status = self._stops and link.report(activity, **self._stops.news(signal), **fields)
-            return {"reason": status.stop_reason, "cancelled": status.cancelled} if status else None
+            return Stop(status.stop_reason, status.cancelled) if status else None
 
-        status = self._tell_with(group, self.listen().seen, talk)
-        return status or {"reason": "a signal came", "cancelled": False}
+        return Stop(*self._tell_with(group, self.listen().seen, talk) or ())
 
     def record(self, group: Group, checkpoint: Checkpoint) -> bool:
         """Whether it is safely in the ledger."""
@@ -203,18 +175,13 @@ class Connection:
             health.recorder.loop_ended(self.heartbeat)
         return bool(self._tell(group, lambda link: link.record(dataclasses.asdict(checkpoint))))
 
-    def request(self, group: Group, checkpoint: Checkpoint, newest: str) -> bool:
-        """Ask for another attempt. `checkpoint` may have only a step; `newest` is the path of the one before."""
+    def request(self, group: Group, checkpoint: Checkpoint) -> Requeue:
+        """Ask for another attempt. `checkpoint` may have only a step."""
         start.running().interrupted = True
         fields, terminated = dataclasses.asdict(checkpoint), self.listen().terminated
         reply = self._tell_with(group, terminated, lambda link, ranks: link.request(fields, any(ranks)))
-        reply, self._has_asked = reply or {"accepted": False, "message": self.unreachable}, True
-        outcome = "requeue accepted" if reply["accepted"] else f"no requeue: {reply['message']}"
-        kept = checkpoint.path or newest
-        group.say(f"{outcome}; the checkpoint is {kept}" if kept else f"{outcome}; there is no checkpoint yet")
-        if reply["accepted"]:
-            self.listen().catch_up()
-        return bool(reply["accepted"])
+        self._has_asked = True
+        return Requeue(*reply or (False, self.unreachable))
 
     def close(self, group: Group, done: bool = True) -> None:
         """`done` says that the loop ran to its end."""
@@ -277,7 +244,7 @@ class Connection:
         restartable = "TORCHELASTIC_RESTART_COUNT" in os.environ
         return digest(identity, os.getppid()) if restartable else secrets.token_hex(8), identity
 
-    def _greet(self, group: Group, fit: dict[str, Any] | None, claim: str, identity: str) -> dict[str, Any]:
+    def _greet(self, group: Group, fit: dict[str, Any] | None, claim: str, identity: str) -> Welcome:
         """Choose the rank that talks to the agent, and have it announce this loop."""
         mailbox = environment.mailbox()
         # The same node again after torchrun's restart, which may number the ranks anew.
@@ -286,7 +253,7 @@ class Connection:
         if leader is None:
             here = f"on {socket.gethostname()}, {environment.out_of_sight()}"
             self.unreachable = f"no rank can see the agent's socket; {here}"
-            return {}
+            return Welcome()
         self._leader = leader
         if health := process.current():
             health.recorder.mailbox = mailbox if group.rank == leader else ""
@@ -295,31 +262,30 @@ class Connection:
             self.heartbeat.share(claim)
             self._cleanup.callback(self.heartbeat.close)
         try:
-            answer: dict[str, Any] = self._tell(group, lambda link: link.start(identity, fit))
+            return Welcome.of(self._tell(group, lambda link: link.start(identity, fit).shared()))
         except BridgeError as error:
             self.unreachable = f"{error}, so the checkpoint to resume from is unknown; see the agent's lines in the log"
-            return {}
-        return answer
+            return Welcome()
 
-    def _owns_stage(self, group: Group, answer: dict[str, Any]) -> bool:
+    def _owns_stage(self, group: Group, welcome: Welcome) -> bool:
         stage = f"stage {self.stage!r}" if self.stage else "the unnamed stage"
-        if match := answer.get("match"):
-            if "refusal" in match:
-                raise BridgeError(match["refusal"])
-            self.match, self.stage = match, match["stage"]
-            for remark in match.get("remarks", []):
+        if match := welcome.match:
+            if match.refusal:
+                raise BridgeError(match.refusal)
+            self.stage = match.stage
+            for remark in match.remarks:
                 group.say(remark)
-        if answer.get("stage_in_doubt"):
+        if welcome.stage_in_doubt:
             raise BridgeError(
                 f"several loops have used {stage}, so its checkpoints may be another model's; {_NAME_THEM}"
             )
-        if answer.get("other_command"):
+        if welcome.other_command:
             group.say(f"warning: another command line saved {stage}; if that was another model, {_NAME_THEM}")
-        if answer.get("stage_taken"):
+        if welcome.stage_taken:
             group.say(
                 f"warning: another loop owns {stage}, so this one neither resumes, records nor requeues; {_NAME_THEM}"
             )
-        return not answer.get("stage_taken")
+        return not welcome.stage_taken
 
     def _tell(self, group: Group, talk: Callable[[Link], Any]) -> Any:
         """Have the leading rank talk to the agent, and share the answer."""

@@ -6,12 +6,12 @@ import functools
 import math
 import os
 import time
-from typing import Any
 
 from bridge_client._protocol import environment
 from bridge_client._protocol.errors import BridgeError
 from bridge_client._ranks.group import Group
 from bridge_client._transport import calls
+from bridge_client._transport.answers import Match
 
 # A run is a search once this many of its stages have checkpoints.
 FITS = 20
@@ -37,11 +37,11 @@ class Search:
         self._bytes = 0
         self._awaited: set[str] = set()
 
-    def heard(self, match: dict[str, Any] | None, stop_due: bool) -> None:
+    def heard(self, match: Match | None, stop_due: bool) -> None:
         self._called = -math.inf if stop_due else time.monotonic()
         if match is not None:
-            self.under_way = match.get("saved_stages", 0) >= FITS
-            self._bytes, self._awaited = match.get("final_bytes", 0), set(match.get("awaited", []))
+            self.under_way = match.saved_stages >= FITS
+            self._bytes, self._awaited = match.final_bytes, set(match.awaited)
 
     def allows_silence(self) -> bool:
         return self.under_way and self.last_fit_seconds < SILENT_SECONDS

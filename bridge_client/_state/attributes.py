@@ -4,70 +4,22 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
+import enum
 import inspect
-import io
 import itertools
+import os
 import pickle
-import re
-from typing import Any, Callable, Optional
+from typing import Any, Optional
 
 import torch
 
 from bridge_client._state import digests
+from bridge_client._state.pickling import dumps
 
-TIMING = re.compile(r"time|^_*t\d?$|tic$|start|began|elapsed|seconds")
 # By name: whether it is still the object that it was, and its pickle. None for one that cannot be copied.
 Copies = dict[str, Optional[tuple[bool, bytes]]]
-_ITEMS = 128
-# Of one attribute, which may be a copy of the best weights. Rank 0 may hold every rank's state during a save.
-_MAX_BYTES, _MAX_BYTES_OF_A_RANK = 1 << 30, 16 << 20
-
-
-class TooLarge(pickle.PicklingError):
-    pass
-
-
-class Bounded(io.BytesIO):
-    def __init__(self, most: int) -> None:
-        super().__init__()
-        self._most = most
-
-    def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > self._most:
-            raise TooLarge
-        return super().write(data)
-
-
-def dumps(value: object, most: int) -> bytes:
-    pickle.dump(value, buffer := Bounded(most))
-    return buffer.getvalue()
-
-
-class Unpickler(pickle.Unpickler):
-    """A pickled tensor names its GPU, which may now be another rank's, or absent. Each comes to this rank's."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("torch.storage", "_load_from_bytes"):
-            return lambda data: torch.load(io.BytesIO(data), map_location=_restore_here, weights_only=False)
-        return _here if (module, name) == ("torch", "device") else super().find_class(module, name)
-
-
-def loads(data: bytes) -> Any:
-    return Unpickler(io.BytesIO(data)).load()
-
-
-def _here(*saved: Any) -> torch.device:
-    if (device := torch.device(*saved)).type != "cuda":
-        return device
-    # A lone process may use several.
-    is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-    if is_alone and (device.index or 0) < torch.cuda.device_count():
-        return device
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
-
-
-def _restore_here(storage: Any, location: str) -> Any:
-    return torch.serialization.default_restore_location(storage, str(_here(location)))
+_ITEMS, _MAX_DEPTH = 128, 8
 
 
 def signature(value: Any, depth: int = 0) -> Any:
@@ -85,47 +37,30 @@ def signature(value: Any, depth: int = 0) -> Any:
     return id(value)
 
 
-def with_its_tensors(value: Any) -> Any:
-    """A `signature` that also changes with a plain tensor in a list or dict, such as a running average."""
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
-    tensors = (item for item in itertools.islice(items, _ITEMS) if type(item) is torch.Tensor)
-    return signature(value), list(map(digests.of_array, tensors))
-
-
 class Attributes:
-    """Of one object, against what they were when this was made."""
+    """Those of one object, against what they were when this was made."""
 
-    def __init__(
-        self, owner: object, skipped: frozenset[str] = frozenset(), sign: Callable[[Any], Any] = signature
-    ) -> None:
+    def __init__(self, owner: object, skipped: frozenset[str] = frozenset()) -> None:
         self.owner = owner
-        self._skipped, self._sign = skipped, sign
-        self._first = {name: (id(value), sign(value)) for name, value in self._fields().items()}
-        self._numbers = {name for name, value in self._fields().items() if type(value) in (int, float)}
+        self._skipped = skipped
+        self._first = {name: (id(value), signature(value)) for name, value in self.fields().items()}
 
-    def changed(self, only: tuple[type, ...] = (object,)) -> dict[str, Any]:
+    def fields(self) -> dict[str, Any]:
+        fields = vars(self.owner).items()
+        return {name: value for name, value in fields if name not in self._skipped and not _shows_a_parameter(value)}
+
+    def changed(self) -> dict[str, Any]:
+        first = self._first
         return {
-            name: value
-            for name, value in self._fields().items()
-            if isinstance(value, only) and (name not in self._first or self._sign(value) != self._first[name][1])
+            name: one for name, one in self.fields().items() if name not in first or signature(one) != first[name][1]
         }
 
-    def copies(self, ranks: int) -> Copies:
-        """Of those that have changed."""
+    def copies(self, most: int) -> Copies:
+        """Of those that have changed, up to `most` bytes each."""
         # A strategy sets `forward` anew for each step.
         changed = {name: value for name, value in self.changed().items() if not inspect.ismethod(value)}
-        kept: Copies = dict.fromkeys(changed)
-        for name, value in changed.items():
-            with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
-                if digests.is_plain(value):
-                    kept[name] = (
-                        self.is_the_first(name),
-                        dumps(value, _MAX_BYTES_OF_A_RANK if ranks > 1 else _MAX_BYTES),
-                    )
-        return kept
-
-    def was_a_number(self, name: str) -> bool:
-        return name in self._numbers
+        copies = {name: copy_of(value, most) if is_data(value) else None for name, value in changed.items()}
+        return {name: None if copy is None else (self.is_the_first(name), copy) for name, copy in copies.items()}
 
     def is_the_first(self, name: str) -> bool:
         """Whether the attribute is still the object that it was, which others may also hold."""
@@ -138,9 +73,38 @@ class Attributes:
             present.clear()
             (present.update if isinstance(present, (dict, set)) else present.extend)(value)
         elif in_place and digests.is_array(present) and present.shape == value.shape and hasattr(value, "__setitem__"):
-            present[...] = value
+            with torch.no_grad():
+                present[...] = value
         else:
             vars(self.owner)[name] = value
 
-    def _fields(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self.owner).items() if name not in self._skipped}
+
+def is_data(value: Any, depth: int = 0) -> bool:
+    """Whether a copy can stand in for it: plain values, also in containers of the script's own classes."""
+    if digests.is_plain(value) or isinstance(value, (enum.Enum, os.PathLike, torch.device, torch.dtype)):
+        return True
+    if dataclasses.is_dataclass(type(value)):
+        value = getattr(value, "__dict__", None)
+    if depth > _MAX_DEPTH or not isinstance(value, (dict, list, tuple, set, collections.deque)):
+        return False
+    items = itertools.islice(value.items() if isinstance(value, dict) else value, _ITEMS)
+    return all(is_data(item, depth + 1) for item in items)
+
+
+def copy_of(value: object, most: int) -> bytes | None:
+    with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+        return dumps(value, most)
+    return None
+
+
+def put_tensor(tensor: Any, saved: Any) -> None:
+    # A buffer may have grown. Else in place, since others may share its memory.
+    if (tensor.shape, tensor.dtype) == (saved.shape, saved.dtype):
+        tensor.data.copy_(saved)
+    else:
+        tensor.data = saved.to(tensor.device)
+
+
+def _shows_a_parameter(value: object) -> bool:
+    """Such a view follows from the weights. FSDP frees the memory behind its own between steps."""
+    return type(value) is torch.Tensor and isinstance(value._base, torch.nn.Parameter)

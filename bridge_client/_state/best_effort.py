@@ -25,10 +25,10 @@ def say_once(message: str, topic: str = "") -> None:
 class BestEffort:
     """For one fit, on one rank. Never put an exchange between ranks under it: the others would be left waiting."""
 
-    def __init__(self, speaks: Callable[[], bool]) -> None:
+    def __init__(self) -> None:
         # By part, what a resume says about it.
         self.lost: dict[str, str] = {}
-        self._speaks = speaks
+        self.speaks = True
 
     def run(self, part: str, work: Callable[[], T]) -> T | None:
         """What `work` returns, or None where it raises."""
@@ -37,7 +37,7 @@ class BestEffort:
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"[:200]
             self.lost.setdefault(part, f"{part} could not be kept ({cause})")
-            if self._speaks():
+            if self.speaks:
                 outlook = "training goes on, and a resume is approximate until that error is mended"
                 say_once(f"warning: {self.lost[part]}; {outlook}", topic="best_effort")
             return None

@@ -11,11 +11,11 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from bridge_client import _patches
-from bridge_client._state import randomness
+from bridge_client._state import generators
 from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client._state.digests import is_from
+from bridge_client._state.generators import Snapshot
 from bridge_client._state.order import Order, Saved, is_stateful, parts
-from bridge_client._state.randomness import Snapshot
 
 Position = dict[str, Any]
 
@@ -98,7 +98,7 @@ class Tracked:
 
     def _moment(self) -> tuple[Snapshot, Saved]:
         taken = self._best_effort.run(
-            PLACE, lambda: (randomness.take(self.loader), self._order.take(self.loader, self.stateful))
+            PLACE, lambda: (generators.take(self.loader), self._order.take(self.loader, self.stateful))
         )
         return taken or ({}, {})
 
@@ -135,7 +135,7 @@ class Tracked:
         self._order_made, self._order_first = position.get("order", ({}, {}))
         self.stand_by()
         if position["state"] is not None and self.stateful:
-            randomness.put(self._made or {}, loader)
+            generators.put(self._made or {}, loader)
             self._order.put(self._order_made, loader, self.stateful)
             loader.load_state_dict(position["state"])
             self._resumed = True
@@ -154,16 +154,16 @@ class Tracked:
         skipping = _Skipping(loader, self) if by_index else None
         start = skipping.start if skipping else loader.__iter__
         if has_persistent_workers(loader) and (epoch_over or self._born is not self._made):
-            randomness.put(self._born or {}, loader)
+            generators.put(self._born or {}, loader)
             start()
         if skipping:
             skipping.count, self.skipped_by_index = (0, False) if epoch_over else (self._count, True)
         if epoch_over:
             return
-        randomness.put(self._made or {}, loader)
+        generators.put(self._made or {}, loader)
         self._order.put(self._order_made, loader, self.stateful)
         self._iterator = start()
-        randomness.put(self._first or {}, loader)
+        generators.put(self._first or {}, loader)
         if not getattr(loader, "num_workers", 0):
             # With workers, the sampler has skipped ahead by now.
             self._order.put(self._order_first, loader, self.stateful)
@@ -174,10 +174,10 @@ class Tracked:
 
     def drop(self, iterator: Iterator[Any], count: int) -> None:
         next(itertools.islice(iterator, min(count, 1)), None)
-        before = randomness.take()
+        before = generators.take()
         for _ in itertools.islice(iterator, max(count - 1, 0)):
             pass
-        self.drew_from = randomness.differences(before, randomness.take())
+        self.drew_from = generators.differences(before, generators.take())
 
 
 class _Skipping:

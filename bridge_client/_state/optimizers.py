@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from typing import Any, Callable
+from typing import Any
 
 from bridge_client._state import digests, names
 from bridge_client._state.spelling import shortened, text
@@ -15,13 +15,12 @@ _DERIVED = ("params", "param_names", "initial_lr", "last_epoch", "_last_lr", "_s
 
 
 class Settings:
-    """As the script has just made them, before anything is restored. `parts` gives optimizers and schedulers."""
+    """As the script has just made them, before anything is restored."""
 
-    def __init__(self, parts: Callable[[], tuple[list[Any], list[Any]]]) -> None:
-        self._parts = parts
+    def __init__(self, optimizers: list[Any], schedulers: list[Any]) -> None:
         self._made = {
             f"{place}: {name}": copy.deepcopy(fields.get("initial_lr", value) if name == "lr" else value)
-            for place, fields in self._places()
+            for place, fields in _places(optimizers, schedulers)
             for name, value in fields.items()
             if name not in _DERIVED and not names.is_time(value) and digests.is_plain(value)
         }
@@ -29,9 +28,9 @@ class Settings:
     def stored(self) -> dict[str, Any]:
         return {key: value if type(value) is float else _spelled(value) for key, value in self._made.items()}
 
-    def apply_changes(self, before: dict[str, Any]) -> list[str]:
+    def apply_changes(self, before: dict[str, Any], optimizers: list[Any], schedulers: list[Any]) -> list[str]:
         """After the restore. `before` is what `stored` gave in the attempt that saved."""
-        now, places, changes = self.stored(), dict(self._places()), []
+        now, places, changes = self.stored(), dict(_places(optimizers, schedulers)), []
         for key in (key for key in now if before.get(key, now[key]) != now[key]):
             (place, _, name), new = key.rpartition(": "), self._made[key]
             fields = places[place]
@@ -43,14 +42,15 @@ class Settings:
             changes.append(f"{name} of {place.rstrip(' 0123456789.')} was {before[key]} and is now {now[key]}")
         return list(dict.fromkeys(changes))
 
-    def _places(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        optimizers, schedulers = self._parts()
-        for number, optimizer in enumerate(optimizers):
-            for at, group in enumerate(optimizer.param_groups):
-                yield f"the optimizer {number}.{at}", group
-        for number, scheduler in enumerate(schedulers):
-            schedulers += getattr(scheduler, "_schedulers", [])
-            yield f"{type(scheduler).__name__} {number}", vars(scheduler)
+
+def _places(optimizers: list[Any], schedulers: list[Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    schedulers = list(schedulers)
+    for number, optimizer in enumerate(optimizers):
+        for at, group in enumerate(optimizer.param_groups):
+            yield f"the optimizer {number}.{at}", group
+    for number, scheduler in enumerate(schedulers):
+        schedulers += getattr(scheduler, "_schedulers", [])
+        yield f"{type(scheduler).__name__} {number}", vars(scheduler)
 
 
 def _spelled(value: object) -> str:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from bridge_client._state import code, digests, randomness
-from bridge_client._state.attributes import Attributes, dumps, loads
+from bridge_client._state import code, digests, generators
+from bridge_client._state.attributes import Attributes
 from bridge_client._state.names import extends_lightning, is_lightnings
+from bridge_client._state.pickling import dumps, loads
 
 # By part and attribute: how the value is stored, and the stored value.
 Saved = dict[str, dict[str, tuple[str, bytes]]]
@@ -101,11 +102,11 @@ class _Part:
     def take(self) -> dict[str, tuple[str, bytes]]:
         """All that has changed, or none of it: a flag that says "loaded" must not come without what was loaded."""
         fields = vars(self._attributes.owner)
-        generators = {name: value for name, value in fields.items() if randomness.is_generator(value)}
-        taken = {name: ("generator", pickle.dumps(randomness.read(value))) for name, value in generators.items()}
+        drawn_from = {name: value for name, value in fields.items() if generators.is_generator(value)}
+        taken = {name: ("generator", pickle.dumps(generators.read(value))) for name, value in drawn_from.items()}
         changed = {} if self._given_up else self._attributes.changed()
         try:
-            stored = {name: self._stored(name, value) for name, value in changed.items() if name not in generators}
+            stored = {name: self._stored(name, value) for name, value in changed.items() if name not in drawn_from}
         except (pickle.PicklingError, TypeError, AttributeError):
             # Most often a cache. Where it does decide the order, the check of the next batch shows it.
             self._given_up = True
@@ -137,8 +138,8 @@ class _Part:
             if way != "generator":
                 value = [self._lists[name][at] for at in value] if way.startswith("shuffled") else value
                 self._attributes.put(name, value, way.endswith("in place"))
-            elif randomness.is_generator(fields.get(name)):
-                randomness.write(fields[name], value)
+            elif generators.is_generator(fields.get(name)):
+                generators.write(fields[name], value)
 
 
 class Order:

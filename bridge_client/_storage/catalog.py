@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Callable, Union
 
 from bridge_client._protocol import checkpoints, environment
@@ -43,7 +43,7 @@ class Catalog:
     def newest_path(self) -> str:
         return self.known[0].path if self.known else ""
 
-    def open(self, group: Group, stage: str, recorded: list[Checkpoint]) -> None:
+    def open(self, group: Group, stage: str, recorded: Iterable[Checkpoint]) -> None:
         self._stage, self.known = stage, list(recorded)
         if self._dirpath is not None:
             self.folder(group)

@@ -8,10 +8,12 @@ import time
 from typing import Any
 
 from bridge_client._protocol import environment, letters
+from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.errors import BridgeError, Unreachable
 from bridge_client._protocol.text import say
 from bridge_client._protocol.version import OTHER_RELEASE, REVISION
 from bridge_client._transport import calls
+from bridge_client._transport.answers import Match, Requeue, Welcome
 from bridge_client._transport.messages import Status
 
 # How long these two calls are tried again. Without an answer at the start, the job fails.
@@ -26,7 +28,7 @@ class Link:
         self._warned = False
         self._unrecorded: dict[str, Any] | None = None
 
-    def start(self, identity: str, fit: dict[str, Any] | None) -> dict[str, Any]:
+    def start(self, identity: str, fit: dict[str, Any] | None) -> Welcome:
         """Raises where the agent is silent: without its answer, nobody knows where to resume."""
         if os.environ.get(environment.REVISION) != str(REVISION):
             # An agent that knows of no revisions would not refuse the call.
@@ -34,14 +36,11 @@ class Link:
         fields = {"stage": self._stage, "claim": self._claim, "identity": identity, "activity": "ACTIVITY_STARTING"}
         status = self._insist(_START_SECONDS, calls.get_status, list_checkpoints=True, fit=fit, **fields)
         flags = {name: getattr(status, name) for name in ("stage_taken", "stage_in_doubt", "other_command", "stop_due")}
-        match = None
-        if status.HasField("match"):
-            match, self._stage = {"stage": "", **calls.as_dict(status.match)}, status.match.stage
-        return {
-            **flags,
-            "match": match,
-            "checkpoints": [calls.as_dict(checkpoint) for checkpoint in status.checkpoints],
-        }
+        match = Match(**calls.as_dict(status.match)) if status.HasField("match") else None
+        self._stage = match.stage if match else self._stage
+        return Welcome(
+            **flags, match=match, checkpoints=[Checkpoint(**calls.as_dict(one)) for one in status.checkpoints]
+        )
 
     def report(self, activity: str, **fields: Any) -> Status | None:
         """The agent's status once it knows the cause of any SIGTERM; None where it is silent."""
@@ -72,7 +71,7 @@ class Link:
         if self._unrecorded is not None:
             self.record(self._unrecorded)
 
-    def request(self, checkpoint: dict[str, Any], terminated: bool) -> dict[str, Any]:
+    def request(self, checkpoint: dict[str, Any], terminated: bool) -> Requeue:
         """`terminated` says that a SIGTERM came, of which a silent agent may know nothing."""
         try:
             reply = self._insist(_REQUEST_SECONDS, calls.request_requeue, self._stage, checkpoint, self._claim)
@@ -81,14 +80,14 @@ class Link:
                 calls.leave_request(
                     self._stage, checkpoint if checkpoint["path"] else self._unrecorded or checkpoint, self._claim
                 )
-            return {"accepted": False, "message": str(error)}
+            return Requeue(False, str(error))
         self._unrecorded = None
         if checkpoint["path"] and not reply.written:
             say(
                 f"warning: {checkpoint['path']} is not in the ledger yet; if that disk stays full or stuck, "
                 "the next attempt may resume from an older checkpoint"
             )
-        return {"accepted": reply.accepted, "message": reply.message}
+        return Requeue(reply.accepted, reply.message)
 
     def _insist(self, seconds: float, call: Any, *arguments: Any, **fields: Any) -> Any:
         deadline = time.monotonic() + seconds - letters.DEADLINE_SECONDS

@@ -7,7 +7,6 @@ batch ahead, so what a collator draws for the next batch was drawn before the la
 from __future__ import annotations
 
 import dataclasses
-import weakref
 from collections.abc import Iterator
 from typing import Any, Callable
 
@@ -15,8 +14,10 @@ from accelerate import skip_first_batches
 from torch.utils.data import IterableDataset
 
 from bridge_client._protocol import environment
-from bridge_client._state import randomness
-from bridge_client._state.best_effort import PLACE, BestEffort
+from bridge_client._session.fit import Fit
+from bridge_client._state import generators
+from bridge_client._state.best_effort import PLACE
+from bridge_client.huggingface.fingerprint import plain
 
 
 @dataclasses.dataclass
@@ -29,21 +30,19 @@ class Place:
     # The hooks for an epoch's end have run, and none since.
     is_closed: bool = False
     # The random state as the epoch began, and before its latest batch was fetched.
-    at_start: randomness.Snapshot | None = None
-    before_latest: randomness.Snapshot | None = None
+    at_start: generators.Snapshot | None = None
+    before_latest: generators.Snapshot | None = None
 
 
 class Batches:
-    """Stands in for the iterator of each epoch. `fetched` sees each batch before any hook does."""
+    """Stands in for the iterator of each epoch. The fit sees each batch before any hook does."""
 
-    def __init__(self, trainer: Any, best_effort: BestEffort, fetched: Callable[[Any], None]) -> None:
+    def __init__(self, trainer: Any, fit: Fit) -> None:
         self.place = Place()
         self.steps_per_epoch = 1
         self.iterator: Iterator[Any] | None = None
         self._trainer = trainer
-        self._best_effort = best_effort
-        # Weakly, so that a script which deletes its trainer frees the model at once.
-        self._fetched = weakref.WeakMethod(fetched)
+        self._fit = fit
         # The loader that the iterator is of, where that is not the trainer's.
         self._stand_in: Any = None
 
@@ -67,9 +66,14 @@ class Batches:
             raise
         place.batches, place.before_latest = place.batches + 1, before
         place.is_over |= getattr(self._loader if self._stand_in is None else self._stand_in, "end_of_dataloader", False)
-        if fetched := self._fetched():
-            fetched(batch)
+        if self._fit.wants_the_batch:
+            self._fit.batch_fetched(plain(batch))
         return batch
+
+    def capture(self) -> dict[str, Any]:
+        place = self.place
+        ends_its_epoch = self._trainer.control.should_epoch_stop and not place.is_closed and place.steps > 0
+        return {**vars(place), "is_over": place.is_over or ends_its_epoch}
 
     def estimate(self) -> None:
         """As the trainer does, where it has resumed in its own way."""
@@ -98,7 +102,7 @@ class Batches:
         is_stream = isinstance(getattr(loader, "dataset", None), IterableDataset)
         # Of the two that are loaded again, the second has the batch after it collated.
         skipped = 0 if is_stream or environment.switch(environment.REPLAY, False) else max(place.batches - 2, 0)
-        randomness.put(place.at_start or {}, self.inner_loader)
+        generators.put(place.at_start or {}, self.inner_loader)
         _set_epoch(loader, place.epoch)
         if skipped:
             skip = getattr(self._trainer, "get_resumed_dataloader", skip_first_batches)
@@ -107,7 +111,7 @@ class Batches:
         self.iterator = iter(loader)
         for number in range(skipped + 1, place.batches + 1):
             if number == place.batches:
-                randomness.put(place.before_latest or {}, self.inner_loader)
+                generators.put(place.before_latest or {}, self.inner_loader)
             next(self.iterator, None)
             dropped()
 
@@ -125,8 +129,8 @@ class Batches:
         # Not `or`: the iterator of a plain loader has a length, which raises for a stream.
         return iter(()) if self.iterator is None else self.iterator
 
-    def _random(self) -> randomness.Snapshot | None:
-        return self._best_effort.run(PLACE, lambda: randomness.take(self.inner_loader))
+    def _random(self) -> generators.Snapshot | None:
+        return self._fit.best_effort.run(PLACE, lambda: generators.take(self.inner_loader))
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:

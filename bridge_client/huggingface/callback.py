@@ -17,14 +17,33 @@ from transformers import TrainerCallback
 
 from bridge_client._protocol import checkpoints
 from bridge_client._protocol.checkpoints import Checkpoint
-from bridge_client._protocol.errors import BridgeError, Interrupted
+from bridge_client._protocol.errors import BridgeError
 from bridge_client._protocol.work import Work
 from bridge_client._ranks.group import Group
-from bridge_client._session.connection import Connection
-from bridge_client._storage import mounts, shares
-from bridge_client._storage.catalog import Catalog
+from bridge_client._session.adapter import Adapter
+from bridge_client._session.session import Session
+from bridge_client._storage import mounts
 from bridge_client._transport import calls
 from bridge_client.huggingface import files, hooks
+
+
+class _Hooks(Adapter):
+    """What a session can have from the public hooks alone."""
+
+    def __init__(self, stage: str | None, signal: str | int | None) -> None:
+        self.session = Session(self, stage, [signal])
+        self.steps_taken = 0
+
+    @property
+    def step(self) -> int:
+        return self.steps_taken
+
+    def save(self, path: str, state: bytes | None, final: bool) -> None:
+        from transformers.trainer import Trainer
+
+        # No hook is given the trainer.
+        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        files.write(next(caller for caller in callers if isinstance(caller, Trainer)), path)
 
 
 class RequeueCallback(TrainerCallback, hooks.Options):  # type: ignore[misc]
@@ -36,41 +55,39 @@ class RequeueCallback(TrainerCallback, hooks.Options):  # type: ignore[misc]
     """
 
     def __init__(self, stage: str | None = None, *, signal: str | int | None = None) -> None:
-        self._loop, self._group, self._store = Connection(stage, [signal], has_workers=True), Group(), Catalog()
+        self._adapter = _Hooks(stage, signal)
+        self._session = self._adapter.session
         self._found: Checkpoint | None = None
         self._has_looked = self._stopping = False
         self._step_ended = 0.0
         self._saved_step = self._epoch_began_at = 0
-        self.stage, self.signal = self._loop.stage, signal
-        if self._loop.active:
+        self.stage, self.signal = self._session.stage, signal
+        if self._session.is_active:
             hooks.install()
 
     @property
     def _is_alone(self) -> bool:
-        return self._loop.active and not self.is_under_a_fit
+        return self._session.is_active and not self.is_under_a_fit
 
     def resume_checkpoint(self) -> str | None:
         """The folder to resume from, or None. Call it on every rank, after the `Trainer` is made."""
-        if not self._loop.active or self._has_looked or hooks.unknown_version():
+        if not self._session.is_active or self._has_looked or hooks.unknown_version():
             return self._look()
         # Which fit this is shows only in train(), which looks again.
         self.offered = None
         with contextlib.suppress(BridgeError):
             known = calls.get_status(stage=self.stage, list_checkpoints=True).checkpoints
-            folders = (files.folder_of(Checkpoint(one.path, one.step), self._loop.stage) for one in known)
+            folders = (files.folder_of(Checkpoint(one.path, one.step), self._session.stage) for one in known)
             self.offered = next(filter(os.path.isdir, folders), None)
         return self.offered
 
     def _look(self) -> str | None:
-        if self._loop.active and not self._loop.is_open and self._loop.open(group := Group.of_torch()):
-            self._group = group
-            self._store.open(group, self._loop.stage, self._loop.offered)
-        if self._loop.is_open and not self._has_looked:
-            if self._loop.unreachable:
-                raise BridgeError(self._loop.unreachable)
-            self._found, self._has_looked = self._store.newest_good(self._group), True
-            self._loop.training_begins((self._found.step or 0) if self._found else 0)
-        return files.folder_of(self._found, self._loop.stage) if self._found else None
+        session = self._session
+        if session.is_active and not session.is_open:
+            session.begin(Group.of_torch())
+        if session.is_open and not self._has_looked:
+            self._found, self._has_looked = session.find(), True
+        return files.folder_of(self._found, session.stage) if self._found else None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         path = self._look() if self._is_alone else None
@@ -97,65 +114,45 @@ class RequeueCallback(TrainerCallback, hooks.Options):  # type: ignore[misc]
         # A resume restores the random state before an epoch's iterator is made, but else after the step's fetch.
         if state.global_step != self._epoch_began_at:
             self._save_if_due(state.global_step)
-        self._loop.heartbeat.step_begins(state.global_step)
+        self._session.heartbeat.step_begins(state.global_step)
         # No hook tells of an exception, which the script may catch.
-        self._loop.heartbeat.step_may_be_the_last()
+        self._session.heartbeat.step_may_be_the_last()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        self._loop.heartbeat.beat(Work.EVALUATION)
+        self._session.heartbeat.beat(Work.EVALUATION)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        self._loop.heartbeat.beat(Work.BETWEEN_EPOCHS)
+        self._session.heartbeat.beat(Work.BETWEEN_EPOCHS)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         if self._is_alone:
             self._step_ended = time.monotonic()
-            self._stopping = not control.should_training_stop and self._loop.stop_requested(self._group)
+            self._stopping = not control.should_training_stop and self._session.stop_is_due()
             control.should_save |= self._stopping or control.should_training_stop
             if control.should_save or control.should_evaluate:
-                self._loop.heartbeat.beat(Work.SAVE)
+                self._session.heartbeat.beat(Work.SAVE)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         self._step_ended = time.monotonic()
-        self._loop.heartbeat.beat(Work.SAVE)
+        self._session.heartbeat.beat(Work.SAVE)
 
     def on_save(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         if not self._is_alone:
             return
-        group, step, place = (
-            self._group,
-            state.global_step,
-            os.path.join(args.output_dir, f"checkpoint-{state.global_step}"),
-        )
+        session, step = self._session, state.global_step
+        self._saved_step = self._adapter.steps_taken = step
         # The other ranks may still be writing their random state.
-        path = group.collect(None, lambda _: checkpoints.locate(place))
-        if not (fingerprint := shares.fingerprint(group, path)):
+        path = session.group.collect(None, lambda _: checkpoints.locate(f"{args.output_dir}/checkpoint-{step}"))
+        if not session.record_theirs(path, time.monotonic() - self._step_ended, control.should_training_stop):
             raise BridgeError(f"the trainer's checkpoint {path} is absent or empty; check the space and quota there")
-        seconds, self._saved_step = time.monotonic() - self._step_ended, step
-        self._loop.record(
-            group, Checkpoint(path, step, control.should_training_stop, fingerprint, save_seconds=seconds)
-        )
         if self._stopping and not control.should_training_stop:
-            self._loop.request(group, Checkpoint("", step), path)
-            self._loop.close(group, done=False)
-            raise Interrupted
+            session.leave(step)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         if self._is_alone:
-            self._loop.close(self._group)
+            self._session.close()
 
     def _save_if_due(self, step: int) -> None:
-        loop, group, store = self._loop, self._group, self._store
-        if not loop.save_requested(group) or step == self._saved_step:
-            return
-        from transformers.trainer import Trainer
-
-        # No hook is given the trainer.
-        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        trainer = next(caller for caller in callers if isinstance(caller, Trainer))
-        with loop.saving_periodically(group):
-            with loop.saving():
-                saved = store.add(store.save(group, lambda path: files.write(trainer, path), step, final=False))
-            if loop.record(group, saved):
-                store.prune(group)
-            group.say(f"periodic save at step {step}: {saved.path}")
+        if self._session.save_is_due() and step != self._saved_step:
+            self._adapter.steps_taken = step
+            self._session.save_and_go_on()

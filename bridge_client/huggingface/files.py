@@ -16,11 +16,14 @@ from typing import Any, Callable
 
 from bridge_client import _patches
 from bridge_client._protocol.checkpoints import Checkpoint
-from bridge_client._state import digests, randomness
-from bridge_client._state.attributes import loads
+from bridge_client._state import digests, parts
+from bridge_client._state.parts import RankState
+from bridge_client._state.pickling import loads
 from bridge_client._storage.folder import is_ours
 
 _OURS = "requeue-bridge"
+# The name of the one part that only this trainer has.
+PROGRESS = "progress"
 _LOADS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler")
 _SAVES = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 
@@ -44,7 +47,7 @@ def _stock(name: str) -> Any:
     return getattr(Trainer, name, None)
 
 
-def has_weights(folder: str) -> bool:
+def _has_weights(folder: str) -> bool:
     """Under a name that the trainer's load looks for. Each of several adapters has a folder."""
     names = (path.name for pattern in ("*", "*/*") for path in Path(folder).glob(pattern))
     return any(re.match(r"(pytorch_|adapter_)?model\.(safetensors|bin)", name) for name in names)
@@ -85,7 +88,6 @@ def write(trainer: Any, parent: str) -> str:
             undo.enter_context(_patches.entry("aside", vars(owner), name, copy.deepcopy(getattr(owner, name, None))))
         for name, value in quiet.items():
             undo.enter_context(_patches.entry("aside", vars(trainer.args), name, value))
-        undo.callback(randomness.put, randomness.take())
         os.makedirs(parent, exist_ok=True)
         trainer._save_checkpoint(trainer.model_wrapped, None)
     return f"{parent}/checkpoint-{trainer.state.global_step}"
@@ -106,18 +108,47 @@ def _save_untied(trainer: Any, save: Any, output_dir: str, state_dict: dict[str,
         save(output_dir, state_dict={name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors})
 
 
-def write_rank(folder: str, rank: int, content: bytes) -> None:
-    os.makedirs(f"{folder}/{_OURS}", exist_ok=True)
-    Path(folder, _OURS, f"rank-{rank}.pickle").write_bytes(content)
+def can_be_resumed(trainer: Any, folder: str) -> bool:
+    """Of a checkpoint that the script has asked for. A callback may have deleted the optimizer."""
+    if is_sharded(trainer):
+        return os.path.isdir(folder)
+    return os.path.isfile(f"{folder}/optimizer.pt") and (loads_in_its_own_way(trainer) or _has_weights(folder))
 
 
 def tensors_in(folder: str) -> str:
     return f"{folder}/{_OURS}/tensors.pt"
 
 
-def read_rank(folder: str, rank: int) -> dict[str, Any] | None:
-    path = Path(folder, _OURS, f"rank-{rank}.pickle")
-    return dict(loads(path.read_bytes())) if path.exists() else None
+def write_rank(folder: str, rank: int, state: bytes | None) -> None:
+    parts.write_rank(f"{folder}/{_OURS}", rank, state)
+
+
+def read_rank(folder: str, rank: int) -> RankState | None:
+    """A rank that is new takes rank 0's."""
+    for one in (rank, 0):
+        if state := parts.read_rank(f"{folder}/{_OURS}", one):
+            return RankState.unpacked(state)
+        if (path := Path(folder, _OURS, f"rank-{one}.pickle")).exists():
+            old = loads(path.read_bytes())
+            return _of_format_2(loads(old["progress"]), old["weights"]) if old["progress"] else None
+    return None
+
+
+def _of_format_2(old: dict[str, Any], weights: list[str] | None) -> RankState:
+    """That was one dict of all."""
+    values = {
+        PROGRESS: {name: old[name] for name in ("state", "sums", "loss", "seconds", "reports")},
+        parts.ATTRIBUTES: {"attributes": old["attributes"], "states": old["states"]},
+        parts.LOADERS: old["place"],
+        parts.TRAINABLE: old["trains"],
+        parts.WEIGHTS: weights,
+        **{name: old[name] for name in (parts.RANDOM, parts.SETTINGS, parts.CODE)},
+    }
+    same = ("sizes", "is_training", "limits", "stopped_early", "converged", "then_saves", "output", "has_best_weights")
+    facts = {"epochs": old["state"]["epoch"], **{name: old[name] for name in same if name in old}}
+    if old.get("going_on"):
+        facts["going_on"] = _of_format_2(loads(old["going_on"]), weights).packed()
+    return RankState.of(old["sizes"][0], values, old["lost"], **facts)
 
 
 def keep_best(folder: str, best: str) -> None:

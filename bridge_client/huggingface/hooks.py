@@ -158,7 +158,7 @@ def _loop(loop: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: A
     if (options := _options(trainer)) is None or not _running.acquire(blocking=False):
         return loop(trainer, *arguments, **keywords)
     try:
-        from bridge_client.huggingface.fit import Fit
+        from bridge_client.huggingface import adapter, training
 
         call = {**dict(zip(("batch_size", "args", _RESUME, "trial", "ignore_keys_for_eval"), arguments)), **keywords}
 
@@ -173,7 +173,7 @@ def _loop(loop: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: A
             return loop(trainer, *arguments, **{**keywords, **({_RESUME: ours} if ours else {})})
 
         options.is_under_a_fit = True
-        return Fit(trainer, options.stage, options.signal, call).run(run)
+        return training.train(adapter.TrainerAdapter(trainer, options.stage, options.signal, call), run)
     finally:
         options.is_under_a_fit = False
         _running.release()

@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import time
 from collections.abc import Iterator
 from typing import Any, Callable
 
 from bridge_client import _patches
+from bridge_client._protocol import checkpoints
 from bridge_client._protocol.work import Work
-from bridge_client._state import code
+from bridge_client._state.parts import LOADERS
 from bridge_client.huggingface import files
-from bridge_client.huggingface.points import Points
-from bridge_client.huggingface.progress import PART
-from bridge_client.huggingface.resume import Resume
+from bridge_client.huggingface.adapter import TrainerAdapter
+from bridge_client.huggingface.way_back import WayBack, is_ours
 
 Method = Callable[..., Any]
+_OWN_RESUME = "this is the trainer's own resume, which does not restore its callbacks"
 
 
 class Loaded(BaseException):
@@ -28,22 +30,23 @@ class Loaded(BaseException):
 
 
 class Steps:
-    """`call` has the arguments of the trainer's loop."""
-
-    def __init__(self, trainer: Any, points: Points, call: dict[str, Any]) -> None:
-        # The progress before the trainer sums up and loads its best model.
-        self.at_the_end: bytes | None = None
-        self._trainer, self._points, self._call = trainer, points, call
-        self._loop, self._batches, self._progress = points.loop, points.batches, points.progress
-        # Until training stands where it stood.
-        self._returning = points.resume if points.resume and points.resume.kept else None
+    def __init__(self, adapter: TrainerAdapter, way_back: WayBack | None) -> None:
+        self.patches = contextlib.ExitStack()
+        self._adapter, self._trainer, self._call = adapter, adapter.trainer, adapter.call
+        self._fit, self._batches, self._progress = adapter.fit, adapter.batches, adapter.progress
+        self._resume = way_back.resume if way_back else None
+        # Until training stands where it stood. None where the resume is the trainer's own.
+        self._returning = way_back if way_back and is_ours(way_back.resume) else None
+        # No checkpoint has them. Before version 5, those of a stream's last batches go into the next epoch's step.
+        self._holds_gradients = False
         # Where the resumed epoch has no step left: whether training stops after it.
         self._stops_after_the_resume: bool | None = None
         self._skips_the_epoch = self._follows_a_step = False
         self._has_resumed = self._returning is not None
         self._save_seconds: float | None = None
+        self._last_step = 0
 
-    def attach(self, patches: contextlib.ExitStack) -> None:
+    def attach(self) -> None:
         trainer, hooks = self._trainer, self._trainer.callback_handler
         wrappers = [
             _patches.method("epoch's length", trainer, "set_initial_training_values", self._sizes),
@@ -61,19 +64,14 @@ class Steps:
             _patches.method("after a step", trainer, "_evaluate", self._evaluate),
             _patches.method("after a step", trainer, "_save_checkpoint", self._trainer_saves),
         ]
-        if (resume := self._returning) is not None:
+        if (way_back := self._returning) is not None:
             wrappers += [
-                _patches.method("own resume", trainer, "_load_callback_state", lambda _: self._mislead(resume)),
+                _patches.method("own resume", trainer, "_load_callback_state", lambda _: self._mislead(way_back)),
                 _patches.method("own resume", trainer, "_load_rng_state", _patches.nothing),
                 _patches.method("own resume", trainer, "_finalize_training", self._sum_up),
             ]
-        if (trace := self._points.trace) is not None:
-            wrappers.append(_patches.method("step's loss", trainer, "training_step", trace.step))
         for wrapper in wrappers:
-            patches.enter_context(wrapper)
-        listener = self._loop.listen()
-        patches.callback(setattr, listener, "around", listener.around)
-        listener.around = self._points.keep_training
+            self.patches.enter_context(wrapper)
 
     def will_load_the_best(self) -> bool:
         state = self._trainer.state
@@ -84,75 +82,86 @@ class Steps:
 
     def _sizes(self, work_out: Method, *arguments: Any, **keywords: Any) -> Any:
         sizes = work_out(*arguments, **keywords)
-        self._batches.steps_per_epoch, self._loop.last_step = sizes[1], sizes[-1]
+        self._batches.steps_per_epoch, self._last_step = sizes[1], sizes[-1]
+        self._fit.will_end_at(self._last_step)
         return sizes
 
-    def _mislead(self, resume: Resume) -> None:
-        self._trainer.state.compute_steps(self._trainer.args, self._loop.last_step)
-        resume.mislead(self._batches, self._progress)
+    def _mislead(self, way_back: WayBack) -> None:
+        self._trainer.state.compute_steps(self._trainer.args, self._last_step)
+        way_back.mislead()
 
     def _load_optimizer(self, load: Method, *arguments: Any, **keywords: Any) -> None:
-        self._progress.note_settings()
+        self._fit.state.optimizers_made()
         with contextlib.ExitStack() as undo:
             files.stand_in_for_the_scheduler(self._trainer, undo)
             load(*arguments, **keywords)
 
     def _train_begins(self, hooks: Method, *arguments: Any, **keywords: Any) -> Any:
-        trainer, points, resume, progress = self._trainer, self._points, self._returning, self._progress
-        points.best_effort.run(PART, progress.watch)
-        if resume is not None and "output" in resume.kept:
-            raise Loaded(resume.give_result(points.group, progress))
-        progress.note_settings()
-        # Now, while the files are still those that were imported.
-        points.best_effort.run(code.PART, code.sources)
-        if points.resume is not None:
-            points.resume.prepare(points.group, progress, points.saves.weights())
-        if resume is None or resume.is_resized:
+        trainer, fit, resume, way_back = self._trainer, self._fit, self._resume, self._returning
+        fit.hooks_begin()
+        if fit.trace is not None:
+            self.patches.enter_context(_patches.method("step's loss", trainer, "training_step", fit.trace.step))
+        if way_back is not None and way_back.resume.is_finished:
+            raise Loaded(way_back.result())
+        if way_back is not None:
+            way_back.prepare()
+        if way_back is None or way_back.is_resized:
             self._batches.estimate()
         trainer.control = hooks(*arguments, **keywords)
         # A callback may have set a handler of its own.
-        self._loop.listen()
-        self._loop.best = trainer.state.best_model_checkpoint
-        if resume is not None and (self._batches.place.is_closed or not self._batches.place.steps):
-            self._arrive(resume)
+        fit.listen()
+        fit.best_is(trainer.state.best_model_checkpoint)
+        if way_back is None:
+            if resume is not None:
+                resume.report(files.PROGRESS, _OWN_RESUME)
+                resume.report(LOADERS, _OWN_RESUME)
+            fit.training_begins(resume)
+        elif self._batches.place.is_closed or not self._batches.place.steps:
+            self._arrive(way_back)
             self._skips_the_epoch = trainer.control.should_training_stop
             if self._batches.place.epoch >= trainer.state.num_train_epochs:
-                progress.no_step_follows()
+                self._progress.no_step_follows()
                 self._training_ends()
         return trainer.control
 
-    def _arrive(self, resume: Resume) -> None:
+    def _arrive(self, way_back: WayBack) -> None:
         """Put back what the hooks and the loader have moved, and do the evaluation that the stop cut short."""
-        trainer, kept, place = self._trainer, resume.kept, self._batches.place
+        trainer, resume, place = self._trainer, way_back.resume, self._batches.place
         self._returning, control = None, trainer.control
-        control.should_training_stop = kept["stopped_early"] or trainer.state.global_step >= trainer.state.max_steps
-        resume.undo_the_hooks(self._points.saves.weights())
-        resume.restore_attributes(self._progress)
-        if place.steps and not (place.is_over or control.should_training_stop or resume.is_resized):
-            self._batches.go_back(self._points.on_the_way_back)
-        self._loop.training_begins(trainer.state.global_step)
-        resume.restore_random(self._batches.inner_loader)
-        if "then_saves" in kept:
-            control.should_evaluate, control.should_save = True, kept["then_saves"]
+        had_stopped = resume.facts["stopped_early"] and not resume.is_reopened
+        control.should_training_stop = had_stopped or trainer.state.global_step >= trainer.state.max_steps
+        way_back.undo_the_hooks()
+        if place.steps and not (place.is_over or control.should_training_stop or way_back.is_resized):
+            self._batches.go_back(self._fit.on_the_way_back)
+        resume.report(
+            LOADERS, *["persistent workers draw their seeds anew"] * trainer.args.dataloader_persistent_workers
+        )
+        self._fit.training_begins(resume)
+        if "then_saves" in resume.facts:
+            control.should_evaluate, control.should_save = True, resume.facts["then_saves"]
             rest = (self._call.get("trial"), place.epoch, self._call.get("ignore_keys_for_eval"), time.time())
             trainer._maybe_log_save_evaluate(self._progress.loss, None, trainer.model_wrapped, *rest)
             self._follows_a_step = False
 
     # Epochs and steps
 
+    def _between_steps(self) -> None:
+        if not self._holds_gradients:
+            self._fit.safe_point()
+
     def _epoch_begins(self, hooks: Method, *arguments: Any, **keywords: Any) -> Any:
         if self._skips_the_epoch:
             return self._trainer.control
         if not self._batches.place.steps:
-            self._points.between_steps()
+            self._between_steps()
         control = self._hook(hooks, *arguments, **keywords)
         self._batches.epoch_begins()
         return control
 
     def _fetch(self, fetch: Method, epoch_iterator: Iterator[Any], *arguments: Any, **keywords: Any) -> Any:
         batches, trainer = self._batches, self._trainer
-        if (resume := self._returning) is not None:
-            self._arrive(resume)
+        if self._returning is not None:
+            self._arrive(self._returning)
             if batches.place.is_over or trainer.control.should_training_stop or trainer.control.should_epoch_stop:
                 self._stops_after_the_resume = trainer.control.should_training_stop
         if self._skips_the_epoch or self._stops_after_the_resume is not None:
@@ -160,22 +169,29 @@ class Steps:
         if batches.iterator is None:
             batches.iterator = epoch_iterator
         if batches.place.steps and not batches.place.is_over:
-            self._points.between_steps()
-        self._loop.heartbeat.step_begins(trainer.state.global_step)
+            self._between_steps()
+        self._fit.heartbeat.step_begins(trainer.state.global_step)
         samples = fetch(batches, *arguments, **keywords)
         if samples[0]:
             batches.step_fetched()
-            self._points.saves.unsaved = True
+            self._fit.step_fetched()
         return samples
 
     def _batch_ends(self, has_stepped: bool, hooks: Method, *arguments: Any, **keywords: Any) -> Any:
-        self._points.holds_gradients = not has_stepped
+        self._holds_gradients = not has_stepped
         return self._hook(hooks, *arguments, **keywords)
 
     def _hook(self, hooks: Method, *arguments: Any, **keywords: Any) -> Any:
-        with self._points.training_on(getattr(hooks, "__name__", "")):
+        with self._may_end_training(getattr(hooks, "__name__", "")):
             self._trainer.control = hooks(*arguments, **keywords)
         return self._trainer.control
+
+    @contextlib.contextmanager
+    def _may_end_training(self, hook: str) -> Iterator[None]:
+        before = self._adapter.should_stop
+        yield
+        if self._adapter.should_stop and not before:
+            self._fit.stop_was_set(f"{self._adapter.step}/{self._batches.place.batches}/{hook}")
 
     def _epoch_ends(self, hooks: Method, *arguments: Any, **keywords: Any) -> Any:
         control, stops, self._stops_after_the_resume = self._trainer.control, self._stops_after_the_resume, None
@@ -184,59 +200,72 @@ class Steps:
         if stops is not None:
             # The trainer takes an epoch without a step for one without data.
             control.should_training_stop = stops
-        self._loop.heartbeat.beat(Work.BETWEEN_EPOCHS)
+        self._fit.heartbeat.beat(Work.BETWEEN_EPOCHS)
         self._batches.epoch_ended(control.should_training_stop)
         return self._hook(hooks, *arguments, **keywords)
 
     # What follows a step, or an epoch
 
     def _log_evaluate_save(self, work: Method, loss: Any, *arguments: Any, **keywords: Any) -> None:
-        trainer, points, place = self._trainer, self._points, self._batches.place
+        trainer, place = self._trainer, self._batches.place
         self._progress.loss_is(loss)
         self._save_seconds, self._follows_a_step = None, True
-        with points.training_on("after"):
+        with self._may_end_training("after"):
             work(loss, *arguments, **keywords)
-        self._loop.best = trainer.state.best_model_checkpoint
-        is_last = trainer.control.should_training_stop or place.epoch >= trainer.state.num_train_epochs
-        if points.trace is not None and points.trace.running:
-            points.trace.step_taken()
-            if points.trace.is_over or is_last:
-                points.leave(None)
-        elif self._save_seconds is not None and not points.holds_gradients and points.saves.are_worth_it(points.group):
-            output = trainer._get_output_dir(self._call.get("trial"))
-            points.saves.adopt(points.group, output, self._progress.capture(), self._save_seconds)
-        if is_last and place.is_closed:
+        self._fit.best_is(trainer.state.best_model_checkpoint)
+        if self._save_seconds is not None and not self._holds_gradients:
+            self._offer_its_checkpoint()
+        if place.is_closed and (trainer.control.should_training_stop or place.epoch >= trainer.state.num_train_epochs):
             self._training_ends()
+
+    def _offer_its_checkpoint(self) -> None:
+        trainer, fit, args = self._trainer, self._fit, self._trainer.args
+        if args.save_only_model or args.save_on_each_node or args.push_to_hub or not fit.would_adopt():
+            return
+        output = trainer._get_output_dir(self._call.get("trial"))
+        mine = checkpoints.locate(os.path.join(output, f"checkpoint-{trainer.state.global_step}"))
+        # A folder with a timestamp may differ between ranks.
+        if fit.group.collect(mine, lambda paths: {*paths} == {mine} and files.can_be_resumed(trainer, mine)):
+            fit.adopt(mine, self._save_seconds, functools.partial(self._adapter.add_to, state=fit.state.capture()))
 
     def _evaluate(self, evaluate: Method, *arguments: Any, **keywords: Any) -> Any:
         # Then it is `eval_on_start`, which the first attempt has done.
         if self._has_resumed and not self._follows_a_step:
             return {}
-        self._loop.heartbeat.beat(Work.EVALUATION)
-        with self._points.evaluating() if self._follows_a_step else contextlib.nullcontext():
+        self._fit.heartbeat.beat(Work.EVALUATION)
+        with self._evaluating() if self._follows_a_step else contextlib.nullcontext():
             metrics = evaluate(*arguments, **keywords)
         if self._call.get("trial") is not None:
             self._progress.reports[self._trainer.state.global_step] = getattr(self._trainer, "objective", None)
         return metrics
 
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        trainer, fit = self._trainer, self._fit
+        # A subclass may give the ranks different numbers of batches.
+        homes = (getattr(trainer, name).__module__ for name in ("evaluate", "evaluation_loop"))
+        in_step = fit.group.size == 1 or all(home.startswith("transformers.") for home in homes)
+        may_stop = in_step and not (self._holds_gradients or self._adapter.is_sharded())
+        with fit.evaluating(may_stop, then_saves=trainer.control.should_save):
+            fit.evaluation_begins(None if may_stop else 0)
+            yield
+
     def _evaluation_batch(self, hooks: Method, *arguments: Any, **keywords: Any) -> Any:
-        self._points.in_an_evaluation()
+        self._fit.heartbeat.beat(Work.EVALUATION)
+        self._fit.evaluation_batch()
         return hooks(*arguments, **keywords)
 
     def _trainer_saves(self, save: Method, *arguments: Any, **keywords: Any) -> None:
-        trace = self._points.trace
-        # The steps of a comparison are trained again, and must leave nothing behind.
-        if not (trace and trace.running and trace.after_save):
-            with self._loop.saving() as began:
+        if not self._fit.trains_in_vain:
+            with self._fit.saving() as began:
                 save(*arguments, **keywords)
             self._save_seconds = time.monotonic() - began
 
     def _training_ends(self) -> None:
-        self.at_the_end = self._progress.capture()
-        if self.will_load_the_best() and self._points.saves.unsaved:
-            self._points.saves.save_at_the_end(self._points.group, self.at_the_end, final=False)
+        self._fit.training_ends()
+        self._fit.could_go_on_here(then_loads_the_best=self.will_load_the_best())
         # The trainer now loads its best model, and may wait for an upload.
-        self._loop.heartbeat.beat(Work.SAVE)
+        self._fit.heartbeat.beat(Work.SAVE)
 
     def _sum_up(self, sum_up: Method, trial: Any, samples: Any, _: float) -> Any:
         """With the time of all attempts, as the trainer divides the steps of all by it."""

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from bridge_client._state import digests
+from bridge_client._state.attributes import put_tensor
 
 
 class Unsaved:
@@ -48,15 +49,7 @@ def read(model: Any, path: str) -> None:
     present = _named(model)
     for name, saved in torch.load(path, map_location="cpu", weights_only=True).items():
         if name in present:
-            put(present[name], saved)
-
-
-def put(tensor: Any, saved: Any) -> None:
-    # A buffer may have grown. Else in place, since others may share its memory.
-    if (tensor.shape, tensor.dtype) == (saved.shape, saved.dtype):
-        tensor.data.copy_(saved)
-    else:
-        tensor.data = saved.to(tensor.device)
+            put_tensor(present[name], saved)
 
 
 def _named(model: Any) -> dict[str, Any]:

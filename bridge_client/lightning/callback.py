@@ -1,4 +1,4 @@
-"""`RequeueCallback`, which hands Lightning's hooks to a session, or to a `Fit` with the exact layer on top."""
+"""`RequeueCallback`, which hands Lightning's hooks to the call of the trainer that is under way."""
 
 from __future__ import annotations
 
@@ -8,16 +8,15 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from bridge_client import _patches
-from bridge_client._health.heartbeat import NO_STEP
 from bridge_client._protocol import environment
+from bridge_client._protocol.signals import parse_signal
 from bridge_client._protocol.work import Work
-from bridge_client._session.connection import Connection
 from bridge_client._state.best_effort import say_once
 from bridge_client._storage.catalog import Catalog, PathLike
 from bridge_client.lightning import exact
-from bridge_client.lightning.fit import Fit
+from bridge_client.lightning.call import Call, Evaluation
 from bridge_client.lightning.internals import Internals
-from bridge_client.lightning.session import Session
+from bridge_client.lightning.training import Training
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -45,7 +44,7 @@ class RequeueCallback(_Callback):
     Args:
         dirpath: where checkpoints go. The default is a folder that lasts, to which
             `default_root_dir/requeue-checkpoints` leads.
-        stage: names this fit(), where its marks cannot tell it from another. The default is `$REQUEUE_BRIDGE_STAGE`.
+        stage: names this fit(), where nothing else tells it from another. The default is `$REQUEUE_BRIDGE_STAGE`.
         signal: a warning signal to hear besides the agent's and `SLURMEnvironment`'s.
         keep: how many of its own checkpoints to leave.
         replay: on resume, load and drop the epoch's earlier batches, which makes random augmentation inside
@@ -66,14 +65,13 @@ class RequeueCallback(_Callback):
     ) -> None:
         self._dirpath, self._stage, self._signal, self._keep = dirpath, stage, signal, keep
         self._replay = environment.switch(environment.REPLAY, False) if replay is None else replay
-        self._session: Session | None = None
-        self._fit: Fit | None = None
+        self._call: Call | None = None
         self._unprotected = False
         # Bad options fail here, on the laptop too.
-        Catalog(dirpath, keep), Connection(stage, [signal])
+        Catalog(dirpath, keep), environment.stage_name(stage), signal is None or parse_signal(signal)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None, "_fit": None}
+        return {**vars(self), "_call": None}
 
     @property
     def state_key(self) -> str:
@@ -98,77 +96,76 @@ class RequeueCallback(_Callback):
             return
         if trainer.fast_dev_run or Internals(trainer).only_tuning():
             return
-        fitting = trainer.state.fn == "fit"
-        store = Catalog(self._dirpath, self._keep, str(trainer.default_root_dir)) if fitting else Catalog()
-        self._session = session = Session(trainer, self._stage, self._signal, store)
-        RequeueCallback._running = self
-        if fitting:
-            self._fit = fit = Fit(session)
-            fit.exact = None if exact.why_not(trainer) else exact.Exact(fit, self._replay)
-        elif self._unprotected:
-            session.loop.stand_aside()
-        _go_first(session, self, ours)
+        if trainer.state.fn == "fit":
+            catalog = Catalog(self._dirpath, self._keep, str(trainer.default_root_dir))
+            call: Call = Training(trainer, self._stage, self._signal, catalog, self._replay)
+        else:
+            call = Evaluation(trainer, self._stage, self._signal)
+        self._call, RequeueCallback._running = call, self
+        call.session.listen()
+        if self._unprotected and isinstance(call, Evaluation):
+            call.session.stand_aside()
+        _go_first(call, self, ours)
         for callback in trainer.callbacks if not environment.is_first_launch() else []:
             if hasattr(callback, "config_filename") and hasattr(callback, "overwrite"):
-                session.patches.enter_context(_patches.attribute("config overwrite", callback, "overwrite", True))
+                call.patches.enter_context(_patches.attribute("config overwrite", callback, "overwrite", True))
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._attach(trainer)
         # A hook may call test() on the trainer that is fitting.
-        if self._session is None or self._session.has_begun:
+        if (call := self._call) is None or call.has_begun:
             return
-        if self._fit and not self._fit.exact and trainer.is_global_zero:
+        if isinstance(call, Training) and not call.exact and trainer.is_global_zero:
             say_once(
                 f"warning: the exact resume is off, since {exact.why_not(trainer)}; a stop still saves, but the resume "
                 "is Lightning's own, which repeats the epoch's first samples. Upgrade requeue-bridge"
             )
-        (self._fit or self._session).begin()
-        self._unprotected = not self._session.loop.active
+        call.begin()
+        self._unprotected = not call.session.is_active
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            self._fit.saves.note_settings()
+        if isinstance(self._call, Training):
+            self._call.session.state.optimizers_made()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if session := self._detach():
-            session.close(session.group)
+        if call := self._detach():
+            call.close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        fit = self._fit
-        if session := self._detach():
-            (fit or session).abort(exception)
+        if call := self._detach():
+            call.abort(exception)
 
-    def _detach(self) -> Session | None:
-        session, self._session, self._fit = self._session, None, None
-        if session is not None:
+    def _detach(self) -> Call | None:
+        call, self._call = self._call, None
+        if call is not None:
             RequeueCallback._running = None
-        return session
+        return call
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._fit:
-            self._fit.saves.add_state(checkpoint)
+        if isinstance(self._call, Training):
+            self._call.add_to(checkpoint)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._session is not None:
+        if self._call is not None:
             # Only `status` shows it, so no loader's failure to tell its length may matter.
             with contextlib.suppress(Exception):
                 # A module that steps its own optimizers may do so any number of times in a batch.
                 by_batches = pl_module.automatic_optimization
-                self._session.loop.last_step = trainer.estimated_stepping_batches if by_batches else trainer.max_steps
+                self._call.session.will_end_at(trainer.estimated_stepping_batches if by_batches else trainer.max_steps)
 
     def on_train_batch_start(self, trainer: Any, *arguments: Any, **keywords: Any) -> None:
-        if self._session is not None:
-            self._session.loop.heartbeat.step_begins(trainer.global_step)
+        if self._call is not None:
+            self._call.session.heartbeat.step_begins(trainer.global_step)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._session is not None:
-            self._session.loop.heartbeat.beat(Work.BETWEEN_EPOCHS)
+        if self._call is not None:
+            self._call.session.heartbeat.beat(Work.BETWEEN_EPOCHS)
 
     on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = on_train_end = on_train_epoch_end
 
     def on_train_batch_end(self, *arguments: Any, **keywords: Any) -> None:
-        if self._fit and not self._fit.exact:
-            self._fit.batch_ended(self._fit.session.group)
+        if isinstance(self._call, Training) and not self._call.exact:
+            self._call.batch_ended()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._evaluation_begins(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)
@@ -180,26 +177,21 @@ class RequeueCallback(_Callback):
         self._evaluation_begins(trainer.num_predict_batches)
 
     def _evaluation_begins(self, batches: Any) -> None:
-        if self._session is not None:
-            self._session.loop.heartbeat.beat(Work.EVALUATION)
-            (self._fit or self._session).evaluation_begins(self._session.group, batches)
+        if self._call is not None:
+            self._call.session.heartbeat.beat(Work.EVALUATION)
+            self._call.session.evaluation_begins(sum(batches) if isinstance(batches, list) else batches)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._session is None:
-            return
-        if self._fit:
-            self._session.loop.heartbeat.beat(Work.EVALUATION)
-        else:
-            self._session.loop.heartbeat.step_begins(NO_STEP, Work.EVALUATION)
-        (self._fit or self._session).evaluation_batch(self._session.group)
+        if self._call is not None:
+            self._call.evaluation_batch()
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
 
-def _go_first(session: Session, chosen: RequeueCallback, ours: list[RequeueCallback]) -> None:
-    trainer = session.trainer
+def _go_first(call: Call, chosen: RequeueCallback, ours: list[RequeueCallback]) -> None:
+    trainer = call.trainer
 
     def undone(before: list[Any]) -> list[Any]:
         # What other code has added or removed meanwhile stays so.
@@ -207,7 +199,7 @@ def _go_first(session: Session, chosen: RequeueCallback, ours: list[RequeueCallb
         return [one for one in before if id(one) in now] + [one for one in trainer.callbacks if id(one) not in then]
 
     callbacks = [chosen, *(callback for callback in trainer.callbacks if callback not in ours)]
-    session.patches.enter_context(_patches.attribute("callbacks", trainer, "callbacks", callbacks, undone))
+    call.patches.enter_context(_patches.attribute("callbacks", trainer, "callbacks", callbacks, undone))
 
 
 class AutomaticCallback(RequeueCallback):

@@ -8,6 +8,7 @@ import inspect
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any, Callable
 
 from bridge_client import _patches
@@ -149,12 +150,13 @@ class Internals:
         connector._loaded_checkpoint = {}
         self.forget_restart()
 
-    def wrap_checkpointer(self, callback: Any, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-        return _patches.method("checkpointer save", callback, "_save_checkpoint", wrapper)
-
-    def silence_checkpointer(self, callback: Any) -> contextlib.AbstractContextManager[None]:
-        """Keeps it from deleting its older files."""
-        return _patches.method("checkpointer removal", callback, "_remove_checkpoint", nothing)
+    @contextlib.contextmanager
+    def wrap_checkpointer(
+        self, callback: Any, saves: Callable[..., Any], removes: Callable[..., Any]
+    ) -> Iterator[None]:
+        removal = _patches.method("checkpointer removal", callback, "_remove_checkpoint", removes)
+        with _patches.method("checkpointer save", callback, "_save_checkpoint", saves), removal:
+            yield
 
     def without_loader_states(self) -> contextlib.AbstractContextManager[None]:
         """Leaves them out of Lightning's part of a checkpoint."""

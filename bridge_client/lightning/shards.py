@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import zipfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,24 +12,6 @@ from bridge_client import _patches
 from bridge_client._protocol.fingerprints import digest
 from bridge_client._state import digests
 from bridge_client.lightning import buffers
-
-# In a checkpoint that is a folder, each rank keeps its own state here, and reads no other's.
-_FOLDER, _MEMBER = "requeue_bridge", "state"
-
-
-def write_state(path: str, rank: int, state: bytes | None) -> None:
-    """As an archive, for its CRC. Also an empty one, which replaces that of an earlier save to this path."""
-    os.makedirs(f"{path}/{_FOLDER}", exist_ok=True)
-    with zipfile.ZipFile(f"{path}/{_FOLDER}/rank-{rank}.zip", "w") as archive:
-        archive.writestr(_MEMBER, state or b"")
-
-
-def read_state(path: str, rank: int) -> bytes:
-    """Empty where there is none."""
-    if not os.path.exists(name := f"{path}/{_FOLDER}/rank-{rank}.zip"):
-        return b""
-    with zipfile.ZipFile(name) as archive:
-        return archive.read(_MEMBER)
 
 
 def _optimized(trainer: Any) -> list[tuple[Any, Any]]:

@@ -193,7 +193,7 @@ def test_clean_leaves_the_checkpoint_that_a_resume_would_fall_back_on(agent):
 
 def test_clean_leaves_the_last_weights_beside_a_final_model_that_has_the_best(agent):
     with Bridge(keep=3) as bridge:
-        bridge._loop.best = "best"
+        bridge._session.best_is("best")
         saves = ((1, False), (2, False), (2, True))
         paths = [bridge.save_checkpoint(lambda path: Path(path).write_text("x"), at, final=end) for at, end in saves]
     assert agent.finish() == 0 and tell("clean", "--yes").returncode == 0

@@ -160,7 +160,7 @@ def test_a_checkpoint_that_the_ledger_has_missed_has_its_state(agent):
         import os, pathlib, random, bridge_client
         with bridge_client.Bridge() as bridge:
             bridge.resume_checkpoint(), random.seed(5), bridge.keep_random_state()
-            bridge._loop.record = lambda *_: os._exit(9)
+            bridge._session.record = lambda *_, **__: os._exit(9)
             bridge.save_checkpoint(lambda path: pathlib.Path(path).write_text("whole"), 1)
     """
     assert run(sys.executable, "-c", code, env=agent.environ).returncode == 9

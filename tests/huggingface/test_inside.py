@@ -11,7 +11,7 @@ from tests.rig.selection import full_except
 
 INSIDE = Path(__file__).parent / "inside"
 RUNS = {
-    "newest": ((tools.FINE_TUNING,), INSIDE),
+    "newest": ((tools.FINE_TUNING,), INSIDE, tools.CHECKOUT / "tests/contract"),
     "newest, further cases": ((tools.FINE_TUNING,), INSIDE, "-m", "full"),
     "version 4": (
         (tools.OLDER_TRANSFORMERS,),

@@ -69,7 +69,7 @@ def ours():
 import random
 before = ours()
 from transformers import Trainer
-print(before, hasattr(Trainer.train, "__wrapped__"), "bridge_client.huggingface.fit" in ours())
+print(before, hasattr(Trainer.train, "__wrapped__"), "bridge_client.huggingface.training" in ours())
 """
 
 

@@ -115,7 +115,7 @@ def test_answering_the_warning_with_should_stop_does_not_finish_the_stage(agent,
     def stop(*_):
         fitted.should_stop = True
 
-    before = signal.signal(signal.SIGUSR1, stop if by == "handler" else signal.SIG_IGN)
+    before = signal.signal(signal.SIGUSR1, stop if by == "handler" else lambda *_: None)
     # The second validation batch, or the third training batch.
     callbacks = [At(7)] if by == "handler" else [At(3), At(3, stop)]
     with pytest.raises(Interrupted):

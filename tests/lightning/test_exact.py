@@ -2,6 +2,7 @@
 
 import re
 import signal
+import types
 
 import pytest
 
@@ -36,12 +37,13 @@ class AtEachNewBatch(pl.Callback):
     """Warns at each batch of a run once. A validation starts again after a stop, so it must get further each time."""
 
     def __init__(self, trained, warned):
-        self.trained, self.warned = trained, warned
+        # A resume leaves a library's object alone.
+        self.trained, self.witness = trained, types.SimpleNamespace(warned=warned)
 
     def on_train_batch_start(self, trainer, module, batch, index, *_):
         place = self.trained + len(module.seen), trainer.training, index
-        if not trainer.sanity_checking and place not in self.warned:
-            self.warned.add(place)
+        if not trainer.sanity_checking and place not in self.witness.warned:
+            self.witness.warned.add(place)
             signal.raise_signal(signal.SIGUSR1)
 
     on_validation_batch_start = on_train_batch_start

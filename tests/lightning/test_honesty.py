@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from bridge_client import Interrupted
-from bridge_client._state import code, digests, optimizers, order, randomness
-from bridge_client.lightning import loggers
-from bridge_client.lightning.exact import data, sums
+from bridge_client._state import attribute_state, code, digests, generators, optimizers, order
+from bridge_client.lightning import loggers, metrics
+from bridge_client.lightning.exact import data
 from bridge_client.lightning.internals import Internals
 from tests.lightning.fits import PLAIN, Killed, how_it_resumed, interrupt, kill, trainer
 from tests.workloads.models import ROWS, At, Fit, Model, Rows, StatefulStream, loader, pl, stateful
@@ -92,22 +92,6 @@ def test_a_flag_is_not_restored_without_what_it_stands_for(agent, capsys):
     assert how_it_resumed(capsys.readouterr().err) == "exactly"
 
 
-def test_a_counter_in_the_module_that_starts_again_is_named(agent, capsys):
-    class Anneals(Model):
-        def __init__(self):
-            super().__init__()
-            self.beta = 0
-
-        def on_train_batch_end(self, *_):
-            self.beta += 1
-
-    with pytest.raises(Interrupted):
-        trainer(At(3)).fit(Anneals(), loader())
-    agent.next_attempt()
-    trainer().fit(Anneals(), loader())
-    assert "beta was 3 and is now 0. If training depends on one, this resume is not exact" in capsys.readouterr().err
-
-
 def test_a_best_checkpoint_that_is_gone_is_named_at_the_resume(agent, tmp_path, capsys):
     options = {"checkpointing": {"monitor": "val"}}
     interrupt(agent, first := Fit(PLAIN, tmp_path, 0, At(11), **options))
@@ -140,8 +124,9 @@ def survives(agent, capsys, fit, plant=lambda attempt: None):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        *((sums.Sums, name) for name in ("__init__", "capture", "restore")),
-        *((randomness, name) for name in ("take", "put")),
+        *((metrics.Metrics, name) for name in ("capture", "restore")),
+        *((attribute_state.AttributeState, name) for name in ("__init__", "capture", "restore")),
+        *((generators, name) for name in ("take", "put")),
         *((order.Order, name) for name in ("watch", "take", "put")),
         *((data.Data, name) for name in ("capture", "own_order")),
         *((Internals, name) for name in ("counters", "set_counters", "cycle")),

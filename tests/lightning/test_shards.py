@@ -68,7 +68,7 @@ def test_state_that_was_on_another_ranks_gpu_comes_to_this_ranks_device(agent, t
 
     with mock.patch.object(torch.serialization, "location_tag", on_a_gpu):
         interrupt(agent, Fit(PLAIN, tmp_path / "run", 0, At(3)))
-    stored = torch.load(agent.records("checkpoint")[0]["path"], map_location="cpu")["requeue_bridge"]["ranks"][0]
+    stored = torch.load(agent.records("checkpoint")[0]["path"], map_location="cpu")["requeue_bridge"]["own"][0]
     assert b"cuda:3" in stored.numpy().tobytes()
     assert Fit(PLAIN, tmp_path / "run", 1).run().outcome() == expected
     assert how_it_resumed(capsys.readouterr().err) == "exactly"

@@ -156,3 +156,27 @@ def test_every_patch_in_the_list_is_used_and_no_other_can_be():
 
 def test_the_diagram_is_that_of_the_code():
     assert diagram.redrawn(PAGE) == PAGE, "run `make diagram`"
+
+
+@pytest.mark.parametrize(
+    ("words", "home"),
+    [
+        ("raise Interrupted", "_session.session"),
+        ("_catalog.save(", "_session.session"),
+        ("_catalog.prune(", "_session.session"),
+        ("_agent.record(", "_session.session"),
+        ("_agent.request(", "_session.session"),
+        (', exactly"', "_session.resume"),
+    ],
+)
+def test_each_step_of_the_flow_stands_once(words, home):
+    client = {module: path.read_text() for module, path in MODULES.items() if module.startswith("bridge_client.")}
+    code = {module: re.sub(r'""".*?"""', "", text, flags=re.S) for module, text in client.items()}
+    assert {module: text.count(words) for module, text in code.items() if words in text} == {f"bridge_client.{home}": 1}
+
+
+def test_no_adapter_reaches_past_its_session():
+    for module in MODULES:
+        if module.startswith("bridge_client") and folder_of(module) in LAYERS[1]:
+            assert "bridge_client._session.connection" not in ours(module), module
+            assert not re.search(r"\._(agent|catalog)\b", MODULES[module].read_text()), module

@@ -49,7 +49,7 @@ def on_all_ranks_one_of_them_late():
     with DistributedBridge() as bridge:
         if rank == 0:
             # Until the other rank's failure has come to this one's thread.
-            bridge._loop._watch._thread.join()
+            bridge._session._agent._stops._thread.join()
         bridge.stop_requested()
         fail(rank)
 

@@ -4,6 +4,7 @@ import importlib
 import os
 import random
 import signal
+import types
 
 import numpy
 import torch
@@ -107,17 +108,18 @@ class Noise:
         self.generator = random.Random(random.random())
 
 
-class Seen(list):
-    """Not a plain list, which a resume would restore."""
-
-
 class Model(pl.LightningModule):
     def __init__(self, scheduler="step", size=8):
         super().__init__()
         self.scheduler = scheduler
         self.net = torch.nn.Sequential(torch.nn.Linear(4, size), torch.nn.Dropout(0.3), torch.nn.Linear(size, 1))
         self.error = torchmetrics.MeanAbsoluteError()
-        self.seen = Seen()
+        # A resume leaves a library's object alone, so this is what one process has trained on.
+        self.witness = types.SimpleNamespace(seen=[])
+
+    @property
+    def seen(self):
+        return self.witness.seen
 
     def loss(self, batch):
         parts = batch.values() if isinstance(batch, dict) else [batch]
@@ -262,10 +264,14 @@ class At(pl.Callback):
     """Acts at the n-th start of a training or validation batch; by default, with the warning signal."""
 
     def __init__(self, n, act=lambda: signal.raise_signal(signal.SIGUSR1), rank=0):
-        self.n, self.act, self.rank, self.count = n, act, rank, 0
+        self.n, self.act, self.rank, self.witness = n, act, rank, types.SimpleNamespace(count=0)
+
+    @property
+    def count(self):
+        return self.witness.count
 
     def on_train_batch_start(self, trainer, *_, **__):
-        self.count += 1
+        self.witness.count += 1
         if self.count == self.n and trainer.global_rank == self.rank:
             self.act()
 

@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import types
 from pathlib import Path
 from unittest import mock
 
@@ -63,15 +64,20 @@ class Night(L.Callback):
     """Lasts over a story's attempts. Warns once at each batch of `stops`, or of all; and notes what is trained."""
 
     def __init__(self, stops=None, kill_at=None):
-        self.stops, self.kill_at, self.warned, self.losses = stops, kill_at, set(), []
+        # A resume leaves a library's object alone.
+        self.stops, self.witness = stops, types.SimpleNamespace(kill_at=kill_at, warned=set(), losses=[])
+
+    @property
+    def losses(self):
+        return self.witness.losses
 
     def on_train_batch_start(self, trainer, module, batch, index, *_):
         place = trainer.current_epoch, trainer.training, index
-        if place == self.kill_at:
-            self.kill_at = None
+        if place == self.witness.kill_at:
+            self.witness.kill_at = None
             raise Killed
-        if place not in self.warned and (self.stops is None or place in self.stops):
-            self.warned.add(place)
+        if place not in self.witness.warned and (self.stops is None or place in self.stops):
+            self.witness.warned.add(place)
             signal.raise_signal(signal.SIGUSR1)
 
     on_validation_batch_start = on_train_batch_start
@@ -183,7 +189,7 @@ class WarmsUp(Model):
 
 def late_optimizer():
     """A stop, and then a periodic save at every step."""
-    with mock.patch.object(Connection, "save_requested", return_value=True):
+    with mock.patch.object(Connection, "reached_save", return_value=True):
         return outcome(Run("late", model=WarmsUp), Night({(0, True, 1)}))
 
 

@@ -6,11 +6,11 @@ import contextlib
 from typing import Any, Callable
 
 from bridge_client._protocol.fingerprints import OTHER_DATA
-from bridge_client._session.verdict import RESIZED
-from bridge_client._state import order, randomness
+from bridge_client._session.resume import RESIZED
+from bridge_client._state import generators, order
 from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client._state.loaders import Tracked, has_persistent_workers, unvouched
-from bridge_client.lightning import marks
+from bridge_client.lightning import fingerprint
 from bridge_client.lightning.internals import Internals
 
 
@@ -34,7 +34,7 @@ class Data:
         if self._internals.data_is_due():
             self._loaded = {
                 "epoch": self._trainer.current_epoch,
-                "random": self._best_effort.run(PLACE, randomness.take),
+                "random": self._best_effort.run(PLACE, generators.take),
             }
         load()
 
@@ -44,10 +44,12 @@ class Data:
         loaders = self._internals.train_loaders()
         self._tracked = [Tracked(loader, self._replay, self._order, self._best_effort) for loader in loaders]
         self._best_effort.run(PLACE, lambda: self._order.watch(self._loaders()))
-        # The fit's marks cover loaders that it was given. Those made again for a later epoch bear traces of training.
+        # The fit's fingerprint covers loaders that it was given. Those made for a later epoch bear traces of training.
         passed_over = self._loaded.get("epoch") or not hasattr(self._internals.data_sources()[0], "train_dataloader")
         self._first_data = (
-            None if passed_over else self._best_effort.run("a digest of the data", lambda: marks.data_mark(loaders)[1])
+            None
+            if passed_over
+            else self._best_effort.run("a digest of the data", lambda: fingerprint.data_digest(loaders)[1])
         )
         if self._standing_by:
             for tracked in self._tracked:
@@ -78,7 +80,7 @@ class Data:
             **(self._before_fetch or self._positions()),
             "loaded": self._loaded,
             "batch_sizes": self._batch_sizes(),
-            "now": [randomness.take(loader) for loader in self._loaders()],
+            "now": [generators.take(loader) for loader in self._loaders()],
             "order": [self._order.take(loader, self._stateful(loader)) for loader in self._loaders()],
             "first_data": self._first_data,
             # PyTorch keeps a persistent loader's workers in this attribute.
@@ -89,7 +91,7 @@ class Data:
         """Make the loaders as they were made before, but start nothing."""
         loaded: dict[str, Any] = saved["loaded"] if saved else {"epoch": self._trainer.current_epoch, "random": None}
         self._internals.drop_loaders()
-        self._best_effort.run("the random state", lambda: randomness.put(loaded["random"] or {}))
+        self._best_effort.run("the random state", lambda: generators.put(loaded["random"] or {}))
         self._standing_by = True
         self._internals.load_data_as_in(loaded["epoch"])
         self._standing_by = False
@@ -115,7 +117,7 @@ class Data:
         for loader, kept in zip(self._loaders(), saved.get("order", [])):
             self._order.put(kept, loader, self._stateful(loader))
         for loader, snapshot in zip(self._loaders(), saved["now"]):
-            randomness.put(snapshot, loader)
+            generators.put(snapshot, loader)
 
     def _go_to(self, saved: dict[str, Any], ranks_before: int) -> list[str]:
         notes = []
@@ -134,9 +136,9 @@ class Data:
         self._resuming = saved
         self._internals.restart_fetching()
 
-        found = randomness.take()
+        found = generators.take()
         self._put_now(saved)
-        shared = randomness.differences(found, saved["now"][0])
+        shared = generators.differences(found, saved["now"][0])
         for tracked, position in zip(self._tracked, saved["positions"]):
             if tracked.drew_from & shared:
                 notes.append("a loader and the model draw from one global generator, so this epoch's order may differ")
@@ -175,7 +177,7 @@ class Data:
         self._before_fetch = None
         if self._resuming is not None:
             self._internals.set_cycle(self._resuming["cycle"])
-            randomness.put(self._resuming.get("prefetch_random") or {})
+            generators.put(self._resuming.get("prefetch_random") or {})
             self._resuming = None
 
     def _fetching(self) -> None:
@@ -183,5 +185,5 @@ class Data:
         # A single plain loader gets back to this random state by skipping ahead, which saves a copy each step.
         needed = len(self._tracked) > 1 or self._tracked[0].stateful
         self._before_fetch = self._best_effort.run(
-            PLACE, lambda: {**self._positions(), "prefetch_random": randomness.take() if needed else None}
+            PLACE, lambda: {**self._positions(), "prefetch_random": generators.take() if needed else None}
         )

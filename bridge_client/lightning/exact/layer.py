@@ -1,20 +1,13 @@
-"""Moves a fit's safe points to where it can be taken up exactly, and checks the batch that comes after each save."""
+"""Moves a fit's safe points to where it can be taken up exactly, and shows it each batch before any hook does."""
 
 from __future__ import annotations
 
-import functools
-import os
-from typing import Any, Callable, NoReturn
+import contextlib
+from typing import Any, Callable
 
-from bridge_client._protocol import environment
-from bridge_client._ranks.group import Group
-from bridge_client._session import verdict
-from bridge_client._session.trace import Trace
-from bridge_client._state import digests
-from bridge_client._state.best_effort import PLACE
-from bridge_client.lightning import internals, loggers
+from bridge_client._session.fit import Fit
+from bridge_client.lightning import internals, loggers, shards
 from bridge_client.lightning.exact.place import Place
-from bridge_client.lightning.fit import Fit
 
 
 def why_not(trainer: Any) -> str:
@@ -27,160 +20,90 @@ def why_not(trainer: Any) -> str:
 
 
 class Exact:
-    def __init__(self, fit: Fit, replay: bool) -> None:
-        self._fit, self._session, self._best_effort = fit, fit.session, fit.best_effort
-        self._trainer, self._internals = fit.session.trainer, fit.session.internals
-        self.place = Place(self._trainer, self._internals, replay, fit.best_effort)
-        self._trace: Trace | None = None
+    def __init__(self, trainer: Any, fit: Fit, replay: bool) -> None:
+        self._trainer, self._fit, self._internals = trainer, fit, internals.Internals(trainer)
+        self.place = Place(trainer, self._internals, replay, fit.best_effort)
+        # Of the place where a longer fit would go on.
+        self.end: dict[str, Any] = {}
+        self._is_the_fit: Callable[[], bool] = bool
         self._step_at_fetch = -1
-        # From the start of the validation under way: the state to save, and a digest of the weights.
-        self._before_validation: bytes | None = None
-        self._weights: list[str] | None = None
-        self._first_validation_batch = False
 
-    def attach(self) -> None:
-        session, data = self._session, self.place.data
-        session.wrap("load data", data.load_data)
-        session.wrap("loader ready", data.loader_ready)
-        session.wrap("train batch", functools.partial(self._train_batch, session.group))
-        session.wrap("validation", self._validation)
-        session.wrap("epoch end", functools.partial(self._epoch_ends, session.group))
-        session.wrap("training end", functools.partial(self._training_ends, session.group))
-        session.patches.callback(data.release)
-        if request := os.environ.get(environment.COMPARE):
-            module, rank = self._trainer.lightning_module, self._trainer.global_rank
-            self._trace = Trace(
-                module, lambda: self._trainer.global_step, rank, session.loop.stage, self._best_effort, request
-            )
-            session.wrap("backward", self._trace.backward)
+    def attach(self, patches: contextlib.ExitStack, is_the_fit: Callable[[], bool]) -> None:
+        """`is_the_fit` says no during the sanity check and a tuner's trials."""
+        data, self._is_the_fit = self.place.data, is_the_fit
+        for patch in (
+            self._internals.wrap("load data", data.load_data),
+            self._internals.wrap("loader ready", data.loader_ready),
+            self._internals.wrap("train batch", self._train_batch),
+            self._internals.wrap("validation", self._validation),
+            self._internals.wrap("epoch end", self._epoch_ends),
+            self._internals.wrap("training end", self._training_ends),
+        ):
+            patches.enter_context(patch)
+        patches.callback(data.release)
+        patches.callback(setattr, self, "_is_the_fit", bool)
 
     def start_afresh(self) -> None:
         """Loaders that an earlier call of the trainer has made are not tracked."""
         if not self._internals.data_is_due():
             self._internals.drop_loaders()
 
-    # Training
+    def in_a_hook(self) -> dict[str, Any]:
+        """The facts of a save by ModelCheckpoint."""
+        hook = str(self._internals.current_hook())
+        has_stepped = self._trainer.global_step != self._step_at_fetch or hook == "on_train_epoch_end"
+        facts = {"place": hook, "between_steps": self._internals.holds_no_gradients(has_stepped)}
+        if self._internals.loads_into_a_template():
+            facts["stepped"] = shards.stepped(self._trainer, keeps_made_up=True)
+        return facts
 
-    def _train_batch(self, group: Group, advance: Callable[[Any], None], fetcher: Any) -> None:
+    def _train_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         trainer, fit, step = self._trainer, self._fit, self._trainer.global_step
         # Where the last batch made no optimizer step, gradients are accumulating.
-        if self._internals.holds_no_gradients(step != self._step_at_fetch or not trainer.optimizers) and fit.depth == 1:
-            if self._trace is not None:
-                self._follow(group, self._trace)
-            elif self._session.stop_requested(group):
-                fit.stop(group, self.place.capture("fetch", True), in_turn=True)
-            elif self._session.loop.save_requested(group):
-                fit.saves.save_and_go_on(group, lambda: self.place.capture("fetch", True))
-        self._step_at_fetch, fit.saves.unsaved = step, True
-        stopping = trainer.should_stop
-        if fit.verdict or fit.saves.owes_next_batch or self._trace:
-            with self._internals.wrap("batch fetched", functools.partial(self._batch_fetched, group)):
+        has_stepped = step != self._step_at_fetch or not trainer.optimizers
+        if self._internals.holds_no_gradients(has_stepped) and self._is_the_fit():
+            fit.safe_point(place="fetch")
+        self._step_at_fetch, stopping = step, trainer.should_stop
+        fit.step_fetched()
+        if fit.wants_the_batch:
+            with self._internals.wrap("batch fetched", self._batch_fetched):
                 advance(fetcher)
         else:
             advance(fetcher)
         if trainer.should_stop and not stopping:
-            fit.undo_stop_for_a_warning(group)
+            fit.stop_was_set(f"{trainer.current_epoch}/{trainer.fit_loop.total_batch_idx}")
 
-    def _batch_fetched(self, group: Group, convert: Callable[[Any], Any], batch: Any) -> Any:
-        if self._trace and self._trace.running:
-            self._trace.batch(batch)
-        if self._fit.verdict or self._fit.saves.owes_next_batch:
-            found = verdict.of_batch(group, batch, self._best_effort)
-            self._fit.give_verdict(group, found)
-            self._tell_next_batch(group, found)
+    def _batch_fetched(self, convert: Callable[[Any], Any], batch: Any) -> Any:
+        self._fit.batch_fetched(batch)
         return convert(batch)
 
-    def look_ahead(self, group: Group, in_turn: bool) -> None:
-        """At a stop, fetch the batch that a resume must begin with."""
-        own = self._best_effort.run(PLACE, self.place.data.own_order)
-        if in_turn or group.any(own):
-            found = verdict.of_batch(group, self._best_effort.run(PLACE, self._internals.peek), self._best_effort)
-            self._tell_next_batch(group, found if in_turn or not found else verdict.OUT_OF_TURN + found)
-
-    def _tell_next_batch(self, group: Group, found: str) -> None:
-        owed, self._fit.saves.owes_next_batch = self._fit.saves.owes_next_batch, False
-        if owed and found:
-            self._session.loop.report(group, "UNSPECIFIED", next_batch=found)
-
-    def capture_in_hook(self) -> bytes | None:
-        """For a save by ModelCheckpoint."""
-        hook = str(self._internals.current_hook())
-        return self.place.capture(
-            hook, self._trainer.global_step != self._step_at_fetch or hook == "on_train_epoch_end"
-        )
-
-    def _epoch_ends(self, group: Group, end: Callable[[], None]) -> None:
-        saves = self._fit.saves
-        if self._fit.depth == 1 and saves.finished.epoch_is_cut_short() and saves.are_worth_it(group):
-            saves.finished.note_place("fetch")
-        end()
-
-    def _training_ends(self, group: Group, end: Callable[[], None]) -> None:
-        if self._trace and self._trace.running:
-            self._fit.give_verdict(group)
-            self._end_trace(group, self._trace)
-        if self._fit.depth == 1 and self._fit.saves.are_worth_it(group):
-            self._fit.saves.finished.note_place("end")
-        end()
-
-    # Validation
-
     def _validation(self, run: Callable[[], Any]) -> Any:
-        if self._fit.depth != 1:
+        if not self._is_the_fit():
             return run()
-        session = self._session
+        fit = self._fit
         self.place.data.validation_begins()
-        # A stop in mid-validation saves this state, so that the validation runs again from its start.
         is_between_steps = self._internals.holds_no_gradients(self._trainer.global_step != self._step_at_fetch)
-        may_stop = is_between_steps and self._trace is None and not session.silent
-        self._before_validation = self.place.capture("validation", True) if may_stop else None
-        self._weights, self._first_validation_batch = None if session.silent else self._probe(), True
-        with loggers.held_back(self._trainer, lambda: session.batches_left > 0):
-            result = run()
-        self._before_validation, self._weights, self._fit.saves.unsaved = None, None, True
-        return result
+        held_back = loggers.held_back(self._trainer, lambda: fit.may_stop_in_evaluation)
+        with fit.evaluating(is_between_steps, place="validation"), held_back:
+            return run()
 
-    def may_stop_in_validation(self, group: Group) -> bool:
-        # One rank alone may have failed to capture its state.
-        return group.all(self._before_validation is not None)
+    def _epoch_ends(self, end: Callable[[], None]) -> None:
+        trainer = self._trainer
+        is_last = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        if is_last and self._is_the_fit() and not self._internals.epoch_is_over():
+            hooked = any(
+                internals.overrides(one, "on_train_epoch_end") for one in (trainer.lightning_module, *trainer.callbacks)
+            )
+            self._could_go_on("fetch", ran_early=hooked or (trainer.should_stop and trainer.enable_validation))
+        end()
 
-    def before_validation_batch(self, group: Group) -> bytes | None:
-        """The state that a stop here would save."""
-        first, self._first_validation_batch = self._first_validation_batch, False
-        if first and self._session.batches_left and self.weights_swapped(group):
-            self._session.batches_left = 0
-        return self._before_validation
+    def _training_ends(self, end: Callable[[], None]) -> None:
+        if self._is_the_fit():
+            self._fit.training_ends()
+            self._could_go_on("end", ran_early=False)
+        end()
 
-    def weights_swapped(self, group: Group) -> bool:
-        """Whether a hook has swapped in other weights, as averaging does for validation."""
-        return group.any(self._weights is not None and self._weights != self._probe())
-
-    def _probe(self) -> list[str] | None:
-        return self._best_effort.run(
-            "a digest of the weights", lambda: digests.of_weights(self._trainer.lightning_module)
-        )
-
-    # For `rehearse --compare`
-
-    @property
-    def trains_in_vain(self) -> bool:
-        """These steps are trained again, and must leave nothing behind."""
-        return bool(self._trace and self._trace.running and self._trace.after_save)
-
-    def _follow(self, group: Group, trace: Trace) -> None:
-        if trace.running:
-            trace.step_taken()
-            if trace.is_over:
-                self._end_trace(group, trace)
-        elif not trace.after_save:
-            trace.begin()
-        elif self._session.stop_requested(group):
-            if self._fit.saves.unsaved:
-                self._fit.saves.save(group, self.place.capture("fetch", True))
-            for callback in self._trainer.checkpoint_callbacks:
-                self._session.patches.enter_context(self._internals.silence_checkpointer(callback))
-            trace.begin()
-
-    def _end_trace(self, group: Group, trace: Trace) -> NoReturn:
-        trace.step_taken()
-        self._session.leave(group, step=None)
+    def _could_go_on(self, place: str, ran_early: bool) -> None:
+        if not self.end:
+            self.end = {"epochs": self._internals.epochs_done()}
+            self._fit.could_go_on_here(place=place, has_ended_its_epoch=ran_early)

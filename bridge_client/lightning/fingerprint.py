@@ -1,4 +1,4 @@
-"""The marks of a fit that only Lightning's trainer can give."""
+"""The traits of a fit that only Lightning's trainer can give."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from bridge_client.lightning.internals import Internals
 _LOADERS = 64
 
 
-class Marks(fingerprint.Marks):
+class TrainerFingerprint(fingerprint.Fingerprint):
     def __init__(self, trainer: Any, name: str, best_effort: BestEffort) -> None:
         self._trainer = trainer
         super().__init__(trainer.lightning_module, name, best_effort)
@@ -31,7 +31,7 @@ class Marks(fingerprint.Marks):
         self._add(kept, "", firm=(float,))
         self._add({**hyperparameters.optimizer_settings(self._module), **saved}, "", firm=(object,))
         if self._trainer.gradient_clip_val:
-            self.marks["gradient_clip_val"] = text(self._trainer.gradient_clip_val)
+            self.traits["gradient_clip_val"] = text(self._trainer.gradient_clip_val)
         if (data := self._trainer.datamodule) is not None:
             self._add(data.hparams, "data.", firm=(float, str, bool))
 
@@ -41,8 +41,8 @@ class Marks(fingerprint.Marks):
             if source is None or source is self._module:
                 continue
             # In a search, the same reading has been repeated for many fits.
-            first = data_mark(source)
-            if search.current().under_way or first == data_mark(source):
+            first = data_digest(source)
+            if search.current().under_way or first == data_digest(source):
                 self._add_data(label, *first)
 
     def _circumstances(self) -> None:
@@ -62,7 +62,7 @@ def timers_of(trainer: Any) -> list[Any]:
     return [one for one in trainer.callbacks if isinstance(one, kind) and one.time_remaining() is not None]
 
 
-def data_mark(source: Any) -> tuple[int, str]:
+def data_digest(source: Any) -> tuple[int, str]:
     """The number of samples, where it shows, and a digest. `source` is a data module, or holds loaders."""
     sketch = digests.Digester()
     if hasattr(source, "train_dataloader"):

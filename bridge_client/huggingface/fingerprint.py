@@ -1,4 +1,4 @@
-"""The marks of a train() that only the Hugging Face `Trainer` can give."""
+"""The traits of a train() that only the Hugging Face `Trainer` can give."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def limits(trainer: Any) -> list[Any]:
     return [trainer.args.max_steps, trainer.args.num_train_epochs]
 
 
-class Marks(fingerprint.Marks):
+class TrainerFingerprint(fingerprint.Fingerprint):
     """`call` has the arguments of the trainer's loop."""
 
     def __init__(self, trainer: Any, name: str, best_effort: BestEffort, call: dict[str, Any]) -> None:

@@ -217,7 +217,7 @@ class LoadsNothing(Trainer):
 def test_a_finished_train_never_returns_with_other_weights(agent):
     train(tiny("output", kind=LoadsNothing))
     agent.next_attempt(99)
-    with pytest.raises(BridgeError, match="had finished, but LoadsNothing has not loaded its weights"):
+    with pytest.raises(BridgeError, match="had finished, but the weights that were loaded"):
         train(tiny("output", kind=LoadsNothing))
 
 

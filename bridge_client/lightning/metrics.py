@@ -1,4 +1,4 @@
-"""What one rank has gathered so far in the epoch: for `self.log`, in TorchMetrics, and in the module's lists."""
+"""What one rank has gathered so far in the epoch: for `self.log`, and in TorchMetrics."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ import io
 import pickle
 from typing import Any
 
-from bridge_client._state.attributes import Bounded, TooLarge, Unpickler
 from bridge_client._state.digests import is_from
-from bridge_client.lightning.internals import Internals, overrides
+from bridge_client._state.pickling import Bounded, TooLarge, Unpickler
+from bridge_client.lightning.internals import Internals
 
 # Rank 0 may hold every rank's state during a save.
 _MAX_BYTES = 4 * 1024 * 1024
-_OUTPUTS = (int, float, str, tuple, list, dict)
 # What TorchMetrics' metrics, collections and wrappers keep besides the states that they declare.
 _UNDECLARED = (
     *("_update_count", "_groups", "_groups_checked", "_state_is_copy"),
@@ -20,11 +19,10 @@ _UNDECLARED = (
 )
 
 
-class Sums:
+class Metrics:
     def __init__(self, trainer: Any, internals: Internals) -> None:
         self._trainer = trainer
         self._internals = internals
-        self._constants = {name for name, items in self._lists().items() if items}
 
     def capture(self) -> bytes | None:
         """None where they are too large. They refer to live objects, which are kept by name."""
@@ -42,15 +40,8 @@ class Sums:
             }
             for name, metric in self._metrics().items()
         }
-        lists = {
-            name: items
-            for name, items in self._lists().items()
-            if name not in self._constants and items and (isinstance(items[0], _OUTPUTS) or hasattr(items[0], "shape"))
-        }
         try:
-            pickler = Pickler(buffer)
-            pickler.dump((dict(self._internals.logged_sums()), states))
-            pickler.dump(lists)
+            Pickler(buffer).dump((dict(self._internals.logged_sums()), states))
         except TooLarge:
             return None
         return buffer.getvalue()
@@ -66,6 +57,7 @@ class Sums:
         try:
             unpickler = Reader(buffer)
             sums, states = unpickler.load()
+            # Formats 1 and 2 kept the module's lists of step outputs here.
             lists = unpickler.load() if buffer.tell() < len(saved) else {}
         except KeyError:
             return False
@@ -76,8 +68,9 @@ class Sums:
             members = {member for group in states.get(name, {}).get("_groups", {}).values() for member in group}
             if not members or members == metric._modules.keys():
                 vars(metric).update(states.get(name, {}))
-        for name, items in self._lists().items():
-            items[:] = items or lists.get(name, [])
+        for name, items in lists.items():
+            if type(present := vars(self._trainer.lightning_module).get(name)) is list and not present:
+                present.extend(items)
         return True
 
     def _grow_trackers(self, states: dict[str, Any]) -> None:
@@ -93,9 +86,3 @@ class Sums:
     def _metrics(self) -> dict[str, Any]:
         modules = self._trainer.lightning_module.named_modules()
         return {name: module for name, module in modules if is_from("torchmetrics", module)}
-
-    def _lists(self) -> dict[str, list[Any]]:
-        """Lightning's manual has modules keep each step's outputs in a list, for `on_train_epoch_end` to reduce."""
-        module = self._trainer.lightning_module
-        fields = vars(module) if overrides(module, "on_train_epoch_end") else {}
-        return {name: value for name, value in fields.items() if type(value) is list}

@@ -1,0 +1,145 @@
+"""What a session asks of a framework. An adapter translates between the two, and decides nothing."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from bridge_client._state.best_effort import BestEffort
+from bridge_client._state.parts import Part
+
+if TYPE_CHECKING:
+    from bridge_client._identity.fingerprint import Fingerprint
+    from bridge_client._state.attribute_state import Owner
+
+
+class Adapter:
+    """Enough for a `Session`. The adapter owns its session, which holds it only weakly."""
+
+    @property
+    def step(self) -> int:
+        """How many optimizer steps training has taken."""
+        return 0
+
+    def save(self, path: str, state: bytes | None, final: bool) -> None:
+        """On every rank: write a checkpoint, a file or a folder, that holds this rank's `state`."""
+        raise NotImplementedError("a loop that only evaluates has nothing to save")
+
+    def pruned(self) -> None:
+        """A new checkpoint is in the ledger, so what it keeps beside older ones may go with them."""
+
+    def own_generators(self) -> Mapping[str, Any]:
+        """Those that a save must leave as it found them, besides the global ones."""
+        return {}
+
+    def note(self) -> str:
+        """On every rank: text that a later attempt gets with the checkpoint, before that is loaded."""
+        return ""
+
+    def why_no_url(self) -> str:
+        """Why it can save only to a folder, if so."""
+        return ""
+
+    def wind_down(self) -> None:
+        """The loop is about to be interrupted, and no rank has exited yet."""
+
+
+class DataOrder(NamedTuple):
+    """What a resume says of the data's order, where the first batch does not prove it."""
+
+    # There was no batch to compare with. Empty where the order is trusted all the same.
+    unchecked: str = ""
+    # The batches differ, and this is the likely cause.
+    suspect: str = ""
+
+
+class FitAdapter(Adapter, abc.ABC):
+    """Enough for a `Fit`: a session that trains a PyTorch model."""
+
+    # Whether the script can be told to choose another folder for the checkpoints.
+    takes_a_dirpath = False
+
+    @property
+    @abc.abstractmethod
+    def model(self) -> Any: ...
+
+    @abc.abstractmethod
+    def fingerprint(self, stage: str, best_effort: BestEffort) -> Fingerprint: ...
+
+    # Its state
+
+    @abc.abstractmethod
+    def parts(self, final: bool) -> Mapping[str, Part]:
+        """Besides those of any fit, which one of the same name replaces. A `final` checkpoint may have others."""
+
+    @abc.abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """What it will want to read from a state, to find its way back."""
+
+    @abc.abstractmethod
+    def owners(self) -> Mapping[str, Owner]:
+        """The objects in whose attributes training may keep state."""
+
+    @abc.abstractmethod
+    def optimizers(self) -> tuple[list[Any], list[Any]]:
+        """The optimizers, and the schedulers."""
+
+    def saved_objects(self) -> list[Any]:
+        """Those that the framework keeps, besides the model and the optimizers, and that an owner may refer to."""
+        return []
+
+    def loader(self) -> object:
+        """One whose generators count among the random state."""
+        return None
+
+    @abc.abstractmethod
+    def is_sharded(self) -> bool: ...
+
+    @abc.abstractmethod
+    def saves_a_folder(self) -> bool:
+        """If not, rank 0 holds the state of all ranks during a save."""
+
+    # Its data
+
+    @abc.abstractmethod
+    def peek(self) -> Any:
+        """The next training batch, or None. Training need not go on after this."""
+
+    @abc.abstractmethod
+    def data_order(self) -> DataOrder: ...
+
+    # Its end
+
+    @property
+    @abc.abstractmethod
+    def should_stop(self) -> bool:
+        """The flag with which a script ends training."""
+
+    @should_stop.setter
+    @abc.abstractmethod
+    def should_stop(self, value: bool) -> None: ...
+
+    def stops_early(self) -> bool:
+        """Whether the script is ending training before its limits."""
+        return self.should_stop
+
+    @abc.abstractmethod
+    def has_converged(self) -> bool:
+        """Whether the framework's early stopping has run out of patience."""
+
+    @abc.abstractmethod
+    def limits(self) -> list[Any]:
+        """How long the script has asked to train."""
+
+    @abc.abstractmethod
+    def is_at_limit(self, step: int, facts: Mapping[str, Any]) -> bool:
+        """Whether a fit that had ended there has reached the present limits."""
+
+    def schedule_follows_limits(self) -> bool:
+        """Whether other limits may give other learning rates, with no setting of a scheduler to show it."""
+        return True
+
+    def continues_by_itself(self) -> bool:
+        """Whether the script has asked to go on from a checkpoint, as it does once it has ended its own job."""
+        return False

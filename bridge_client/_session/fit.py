@@ -1,0 +1,408 @@
+"""`Fit`: a session that trains a PyTorch model, and that stops, saves, resumes and finishes by itself.
+
+An adapter tells it where training is. In order:
+
+    begin, resume                     which fit this is, and the checkpoint that it takes up
+    optimizers_made, hooks_begin      what the script has made, before training changes it
+    hand_back                         a finished fit ends here
+    training_begins                   the rest is restored
+    safe_point, step_fetched, ...     for each step
+    training_ends, finish, close
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Iterator
+from typing import Any, Callable, NoReturn
+
+import torch
+
+from bridge_client._identity.fingerprint import Fingerprint, draw_anew
+from bridge_client._protocol import checkpoints, environment
+from bridge_client._protocol.checkpoints import Checkpoint
+from bridge_client._protocol.errors import BridgeError
+from bridge_client._protocol.fingerprints import digest, kind_of
+from bridge_client._protocol.work import Work
+from bridge_client._ranks.group import Group, RankFailed
+from bridge_client._session.adapter import DataOrder, FitAdapter
+from bridge_client._session.fit_state import OTHER_WEIGHTS, WEIGHTS_DIGEST, FitState
+from bridge_client._session.resume import OUT_OF_TURN, Resume
+from bridge_client._session.session import Capture, Session
+from bridge_client._session.trace import Trace
+from bridge_client._state import digests
+from bridge_client._state.best_effort import PLACE, say_once
+from bridge_client._state.parts import WEIGHTS, RankState
+from bridge_client._storage import mounts
+from bridge_client._storage.folder import is_ours
+from bridge_client._transport.answers import Match
+
+_BATCH = "the check of the next batch"
+
+
+class Fit(Session):
+    _adapter: FitAdapter
+    # These two are made as it begins.
+    state: FitState
+    _fingerprint: Fingerprint
+
+    # For `rehearse --compare`.
+    trace: Trace | None = None
+    # A resume whose first batch has yet to be checked, and what to say where that proves nothing.
+    _unverified: tuple[Resume, DataOrder] | None = None
+    # There is work that our newest checkpoint lacks; and a step that every recorded one lacks.
+    _is_unsaved = _has_stepped = False
+    # The newest checkpoint has yet to get a digest of the batch after it.
+    _owes_next_batch = False
+    _keeps_checkpoints = False
+    # From the start of the evaluation under way: the state that a stop in it saves, and a digest of the weights.
+    _before_evaluation: bytes | None = None
+    _weights: list[str] | None = None
+    _is_first_of_evaluation = False
+    # Where training would go on, if the run were extended.
+    _going_on: bytes | None = None
+
+    # The beginning
+
+    def begin(self, group: Group, claims: bool = True, may_be_silent: bool = True) -> None:
+        self.best_effort.speaks = group.rank == 0
+        self._fingerprint = self._adapter.fingerprint(self.stage, self.best_effort)
+        self.state = FitState(self._adapter, group.size, self.best_effort, group.say)
+        is_awaited = self._search.awaits(kind_of(self.stage, self._fingerprint.traits))
+        super().begin(group, claims, may_be_silent and not is_awaited)
+
+    @property
+    def is_recognised(self) -> bool:
+        """Whether the agent knows its checkpoints to be this fit's. An old ledger has no fingerprints."""
+        return (match := self._agent.welcome.match) is not None and not match.unmarked
+
+    def resume(self) -> Resume | None:
+        """None for a fit that trains from its start. The adapter loads the checkpoint, and has it `read` the state."""
+        if not (self.is_open and self._can_be_kept()):
+            return None
+        match = self._match
+        # The framework's own checkpoints are the script's to delete.
+        only_theirs = self.is_recognised and not any(is_ours(one.path, self.stage) for one in self.known)
+        if (found := self.find(may_be_gone=match.left_behind or only_theirs)) is not None:
+            return Resume(found, list(match.changes), self.state.parts, self.group, self.best_effort)
+        if match.repeats_start:
+            draw_anew(self.group, self.stage)
+        return None
+
+    def hooks_begin(self) -> None:
+        """The model and the optimizers are ready, and no hook of the training loop has run."""
+        self.state.optimizers_made()
+        self.state.watch()
+        self._agent.listen().around = self.state.around_a_handler
+        if request := os.environ.get(environment.COMPARE):
+            adapter = self._adapter
+            self.trace = Trace(
+                adapter.model, lambda: adapter.step, self.group.rank, self.stage, self.best_effort, request
+            )
+
+    def on_the_way_back(self) -> None:
+        """A safe point while skipped batches are loaded: a stream may take long to get to its place."""
+        self.heartbeat.beat(Work.STARTING)
+        if self.trace is None and self.stop_is_due():
+            self.leave(self._adapter.step)
+
+    def training_begins(self, resume: Resume | None) -> None:
+        """The adapter has gone back to its place, and has restored the parts whose order matters to it."""
+        adapter, group = self._adapter, self.group
+        self._agent.training_begins(adapter.step)
+        if resume is None:
+            return
+        resume.restore_rest()
+        if resume.is_reopened and resume.reports.get(WEIGHTS) == [OTHER_WEIGHTS]:
+            resume.reports[WEIGHTS] = ["the hooks at the end of the fit had changed the weights"]
+        if resume.state and group.rank >= resume.state.ranks:
+            # A new rank must not draw the same numbers as an old one.
+            torch.manual_seed(torch.initial_seed() + group.rank)
+        if resume.facts.get("limits", limits := adapter.limits()) != limits and adapter.schedule_follows_limits():
+            resume.report("schedule", "the steps so far followed the schedule of the earlier limits")
+        if group.size > 2:
+            resume.report("gradients", "with over two ranks, gradients may be summed in another order")
+        self._unverified = resume, self.best_effort.run(_BATCH, adapter.data_order) or DataOrder()
+
+    # A fit that had finished
+
+    def has_more_to_train(self, resume: Resume) -> bool:
+        """Within one submission a fit stays finished, whatever ended it: later fits build on it."""
+        adapter, facts, found = self._adapter, resume.facts, resume.checkpoint
+        if resume.has_other_ranks and adapter.is_sharded():
+            # The shards are cut anew, and cannot be compared.
+            resume.report(WEIGHTS)
+        if not found.final:
+            return True
+
+        def goes_on() -> bool:
+            if adapter.is_at_limit(found.step or 0, facts) or facts.get("converged", adapter.has_converged()):
+                return False
+            limits = adapter.limits()
+            again = self._match.run_had_finished or (adapter.continues_by_itself() and not facts.get("continued", True))
+            return facts.get("limits", limits) != limits or (again and bool(facts.get("stopped_early", True)))
+
+        resume.is_reopened = self.group.on(0, goes_on)
+        resume.is_finished = not resume.is_reopened
+        what = "the run had finished" if self._match.run_had_finished else "this stage has finished"
+        if resume.is_finished:
+            self.group.say(f"{what}, so it is not trained again; loaded {found.path}")
+        else:
+            self.group.say(f"{what} at step {found.step}, but the script has more to train, so it goes on")
+        return resume.is_reopened
+
+    def reopen(self, resume: Resume, read: Callable[[Checkpoint], RankState | None] | None = None) -> None:
+        """Go back to before the hooks that ended the fit. Where those bring in the best weights, `read` is needed."""
+        final, state = resume.checkpoint, resume.state
+        if read is not None and resume.facts.get("has_best_weights"):
+            self._catalog.known = [one for one in self.known if not one.final and one.step == final.step]
+            if self.known and (last := self._catalog.newest_good(self.group, may_be_gone=True)):
+                resume.checkpoint = last
+                return resume.read(lambda: read(last))
+            self._catalog.known = [final]
+            resume.report(WEIGHTS, "it goes on from the best weights, since the last are gone")
+        before = resume.facts.get("going_on")
+        resume.read(lambda: RankState.unpacked(before) if before else state)
+
+    def hand_back(self, resume: Resume) -> None:
+        """The script gets what the fit left the first time."""
+        model, saved = self._adapter.model, resume.saved(WEIGHTS)
+        if saved is not None and not self._adapter.is_sharded():
+            trained = (one for one in model.parameters() if one.requires_grad and not torch.nn.parameter.is_lazy(one))
+            if not {*map(digests.sample, trained)} <= {*saved, ""}:
+                raise BridgeError(
+                    f"this fit had finished, but the weights that were loaded from {resume.checkpoint.path} are not "
+                    "those that it ended with; have the script's own code for saving and loading keep all that was "
+                    "trained, or start a new run"
+                )
+        resume.restore_rest()
+
+    # Training
+
+    def safe_point(self, **facts: Any) -> None:
+        """No gradients are held, and the next batch has not been fetched. `facts` say where that is."""
+        if self.trace is not None:
+            self._follow(self.trace, facts)
+        elif self.stop_is_due():
+            self._stop(lambda: self.state.capture(**facts), in_turn=True)
+        elif self.save_is_due() and self._has_stepped and self._is_worth_checkpoints():
+            self.save_and_go_on(lambda: self.state.capture(**facts))
+
+    def step_fetched(self) -> None:
+        self._is_unsaved = self._has_stepped = True
+
+    @property
+    def wants_the_batch(self) -> bool:
+        return self._owes_next_batch or self._unverified is not None or self.trace is not None
+
+    def batch_fetched(self, batch: Any) -> None:
+        """Before any hook has seen it."""
+        if self.trace is not None and self.trace.running:
+            self.trace.batch(batch)
+        self._check(batch, in_turn=True)
+
+    def stop_was_set(self, place: str) -> None:
+        """A hook has just ended training, maybe as its answer to a warning, and then maybe on one rank alone."""
+        adapter, group = self._adapter, self.group
+        if not adapter.stops_early() or adapter.has_converged():
+            return
+        heard = self._agent.listen().has_reached_the_script
+        # Some ranks may never ask, so the longer wait is only for one whose thread has told of a signal.
+        if group.any_rank(f"should-stop/{place}", heard, lambda: 15.0 if group.peek("signal") else 1.0):
+            adapter.should_stop = False
+
+    def verify(self, first_batch: str | None = "") -> None:
+        """Say how the resume went, if that is still to be said."""
+        waiting, self._unverified = self._unverified, None
+        if waiting is not None:
+            self.group.say(waiting[0].outcome(self.group, first_batch, waiting[1]))
+
+    # Evaluations within the fit
+
+    @contextlib.contextmanager
+    def evaluating(self, is_between_steps: bool, **facts: Any) -> Iterator[None]:
+        """A stop in here saves the state from before, and the resume evaluates again."""
+        if not self._is_silent:
+            if is_between_steps and self.trace is None and self.state.is_affordable:
+                self._before_evaluation = self.state.capture(**facts)
+            self._weights, self._is_first_of_evaluation = self.state.weights(), True
+        yield
+        self._before_evaluation = self._weights = None
+        self._points_left, self._is_first_of_evaluation, self._is_unsaved = 0, False, True
+
+    def evaluation_begins(self, batches: float | None) -> None:
+        loses_nothing = self._before_evaluation is not None or not self._is_unsaved
+        super().evaluation_begins(batches if loses_nothing and self.trace is None else 0)
+
+    def evaluation_batch(self) -> None:
+        is_first, self._is_first_of_evaluation = self._is_first_of_evaluation, False
+        if is_first and self._points_left and self._has_other_weights():
+            self._points_left = 0
+        super().evaluation_batch()
+
+    # The framework's own checkpoints
+
+    @property
+    def trains_in_vain(self) -> bool:
+        """The steps of a comparison are trained again, and must leave nothing behind."""
+        return bool(self.trace and self.trace.running and self.trace.after_save)
+
+    def would_adopt(self) -> bool:
+        """Whether to add our state to a checkpoint that the script has asked for."""
+        if not (self._is_worth_checkpoints() and self.group.all(self.state.is_affordable)):
+            return False
+        self._speak_up()
+        return self.is_open
+
+    def adopt(self, path: str, seconds: float | None, add: Callable[[str], None] | None, mark: str = "") -> None:
+        """Make it one to resume from. `add` puts this rank's state into a folder. A failure must not cost training."""
+        group, began = self.group, time.monotonic()
+        path = group.on(0, lambda: checkpoints.locate(path))
+        is_recorded = False
+        with self._only_warning(f"{path} will not be resumed from, since the ranks' state could not be added"):
+            if not group.on(0, lambda: mounts.dies_with_container(path)):
+                if add is not None:
+                    group.each(lambda: add(path))
+                is_recorded = not self._has_other_weights() and self.record_theirs(path, seconds, mark=mark)
+        if not is_recorded:
+            # Its time still tells the agent how early to stop.
+            self._agent.report(group, "TRAINING", save_seconds=seconds)
+        self._search.saved((seconds or 0) + time.monotonic() - began)
+
+    def record(self, checkpoint: Checkpoint, prunes: bool = False) -> None:
+        self._has_stepped, self._owes_next_batch = False, not checkpoint.final
+        super().record(checkpoint, prunes)
+
+    # The end
+
+    def training_ends(self) -> None:
+        """No step follows, and the hooks for the end of training have yet to run."""
+        if self.trace is not None and self.trace.running:
+            self.trace.step_taken()
+            self.leave(None)
+
+    def could_go_on_here(self, then_loads_the_best: bool = False, **facts: Any) -> None:
+        """The fit is ending, and a longer one would not have run the hooks that come next."""
+        if self._is_worth_checkpoints():
+            self._going_on = self.state.capture(**facts)
+            if then_loads_the_best and self._is_unsaved:
+                self._save_at_the_end(lambda: self._going_on, final=False)
+
+    def finish(self, **facts: Any) -> None:
+        """The hooks for the end of training have run."""
+        has_trained = self._unverified and self._unverified[0].checkpoint.step != self._adapter.step
+        self.verify("" if has_trained else None)
+        self._search.last_fit_seconds = time.monotonic() - self._began
+        if not self._is_worth_checkpoints():
+            return self._search.explain(self.group)
+        self._save_at_the_end(functools.partial(self.state.capture, True, going_on=self._going_on, **facts), final=True)
+
+    def model_is_final(self) -> None:
+        """A later fit of this process may take its weights over."""
+        if not self._is_silent:
+            self.best_effort.run(WEIGHTS_DIGEST, self._fingerprint.fit_ended)
+
+    def leave(self, step: int | None) -> NoReturn:
+        self.verify()
+        super().leave(step)
+
+    def abort(self, error: BaseException) -> None:
+        try:
+            if self.group.rank == 0 and (waiting := self._unverified) is not None:
+                # The other ranks may be anywhere.
+                self.group.say(waiting[0].outcome(Group(), "", waiting[1]))
+        finally:
+            self._unverified = None
+            super().abort(error)
+
+    @property
+    def _match(self) -> Match:
+        return self._agent.welcome.match or Match()
+
+    def _can_be_kept(self) -> bool:
+        """Where a script has no way to name a folder, it trains unprotected, unless that would throw work away."""
+        try:
+            self._require_the_agent()
+            # Most fits of a search never save.
+            if self.known or not self._search.under_way:
+                self._catalog.folder(self.group)
+        except BridgeError as error:
+            may_have_work = self.known or (self._agent.unreachable and not environment.is_first_launch())
+            if isinstance(error, RankFailed) or may_have_work or self._adapter.takes_a_dirpath:
+                raise
+            if self.group.rank == 0:
+                cause = str(error).replace("with dirpath=", "with --state-dir")
+                say_once(f"warning: this fit will neither save at a stop nor resume: {cause}")
+            self.group.leave()
+            self.stand_aside()
+        return self.is_open
+
+    def _is_worth_checkpoints(self) -> bool:
+        """Those that no stop asks for."""
+        if not self._keeps_checkpoints:
+            affords = self._search.affords_a_save(time.monotonic() - self._began)
+            self._keeps_checkpoints = self.group.on(0, lambda: affords or bool(self.known))
+        return self._keeps_checkpoints
+
+    def _has_other_weights(self) -> bool:
+        """Whether a hook has swapped them in for the evaluation under way, as averaging does."""
+        return self.group.any(self._weights is not None and self._weights != self.state.weights())
+
+    def _stop(self, capture: Capture, in_turn: bool) -> NoReturn:
+        """`in_turn` says that a training batch would be fetched next."""
+        adapter = self._adapter
+        if self._is_unsaved:
+            self.save(capture)
+        # After the save, which a slow or broken loader must not cost.
+        if self._owes_next_batch or self._unverified:
+            order = None if in_turn else self.best_effort.run(_BATCH, adapter.data_order)
+            if in_turn or self.group.any(order and order.unchecked):
+                self._check(self.best_effort.run(PLACE, adapter.peek), in_turn)
+        self.leave(adapter.step)
+
+    def _stop_in_evaluation(self) -> NoReturn:
+        self._stop(lambda: self._before_evaluation, in_turn=False)
+
+    def _check(self, batch: Any, in_turn: bool) -> None:
+        """The digest of all ranks' batches is the first after a resume, or the next after a save."""
+        if not (self._owes_next_batch or self._unverified):
+            return
+        mine = None if batch is None else self.best_effort.run(_BATCH, lambda: digests.of(batch))
+        found = self.group.collect(mine, lambda ranks: digest(ranks) if all(ranks) else "")
+        self.verify(found if in_turn else "")
+        owed, self._owes_next_batch = self._owes_next_batch, False
+        if owed and found:
+            self._agent.report(self.group, "UNSPECIFIED", next_batch=found if in_turn else OUT_OF_TURN + found)
+
+    def _follow(self, trace: Trace, facts: dict[str, Any]) -> None:
+        if trace.running:
+            trace.step_taken()
+            if trace.is_over:
+                self.leave(None)
+        elif not trace.after_save:
+            trace.begin()
+        elif self.stop_is_due():
+            if self._is_unsaved:
+                self.save(lambda: self.state.capture(**facts))
+            trace.begin()
+
+    def _save_at_the_end(self, capture: Capture, final: bool) -> None:
+        self._speak_up()
+        # The trained model is in memory, and the code after the fit may still put it to use.
+        with self._only_warning("training has finished, but"):
+            if self.is_open:
+                self.save(capture, final)
+
+    def _introduction(self, has_begun: bool) -> dict[str, Any] | None:
+        return self.group.on(0, lambda: {**self._fingerprint.message(), "begun": has_begun})
+
+    def _completed(self, saved: Checkpoint) -> Checkpoint:
+        self._is_unsaved = False
+        if not saved.final:
+            return saved
+        size = self.group.on(0, lambda: self.best_effort.run("its size", lambda: checkpoints.size(saved.path)) or 0)
+        return dataclasses.replace(saved, size=size, stopped_early=self._adapter.stops_early())

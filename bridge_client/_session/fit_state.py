@@ -1,0 +1,135 @@
+"""The parts that any fit has, whatever its framework; and capturing them with the adapter's own."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import time
+from collections.abc import Iterator
+from typing import Any, Callable
+
+from bridge_client._session.adapter import FitAdapter
+from bridge_client._session.resume import STATE
+from bridge_client._session.session import RANDOM_STATE
+from bridge_client._state import code, digests, generators, optimizers
+from bridge_client._state.attribute_state import AttributeState
+from bridge_client._state.best_effort import BestEffort
+from bridge_client._state.parts import ATTRIBUTES, CODE, RANDOM, SETTINGS, TRAINABLE, WEIGHTS, Part, RankState
+
+WEIGHTS_DIGEST = "a digest of the weights"
+OTHER_WEIGHTS = "the trainer has not loaded all the weights as they were saved"
+_ATTRIBUTES = "the plain attributes"
+# Of one attribute, which may be a copy of the best weights; and where rank 0 must hold those of all ranks.
+_MAX_BYTES, _MAX_GATHERED_BYTES = 1 << 30, 16 << 20
+# A capture that no save of ours needs may always take so long, and else this share of the time.
+_CHEAP_SECONDS, _SHARE_OF_TIME = 1.0, 0.05
+
+
+class FitState:
+    """For one rank. `say` prints on rank 0."""
+
+    def __init__(self, adapter: FitAdapter, ranks: int, best_effort: BestEffort, say: Callable[[str], None]) -> None:
+        self.attributes: AttributeState | None = None
+        self._adapter, self._ranks, self._best_effort, self._say = adapter, ranks, best_effort, say
+        self._settings: optimizers.Settings | None = None
+        self._trainable_at_first: dict[str, bool] = {}
+        self._affordable_at = 0.0
+
+    def optimizers_made(self) -> None:
+        made = self._adapter.optimizers()
+        self._settings = self._settings or self._best_effort.run(optimizers.PART, lambda: optimizers.Settings(*made))
+
+    def watch(self) -> None:
+        """What changes from now on is training's."""
+        adapter = self._adapter
+
+        def attributes() -> AttributeState:
+            self._trainable_at_first = self._trainable()
+            made, schedulers = adapter.optimizers()
+            saved = [*made, *(getattr(one, "optimizer", None) for one in made), *schedulers, *adapter.saved_objects()]
+            most = _MAX_BYTES if self._ranks == 1 or adapter.saves_a_folder() else _MAX_GATHERED_BYTES
+            return AttributeState(adapter.model, adapter.owners(), saved, most, adapter.is_sharded())
+
+        self.attributes = self._best_effort.run(_ATTRIBUTES, attributes)
+        # Now, while the files are still those that were imported.
+        self._best_effort.run(code.PART, code.sources)
+
+    def parts(self, final: bool) -> dict[str, Part]:
+        """In the order of their restoring. The random state comes last, since restoring others may draw."""
+        adapter, attributes, settings = self._adapter, self.attributes, self._settings
+        parts = {
+            TRAINABLE: Part("the choice of frozen layers", self._trainable_changes, self._put_trainable),
+            CODE: Part(code.PART, code.sources, lambda saved: code.notice_edits(saved, self._say)),
+        }
+        if attributes is not None:
+            parts[ATTRIBUTES] = Part(_ATTRIBUTES, attributes.capture, lambda saved: self._put(attributes, saved, final))
+        parts.update(adapter.parts(final))
+        parts.setdefault(WEIGHTS, Part(WEIGHTS_DIGEST, self.weights, None if final else self._check_weights))
+        if settings is not None:
+            parts[SETTINGS] = Part(
+                optimizers.PART,
+                settings.stored,
+                None if final else lambda saved: settings.apply_changes(saved, *adapter.optimizers()),
+            )
+        loader = adapter.loader
+        parts[RANDOM] = Part(RANDOM_STATE, lambda: generators.take(loader()), lambda one: generators.put(one, loader()))
+        return parts
+
+    def capture(self, final: bool = False, **facts: Any) -> bytes | None:
+        """This rank's state, packed. What cannot be captured is left out, with the reason."""
+        adapter, run, began = self._adapter, self._best_effort.run, time.monotonic()
+
+        def pickled(part: Part) -> bytes | None:
+            return None if (value := part.capture()) is None else pickle.dumps(value)
+
+        def pack() -> bytes:
+            parts = {name: run(one.label, lambda: pickled(one)) for name, one in self.parts(final).items()}  # noqa: B023
+            end = {"limits": adapter.limits(), "stopped_early": adapter.stops_early()}
+            end.update(converged=adapter.has_converged(), continued=adapter.continues_by_itself())
+            kept = {name: one for name, one in parts.items() if one is not None}
+            lost = list(self._best_effort.lost.values())
+            return RankState(self._ranks, kept, lost, {**end, **adapter.facts(), **facts}).packed()
+
+        packed, seconds = run(STATE, pack), time.monotonic() - began
+        self._affordable_at = began + seconds / _SHARE_OF_TIME if seconds > _CHEAP_SECONDS else 0.0
+        return packed
+
+    @property
+    def is_affordable(self) -> bool:
+        """Whether a capture is worth its time just in case. A list that grows with each step makes it ever slower."""
+        return time.monotonic() >= self._affordable_at
+
+    def weights(self) -> list[str] | None:
+        return self._best_effort.run(WEIGHTS_DIGEST, lambda: digests.of_weights(self._adapter.model))
+
+    @contextlib.contextmanager
+    def around_a_handler(self) -> Iterator[None]:
+        """Scripts answer a warning by ending training, which would make a half-trained model the stage's result."""
+        stopping = self._adapter.should_stop
+        try:
+            with self.attributes.around_a_handler() if self.attributes else contextlib.nullcontext():
+                yield
+        finally:
+            self._adapter.should_stop = stopping
+
+    def _check_weights(self, saved: list[str]) -> list[str]:
+        return [] if saved == self.weights() else [OTHER_WEIGHTS]
+
+    def _put(self, attributes: AttributeState, saved: dict[str, Any], is_finished: bool) -> list[str]:
+        lost = ", ".join(attributes.restore(saved, goes_on=not is_finished))
+        if lost and is_finished:
+            self._say(f"warning: the fit had set {lost}, which is not restored: too large, or no plain data")
+        return [f"{lost} could not be restored"] if lost else []
+
+    def _trainable(self) -> dict[str, bool]:
+        return {name: one.requires_grad for name, one in self._adapter.model.named_parameters()}
+
+    def _trainable_changes(self) -> dict[str, bool]:
+        """Only these, so that a layer which the user has since frozen in the script stays so."""
+        return {name: now for name, now in self._trainable().items() if now != self._trainable_at_first.get(name)}
+
+    def _put_trainable(self, changes: dict[str, bool]) -> None:
+        wanted = {**self._trainable_at_first, **changes}
+        for name, parameter in self._adapter.model.named_parameters():
+            if wanted.get(name, parameter.requires_grad) != parameter.requires_grad:
+                parameter.requires_grad_(wanted[name])

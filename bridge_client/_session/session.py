@@ -1,0 +1,290 @@
+"""`Session`: one loop under the agent. Saving, recording, pruning and stopping happen here, and nowhere else.
+
+All ranks make the same calls in the same order, but for `listen`, `abort` and those that only tell of progress.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Callable, NoReturn
+
+from bridge_client._protocol.checkpoints import Checkpoint
+from bridge_client._protocol.errors import BridgeError, Interrupted
+from bridge_client._ranks.group import Group, RankFailed
+from bridge_client._session import search
+from bridge_client._session.adapter import Adapter
+from bridge_client._session.connection import Connection
+from bridge_client._state import generators
+from bridge_client._state.best_effort import BestEffort
+from bridge_client._storage import shares
+from bridge_client._storage.catalog import Catalog, PathLike
+
+# Gives this rank's packed state.
+Capture = Callable[[], "bytes | None"]
+RANDOM_STATE = "the random state"
+
+
+class Session:
+    """`signals` are warnings to hear besides the agent's. `has_workers` says that it may use a PyTorch loader."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        stage: str | None = None,
+        signals: Iterable[str | int | None] = (),
+        catalog: Catalog | None = None,
+        has_workers: bool = True,
+    ) -> None:
+        # Weakly, so that a script which deletes its trainer frees the model at once.
+        self._adapter: Adapter = weakref.proxy(adapter)
+        self._agent = Connection(stage, signals, has_workers)
+        self._catalog = catalog or Catalog()
+        self._search = search.current()
+        self._began = time.monotonic()
+        self._claims = True
+        # In a search, a short loop may be over before it has told the agent anything.
+        self._is_silent = False
+        # Of the evaluation under way, the batches that are still safe points.
+        self._points_left = 0.0
+        self.group = Group()
+        self.heartbeat = self._agent.heartbeat
+        self.best_effort = BestEffort()
+
+    @property
+    def stage(self) -> str:
+        return self._agent.stage
+
+    @property
+    def is_active(self) -> bool:
+        """False with no agent, once it is closed, and where it has stood aside."""
+        return self._agent.active
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the agent knows of it."""
+        return self._agent.is_open
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._agent.stopped_at is not None
+
+    @property
+    def known(self) -> list[Checkpoint]:
+        """The stage's checkpoints, newest first."""
+        return self._catalog.known
+
+    @property
+    def offered(self) -> Sequence[Checkpoint]:
+        """All that the ledger had as the session began, also those that were then found damaged."""
+        return self._agent.welcome.checkpoints
+
+    # The beginning
+
+    def listen(self) -> None:
+        """From now on a warning signal is only noted. Repeated, it takes back one that other code has claimed."""
+        self._agent.listen()
+
+    def begin(self, group: Group, claims: bool = True, may_be_silent: bool = False) -> None:
+        """Once the ranks have met. One that `claims` no stage, as an evaluation, takes nothing from its owner."""
+        self.group, self._claims, self.best_effort.speaks = group, claims, group.rank == 0
+        self._is_silent = may_be_silent and self.is_active and group.size == 1 and self._search.allows_silence()
+        if self.is_active and not self._is_silent:
+            self._open(has_begun=False)
+
+    def stand_aside(self) -> None:
+        """The loop cannot be saved, so a warning leaves it the time that remains."""
+        self._agent.stand_aside()
+
+    def find(self, may_be_gone: bool = False) -> Checkpoint | None:
+        """The newest good checkpoint, or None if there never was one. Raises if all are lost, unless they may be."""
+        self._require_the_agent()
+        found = self._catalog.newest_good(self.group, may_be_gone)
+        self._agent.training_begins((found.step or 0) if found else 0)
+        return found
+
+    def will_end_at(self, step: float | None) -> None:
+        """For `bridge-agent status`."""
+        self._agent.last_step = step
+
+    def best_is(self, path: str | None) -> None:
+        """For `bridge-agent history`: the script's own best checkpoint."""
+        self._agent.best = path
+
+    # Safe points
+
+    def stop_is_due(self) -> bool:
+        """Count a safe point, and say whether to stop at it. After `scancel` it interrupts: no save should start."""
+        if self._is_silent:
+            is_short = time.monotonic() - self._began < search.SILENT_SECONDS
+            if is_short and not (self._agent.signal_seen or self._search.stop_may_be_due()):
+                return False
+            self._speak_up()
+        if not self._agent.reached_stop():
+            return False
+        if not self.is_stopping:
+            self._agent.stopped_at = time.monotonic()
+            stop = self._agent.report(self.group, "SAVING")
+            self.group.say(f"stopping: {stop.reason}")
+            if stop.cancelled:
+                self._interrupt()
+        return True
+
+    def save_is_due(self) -> bool:
+        """Count a point at which the loop could save and go on. It says yes once for each periodic save."""
+        return self._agent.reached_save()
+
+    def evaluation_begins(self, batches: float | None) -> None:
+        """`batches` is this rank's number, or None where all ranks surely have the same.
+
+        Only those that every rank has are safe points: the others would be waiting for the metrics.
+        """
+
+        def shared(all_: list[Any]) -> float:
+            return 0 if all_[1:] and math.inf in all_ else min(math.inf if one is None else one for one in all_)
+
+        self._points_left = self.group.collect(batches, shared) if self.is_active else 0
+
+    def evaluation_batch(self) -> None:
+        if self._points_left > 0:
+            self._points_left -= 1
+            if self.stop_is_due():
+                self._stop_in_evaluation()
+
+    @property
+    def may_stop_in_evaluation(self) -> bool:
+        return self._points_left > 0
+
+    # Saves
+
+    def save(self, capture: Capture = lambda: None, final: bool = False) -> Checkpoint:
+        """Have the adapter write a checkpoint; verify, publish and record it, and prune older ones."""
+        adapter = self._adapter
+        with self.saving() as began, self._drawing_nothing():
+            state = capture()
+            saved = self._catalog.save(self.group, lambda path: adapter.save(path, state, final), adapter.step, final)
+        saved = self._completed(dataclasses.replace(saved, note=adapter.note(), save_seconds=time.monotonic() - began))
+        self.record(saved, prunes=True)
+        self._search.saved(time.monotonic() - began, saved.size)
+        return saved
+
+    def save_and_go_on(self, capture: Capture = lambda: None) -> Checkpoint | None:
+        """A periodic save. The work in memory is worth more than the save, so a failure is only a warning."""
+        with self._only_warning("a periodic save failed, and training goes on, but a stop would fail too"):
+            saved = self.save(capture)
+            self.group.say(f"periodic save at step {saved.step}: {saved.path}")
+            return saved
+        return None
+
+    def saving(self) -> contextlib.AbstractContextManager[float]:
+        """Around any save, also the framework's own. Gives the time."""
+        return self._agent.saving()
+
+    def describe(self, path: PathLike, step: int | None, final: bool) -> Checkpoint:
+        """One that the script has written in its own way."""
+        return self._catalog.describe(self.group, path, step, final, self._agent.stopped_at)
+
+    def record_theirs(self, path: str, seconds: float | None, final: bool = False, mark: str = "") -> bool:
+        """Record what the framework has just saved, and say whether it was there. A `mark` is a text inside it."""
+        if checksum := mark or shares.fingerprint(self.group, path):
+            self.record(Checkpoint(path, self._adapter.step, final, checksum, self._adapter.note(), seconds))
+        return bool(checksum)
+
+    def record(self, checkpoint: Checkpoint, prunes: bool = False) -> None:
+        """Until it is safely in the ledger, nothing older may go."""
+        if self._agent.record(self.group, self._catalog.add(checkpoint)):
+            if prunes:
+                self._catalog.prune(self.group)
+            self._adapter.pruned()
+
+    # The end
+
+    def request_requeue(self, checkpoint: Checkpoint) -> bool:
+        """Returns whether the agent accepted. `checkpoint` may have only a step."""
+        self._speak_up()
+        accepted, message = self._agent.request(self.group, checkpoint)
+        outcome = "requeue accepted" if accepted else f"no requeue: {message}"
+        kept = checkpoint.path or self._catalog.newest_path
+        self.group.say(f"{outcome}; the checkpoint is {kept}" if kept else f"{outcome}; there is no checkpoint yet")
+        if accepted:
+            self._agent.listen().catch_up()
+        return accepted
+
+    def leave(self, step: int | None) -> NoReturn:
+        """Ask for another attempt, and end this one."""
+        self.request_requeue(Checkpoint("", step))
+        self._adapter.wind_down()
+        self.group.wait()
+        self._interrupt()
+
+    def close(self, done: bool = True) -> None:
+        """`done` says that the loop ran to its end."""
+        if self._agent.signal_seen:
+            # The agent passes the warning on to the next loop.
+            self._speak_up()
+        self._agent.close(self.group, done)
+
+    def abort(self, error: BaseException) -> None:
+        """Close on this rank alone. The others get an error when they next wait for it."""
+        self._agent.abort(error)
+
+    def report_failure(self, error: BaseException) -> None:
+        """Where the framework will not come to `abort`, the agent must still find the first error."""
+        self._agent.report_end(error)
+
+    def _open(self, has_begun: bool) -> None:
+        agent = self._agent
+        if agent.open(self.group, self._introduction(has_begun), self._claims):
+            if why := self._adapter.why_no_url():
+                self._catalog.refuse_urls(self.group, why)
+            self._catalog.open(self.group, agent.stage, agent.welcome.checkpoints)
+        if not agent.unreachable:
+            self._search.heard(agent.welcome.match, agent.welcome.stop_due)
+
+    def _speak_up(self) -> None:
+        if self._is_silent:
+            self._is_silent = False
+            self._open(has_begun=True)
+
+    def _require_the_agent(self) -> None:
+        if self._agent.unreachable:
+            raise BridgeError(self._agent.unreachable)
+
+    def _interrupt(self) -> NoReturn:
+        self._agent.close(self.group, done=False)
+        raise Interrupted
+
+    @contextlib.contextmanager
+    def _drawing_nothing(self) -> Iterator[None]:
+        """An undisturbed run makes no save, so whatever the script's hooks draw in one must not count."""
+        own = self._adapter.own_generators()
+        before = self.best_effort.run(RANDOM_STATE, lambda: generators.take(given=own)) or {}
+        try:
+            yield
+        finally:
+            self.best_effort.run(RANDOM_STATE, lambda: generators.put(before, given=own))
+
+    @contextlib.contextmanager
+    def _only_warning(self, what: str) -> Iterator[None]:
+        """For an error that all ranks have. With a rank that is gone, nothing can go on."""
+        try:
+            yield
+        except RankFailed:
+            raise
+        except (BridgeError, OSError) as error:
+            self.group.say(f"warning: {what}: {error}")
+
+    # What a `Fit` does otherwise
+
+    def _introduction(self, has_begun: bool) -> dict[str, Any] | None:
+        return None
+
+    def _completed(self, saved: Checkpoint) -> Checkpoint:
+        return saved
+
+    def _stop_in_evaluation(self) -> NoReturn:
+        self.leave(None)

@@ -1,0 +1,55 @@
+"""The agent's answers, as the ranks share them. A tuple passes between ranks as a list, from which it is made again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from bridge_client._protocol.checkpoints import Checkpoint
+
+
+class Match(NamedTuple):
+    """What the agent made of a fit's fingerprint. `bridge.proto` explains the fields."""
+
+    stage: str = ""
+    remarks: Sequence[str] = ()
+    refusal: str = ""
+    changes: Sequence[str] = ()
+    unmarked: bool = False
+    run_had_finished: bool = False
+    left_behind: bool = False
+    repeats_start: bool = False
+    saved_stages: int = 0
+    final_bytes: int = 0
+    awaited: Sequence[str] = ()
+
+
+class Welcome(NamedTuple):
+    """The answer to a loop that begins."""
+
+    stage_taken: bool = False
+    stage_in_doubt: bool = False
+    other_command: bool = False
+    stop_due: bool = False
+    match: Match | None = None
+    # Newest first.
+    checkpoints: Sequence[Checkpoint] = ()
+
+    def shared(self) -> list[Any]:
+        return [*self[:-1], list(map(vars, self.checkpoints))]
+
+    @classmethod
+    def of(cls, shared: list[Any]) -> Welcome:
+        *flags, match, checkpoints = shared
+        return cls._make([*flags, match and Match(*match), [Checkpoint(**fields) for fields in checkpoints]])
+
+
+class Stop(NamedTuple):
+    reason: str = "a signal came"
+    # By the job's owner, so no save should start.
+    cancelled: bool = False
+
+
+class Requeue(NamedTuple):
+    accepted: bool
+    message: str

@@ -1,0 +1,157 @@
+"""What a `Fit` asks of the Hugging Face `Trainer`."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import EarlyStoppingCallback
+from transformers.trainer import Trainer
+
+from bridge_client._session.adapter import DataOrder, FitAdapter
+from bridge_client._session.fit import Fit
+from bridge_client._state import attribute_state
+from bridge_client._state.attribute_state import OF_ANY_MODULE, Owner
+from bridge_client._state.best_effort import PLACE, BestEffort
+from bridge_client._state.parts import LOADERS, Part
+from bridge_client.huggingface import files, fingerprint
+from bridge_client.huggingface.batches import Batches
+from bridge_client.huggingface.progress import Progress
+from bridge_client.huggingface.tensors import Unsaved
+
+_REST = "the weights that the trainer does not save"
+
+
+class TrainerAdapter(FitAdapter):
+    """`call` has the arguments of the trainer's loop."""
+
+    def __init__(self, trainer: Any, stage: str | None, signal: str | int | None, call: dict[str, Any]) -> None:
+        self.trainer, self.call = trainer, call
+        # Ours are not under `output_dir`: scripts refuse one that is not empty, and upload all that is in it.
+        self.fit = fit = Fit(self, stage, [signal])
+        self.batches = Batches(trainer, fit)
+        self.progress = Progress(trainer)
+        self._tensors = None if self.is_sharded() else fit.best_effort.run(_REST, lambda: Unsaved(trainer.model))
+
+    @property
+    def step(self) -> int:
+        return int(self.trainer.state.global_step)
+
+    @property
+    def model(self) -> Any:
+        return self.trainer.model
+
+    def fingerprint(self, stage: str, best_effort: BestEffort) -> fingerprint.TrainerFingerprint:
+        return fingerprint.TrainerFingerprint(self.trainer, stage, best_effort, self.call)
+
+    # Its checkpoints
+
+    def save(self, path: str, state: bytes | None, final: bool) -> None:
+        trainer = self.trainer
+        self.add_to(folder := files.write(trainer, path), state)
+        best = trainer.state.best_model_checkpoint
+        if best and trainer.args.load_best_model_at_end and self.fit.group.rank == 0 and not final:
+            files.keep_best(folder, best)
+
+    def add_to(self, folder: str, state: bytes | None) -> None:
+        files.write_rank(folder, self.fit.group.rank, state)
+        if self.fit.group.rank == 0 and self._tensors is not None:
+            self._tensors.write(files.tensors_in(folder))
+
+    def is_sharded(self) -> bool:
+        return files.is_sharded(self.trainer)
+
+    def saves_a_folder(self) -> bool:
+        return True
+
+    # Its state
+
+    def parts(self, final: bool) -> Mapping[str, Part]:
+        progress = Part("the trainer's state", self.progress.capture, self.progress.restore)
+        return {files.PROGRESS: progress, LOADERS: Part(PLACE, self.batches.capture)}
+
+    def facts(self) -> dict[str, Any]:
+        return {"sizes": self.sizes(), "is_training": self.model.training, "epochs": self.trainer.state.epoch}
+
+    def sizes(self) -> list[int]:
+        args = self.trainer.args
+        return [args.world_size, self.trainer._train_batch_size, args.gradient_accumulation_steps]
+
+    def owners(self) -> Mapping[str, Owner]:
+        callbacks = (
+            Owner(one)
+            for one in self.trainer.callback_handler.callbacks
+            if type(one) is EarlyStoppingCallback
+            or not type(one).__module__.startswith(("transformers.", "bridge_client."))
+        )
+        return {
+            "the trainer": Owner(self.trainer, _trainers_names() - {"compute_loss_func"}),
+            "the model": Owner(self.model, OF_ANY_MODULE),
+            **attribute_state.layers("the model", self.model),
+            **attribute_state.numbered(callbacks),
+        }
+
+    def saved_objects(self) -> list[Any]:
+        return [self.trainer.model_wrapped, self.trainer.args, *self.trainer.callback_handler.callbacks]
+
+    def optimizers(self) -> tuple[list[Any], list[Any]]:
+        return [self.trainer.optimizer], [self.trainer.lr_scheduler]
+
+    def loader(self) -> object:
+        return self.batches.inner_loader
+
+    # Its data
+
+    def peek(self) -> Any:
+        return fingerprint.plain(self.batches.peek())
+
+    def data_order(self) -> DataOrder:
+        by_workers = "what the loader's workers draw is restored only with REQUEUE_BRIDGE_REPLAY=1"
+        suspect = by_workers if self.trainer.args.dataloader_num_workers else ""
+        return DataOrder("the order of the data could not be checked", suspect)
+
+    # Its end
+
+    @property
+    def should_stop(self) -> bool:
+        return bool(self.trainer.control.should_training_stop)
+
+    @should_stop.setter
+    def should_stop(self, value: bool) -> None:
+        self.trainer.control.should_training_stop = value
+
+    def stops_early(self) -> bool:
+        return self.should_stop and self.step < self.trainer.state.max_steps
+
+    def has_converged(self) -> bool:
+        return any(
+            one.early_stopping_patience_counter >= one.early_stopping_patience
+            for one in self.trainer.callback_handler.callbacks
+            if isinstance(one, EarlyStoppingCallback)
+        )
+
+    def limits(self) -> list[Any]:
+        return fingerprint.limits(self.trainer)
+
+    def is_at_limit(self, step: int, facts: Mapping[str, Any]) -> bool:
+        steps, epochs = self.limits()
+        return bool(step >= steps if steps > 0 else facts["epochs"] >= epochs)
+
+
+@functools.cache
+def _trainers_names() -> frozenset[str]:
+    """Every attribute that the `Trainer` itself sets. A subclass's `self.epoch` is not its `self.state.epoch`."""
+    found = {*dir(Trainer), "objective"}
+    methods = (inspect.unwrap(one) for kind in Trainer.__mro__ for one in vars(kind).values() if callable(one))
+    for method in methods:
+        steps = list(dis.get_instructions(method)) if isinstance(method, types.FunctionType) else []
+        for before, step in zip(steps, steps[1:]):
+            # From Python 3.13, one instruction may load two names.
+            loaded = before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)
+            if step.opname == "STORE_ATTR" and loaded == ("self",):
+                found.add(step.argval)
+    return frozenset(found)

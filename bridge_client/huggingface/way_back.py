@@ -1,0 +1,103 @@
+"""Takes the trainer back to where a checkpoint was made. It loads that itself, and this adds what it leaves out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from transformers.trainer_utils import TrainOutput
+
+from bridge_client import _patches
+from bridge_client._session.resume import RESIZED, Resume
+from bridge_client._state.parts import ATTRIBUTES, LOADERS, SETTINGS, TRAINABLE, WEIGHTS
+from bridge_client.huggingface import files, tensors
+from bridge_client.huggingface.adapter import TrainerAdapter
+from bridge_client.huggingface.batches import Place
+
+
+def is_ours(resume: Resume) -> bool:
+    """If not, the resume is the trainer's own."""
+    return resume.has(files.PROGRESS) and resume.has(LOADERS)
+
+
+class WayBack:
+    def __init__(self, adapter: TrainerAdapter, resume: Resume) -> None:
+        self.resume = resume
+        self.folder = files.folder_of(resume.checkpoint, adapter.fit.stage)
+        self.is_resized = False
+        self._adapter, self._trainer, self._fit = adapter, adapter.trainer, adapter.fit
+        # As they were loaded, before any hook ran.
+        self._weights: list[str] | None = None
+        self._groups: list[dict[str, Any]] = []
+
+    def load_weights(self) -> None:
+        self._trainer._load_from_checkpoint(self.folder)
+        tensors.read(self._trainer.model, files.tensors_in(self.folder))
+
+    def result(self) -> Any:
+        """Of a train() that had finished, in place of the hooks and the steps."""
+        trainer, resume, state = self._trainer, self.resume, self._fit.state
+        kept = resume.saved(ATTRIBUTES)
+        lacking = {*map(id, state.attributes.lacking(kept))} if state.attributes and kept else set()
+        # Their other hooks will use it when the script evaluates.
+        if callbacks := [one for one in trainer.callback_handler.callbacks if id(one) in lacking]:
+            hooks, loaded = trainer.callback_handler, state.weights()
+            with _patches.entry("around the hooks", vars(hooks), "callbacks", callbacks):
+                hooks.call_event("on_train_begin", trainer.args, trainer.state, trainer.control)
+            if state.weights() != loaded and not self._adapter.is_sharded():
+                self.load_weights()
+        ended = resume.saved(files.PROGRESS)["state"]
+        self._fit.hand_back(resume)
+        vars(trainer.state).update(ended, is_world_process_zero=trainer.is_world_process_zero())
+        trainer.state.is_local_process_zero = trainer.is_local_process_zero()
+        trainer.model.train(resume.facts["is_training"])
+        trainer.control.should_training_stop, trainer.is_in_train = True, False
+        if not trainer.args.skip_memory_metrics:
+            trainer._memory_tracker.stop("train")
+        if trainer.neftune_noise_alpha is not None:
+            trainer.neftune_hook_handle.remove()
+        output = resume.facts["output"]
+        return TrainOutput(*output) if isinstance(output, list) else output
+
+    def mislead(self) -> None:
+        """The trainer has read its state, and is about to work out from the step where in the data it is."""
+        trainer, resume, batches = self._trainer, self.resume, self._adapter.batches
+        place = Place(**resume.saved(LOADERS))
+        self.is_resized = resume.facts["sizes"] != self._adapter.sizes()
+        if self.is_resized:
+            resume.report(LOADERS, RESIZED)
+        elif trainer.args.ignore_data_skip and place.steps and not place.is_over:
+            resume.report(LOADERS, "ignore_data_skip begins the epoch again")
+            batches.place = Place(place.epoch)
+            trainer.state.global_step = place.epoch * batches.steps_per_epoch
+        else:
+            batches.place, whole = place, batches.steps_per_epoch
+            trainer.state.global_step = place.epoch * whole + min(place.steps, whole - 1)
+
+    def prepare(self) -> None:
+        """For more training, before the hooks for its start."""
+        trainer, resume, group = self._trainer, self.resume, self._fit.group
+        for name in (files.PROGRESS, SETTINGS, WEIGHTS):
+            resume.restore(name)
+        self._weights, groups = self._fit.state.weights(), trainer.optimizer.param_groups
+        self._groups = [{name: one for name, one in group.items() if isinstance(one, float)} for group in groups]
+        if best := trainer.state.best_model_checkpoint:
+            output = trainer._get_output_dir(getattr(trainer, "_trial", None))
+            found = group.on(0, lambda: files.find_best(self.folder, best, output, group.say))
+            trainer.state.best_model_checkpoint = found
+            if found is None:
+                resume.report("best", "the best checkpoint is gone")
+                group.say(
+                    f"warning: the best checkpoint {best} is gone, so unless a later one beats it, training ends with "
+                    "its last weights. Keep output_dir on storage that outlives an attempt"
+                )
+
+    def undo_the_hooks(self) -> None:
+        """Those for the start of training and of the epoch had run before the save, and have now run again."""
+        for group, numbers in zip(self._trainer.optimizer.param_groups, self._groups):
+            group.update(numbers)
+        if (has_moved := self._fit.state.weights() != self._weights) and self._adapter.is_sharded():
+            self.resume.report(WEIGHTS, "a callback has changed the weights after they were loaded")
+        elif has_moved:
+            self.load_weights()
+        for name in (TRAINABLE, ATTRIBUTES):
+            self.resume.restore(name)

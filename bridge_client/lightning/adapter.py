@@ -1,0 +1,204 @@
+"""What a `Fit` asks of Lightning's trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from bridge_client._session.adapter import DataOrder, FitAdapter
+from bridge_client._session.fit import Fit
+from bridge_client._state import attribute_state, digests
+from bridge_client._state.attribute_state import Owner
+from bridge_client._state.best_effort import PLACE, BestEffort
+from bridge_client._state.names import is_lightnings
+from bridge_client._state.parts import WEIGHTS, Part
+from bridge_client._storage.catalog import Catalog
+from bridge_client.lightning import buffers, fingerprint, loggers, shards, stored, writer
+from bridge_client.lightning.call import Call
+from bridge_client.lightning.exact import Place
+from bridge_client.lightning.internals import overrides
+from bridge_client.lightning.stored import BUFFERS, MODULE, RESULTS, THAWED
+
+_MAX_NOTE_BYTES = 4096
+
+
+class TrainerAdapter(Call, FitAdapter):
+    session: Fit
+    takes_a_dirpath = True
+
+    def __init__(self, trainer: Any, stage: str | None, signal: str | int | None, catalog: Catalog) -> None:
+        super().__init__(trainer)
+        self.session = Fit(self, stage, [signal, self.internals.requeue_signal()], catalog)
+        # None on a Lightning whose loops are unknown.
+        self.place: Place | None = None
+        # What the checkpoint that Lightning is making gets under our key.
+        self._to_add: dict[str, Any] | None = None
+        self._has_ckpt_path = False
+
+    @property
+    def step(self) -> int:
+        return int(self.trainer.global_step)
+
+    @property
+    def model(self) -> Any:
+        return self.trainer.lightning_module
+
+    def fingerprint(self, stage: str, best_effort: BestEffort) -> fingerprint.TrainerFingerprint:
+        found = fingerprint.TrainerFingerprint(self.trainer, stage, best_effort)
+        self._has_ckpt_path = found.has_ckpt_path
+        return found
+
+    # Its checkpoints
+
+    def save(self, path: str, state: bytes | None, final: bool) -> None:
+        # A loader's state that could not be taken once would fail Lightning's save too.
+        is_broken = PLACE in self.session.best_effort.lost
+        with self.internals.without_loader_states() if is_broken else contextlib.nullcontext(), self.adding(state):
+            writer.write(self.session.group, self.trainer, path)
+        if self.saves_a_folder():
+            stored.add_to_folder(path, self.session.group.rank, state)
+
+    @contextlib.contextmanager
+    def adding(self, state: bytes | None, mark: str = "") -> Iterator[None]:
+        """Checkpoints that Lightning makes inside the block get our key."""
+        group, best_effort, states = self.session.group, self.session.best_effort, {}
+        if not self.saves_a_folder():
+            # A strategy of the user's may have each rank write a checkpoint of its own.
+            states = dict(enumerate(group.bytes_to_first(state))) or ({group.rank: state} if state else {})
+        tables = best_effort.run(loggers.PART, lambda: loggers.csv_tables(self.trainer)) or []
+        self._to_add = stored.packed(group.size, states, tables, mark, list(best_effort.lost.values()))
+        try:
+            yield
+        finally:
+            self._to_add = None
+
+    def add_to(self, checkpoint: dict[str, Any]) -> None:
+        if self._to_add is not None:
+            checkpoint[stored.KEY] = self._to_add
+
+    def note(self) -> str:
+        group, best_effort = self.session.group, self.session.best_effort
+        places = group.on(0, lambda: best_effort.run(loggers.PART, lambda: loggers.whereabouts(self.trainer)))
+        owner = stored.owner_of(group, self.trainer)
+        note = json.dumps({"owner": owner, "loggers": places or []})
+        return note if len(note) <= _MAX_NOTE_BYTES else json.dumps({"owner": owner})
+
+    def why_no_url(self) -> str:
+        # It would take one for a local path.
+        return f"{type(self.trainer.strategy).__name__} cannot save to a URL" if self.is_sharded() else ""
+
+    def is_sharded(self) -> bool:
+        return self.internals.is_sharded()
+
+    def saves_a_folder(self) -> bool:
+        return self.internals.saves_a_folder()
+
+    # Its state
+
+    def parts(self, final: bool) -> Mapping[str, Part]:
+        trainer, partial = self.trainer, functools.partial
+        parts = {BUFFERS: Part("this rank's buffers", partial(buffers.take, trainer), partial(buffers.put, trainer))}
+        if self.internals.loads_into_a_template():
+            flags = partial(shards.trainable, trainer), partial(shards.make_trainable, trainer)
+            parts[THAWED] = Part("the choice of frozen shards", *flags)
+        if final:
+            parts[RESULTS] = Part("what the finished fit left", self._results, self._put_results)
+        if self.is_sharded():
+            probe = partial(shards.probe, trainer)
+            check = None if final else lambda saved: shards.differences(saved, probe())
+            parts[WEIGHTS] = Part("a digest of the shards", (lambda: None) if final else probe, check)
+        return {**parts, **(self.place.parts(final) if self.place else {})}
+
+    def facts(self) -> dict[str, Any]:
+        facts = {"lightning": self.internals.package().__version__, "epochs": self.internals.epochs_done()}
+        return {**facts, "stepped": shards.stepped(self.trainer) if self.internals.loads_into_a_template() else None}
+
+    def owners(self) -> Mapping[str, Owner]:
+        module, layers = self.model, attribute_state.layers(MODULE, self.model)
+        # Metrics are a part of their own.
+        metrics = [one.value for one in layers.values() if digests.is_from("torchmetrics", one.value)]
+        in_metrics = {id(inner) for metric in metrics for inner in metric.modules()}
+        callbacks = (_owner(one, overrides(one, "state_dict", "on_save_checkpoint")) for one in self._own("callbacks"))
+        return {
+            MODULE: Owner(module, _fields_of_any_module(self.internals.package())),
+            **{label: one for label, one in layers.items() if id(one.value) not in in_metrics},
+            **attribute_state.numbered([*callbacks, *(_owner(one, True) for one in self._own("loggers"))]),
+        }
+
+    def saved_objects(self) -> list[Any]:
+        return [self.trainer, self.trainer.strategy.model, *self.trainer.callbacks, *self.trainer.loggers]
+
+    def optimizers(self) -> tuple[list[Any], list[Any]]:
+        return self.trainer.optimizers, [config.scheduler for config in self.trainer.lr_scheduler_configs]
+
+    def _own(self, kind: str) -> list[Any]:
+        homes = ((one, type(one).__module__) for one in getattr(self.trainer, kind))
+        return [one for one, home in homes if not (is_lightnings(home) or home.startswith("bridge_client."))]
+
+    def _results(self) -> dict[str, Any]:
+        trainer = self.trainer
+        metrics = {"metrics": dict(trainer.callback_metrics), "logged": dict(trainer.logged_metrics)}
+        return {**metrics, "should_stop": trainer.should_stop}
+
+    def _put_results(self, saved: dict[str, Any]) -> None:
+        self.trainer.should_stop = saved.get("should_stop", self.trainer.should_stop)
+        self.trainer.callback_metrics.update(saved["metrics"])
+        self.trainer.logged_metrics.update(saved.get("logged", {}))
+
+    # Its data
+
+    def peek(self) -> Any:
+        return self.internals.peek() if self.place else None
+
+    def data_order(self) -> DataOrder:
+        if not (own := " and ".join(dict.fromkeys(self.place.data.own_order() if self.place else ()))):
+            return DataOrder()
+        return DataOrder(
+            unchecked=f"the order that {own} gives could not be checked",
+            suspect=f"{own} keeps its order where it cannot be restored, or the data differs",
+        )
+
+    # Its end
+
+    @property
+    def should_stop(self) -> bool:
+        return bool(self.trainer.should_stop)
+
+    @should_stop.setter
+    def should_stop(self, value: bool) -> None:
+        self.trainer.should_stop = value
+
+    def has_converged(self) -> bool:
+        kind = self.internals.package().callbacks.EarlyStopping
+        return any(
+            one.stopped_epoch or one.wait_count >= max(one.patience, 1) or getattr(one, "stopping_reason_message", None)
+            for one in self.trainer.callbacks
+            if isinstance(one, kind)
+        )
+
+    def limits(self) -> list[Any]:
+        return fingerprint.limits(self.trainer)
+
+    def is_at_limit(self, step: int, facts: Mapping[str, Any]) -> bool:
+        epochs = facts.get("epochs", self.internals.epochs_done())
+        return bool(0 <= self.trainer.max_steps <= step or 0 <= (self.trainer.max_epochs or 0) <= epochs)
+
+    def schedule_follows_limits(self) -> bool:
+        return any(hasattr(scheduler, "lr_lambdas") for scheduler in self.optimizers()[1])
+
+    def continues_by_itself(self) -> bool:
+        return self._has_ckpt_path
+
+
+def _owner(one: Any, is_trusted: bool) -> Owner:
+    """The private attributes of one that extends a class of Lightning's are that class's business."""
+    is_stock = any(is_lightnings(kind.__module__) for kind in type(one).__mro__ if "__init__" in vars(kind))
+    return Owner(one, frozenset(name for name in vars(one) if is_stock and name.startswith("_")), is_trusted)
+
+
+@functools.cache
+def _fields_of_any_module(package: Any) -> frozenset[str]:
+    return frozenset({*vars(package.LightningModule()), "_hparams", "_hparams_initial", "_hparams_name"})

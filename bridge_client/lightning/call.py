@@ -1,0 +1,83 @@
+"""One call of fit(), validate(), test() or predict(), and the patches that end with it."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable
+
+from bridge_client._health.heartbeat import NO_STEP
+from bridge_client._patches import nothing
+from bridge_client._protocol.work import Work
+from bridge_client._ranks.group import Group
+from bridge_client._session.adapter import Adapter
+from bridge_client._session.session import Session
+from bridge_client.lightning import loggers
+from bridge_client.lightning.internals import Internals
+
+
+class Call(Adapter):
+    session: Session
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.internals = Internals(trainer)
+        self.patches = contextlib.ExitStack()
+        self.has_begun = False
+
+    def begin(self) -> None:
+        """On every rank, once they can talk to each other."""
+        session, self.has_begun = self.session, True
+        # One rank may evaluate alone while the process group still exists.
+        self._open(Group.of_torch() if session.is_active and self.trainer.world_size > 1 else Group())
+        # Also without a stage: Lightning's own requeue would hand this model's weights to the next fit().
+        self.wrap("install handlers", (lambda _: session.listen()) if session.is_active else nothing)
+        self.wrap("choose checkpoint", self._pass_over_strays)
+
+    def wrap(self, seam: str, wrapper: Callable[..., Any]) -> None:
+        """Until the call ends."""
+        self.patches.enter_context(self.internals.wrap(seam, wrapper))
+
+    def evaluation_batch(self) -> None:
+        self.session.heartbeat.beat(Work.EVALUATION)
+        self.session.evaluation_batch()
+
+    def wind_down(self) -> None:
+        loggers.finish(self.trainer)
+
+    def close(self) -> None:
+        with self.patches:
+            self.session.close()
+
+    def abort(self, error: BaseException) -> None:
+        """Also after a stop: the patches stay until Lightning has told the callback of the exception."""
+        with self.patches:
+            self.session.abort(error)
+
+    def _open(self, group: Group) -> None:
+        self.session.begin(group)
+
+    def _pass_over_strays(
+        self, resume_start: Callable[..., None], path: Any = None, *more: Any, **options: Any
+    ) -> None:
+        if self.internals.is_stray(path):
+            self.session.group.say(
+                f"warning: not loading {path}, which any job may have written; to use it, rename it and pass ckpt_path"
+            )
+            path = None
+        resume_start(path, *more, **options)
+
+
+class Evaluation(Call):
+    """It saves nothing: the next attempt runs it again."""
+
+    def __init__(self, trainer: Any, stage: str | None, signal: str | int | None) -> None:
+        super().__init__(trainer)
+        self.session = Session(self, stage, [signal, self.internals.requeue_signal()])
+
+    def evaluation_batch(self) -> None:
+        self.session.heartbeat.step_begins(NO_STEP, Work.EVALUATION)
+        self.session.evaluation_batch()
+
+    def _open(self, group: Group) -> None:
+        # It may come after the fit() of its stage.
+        self.session.begin(group, claims=False, may_be_silent=True)
