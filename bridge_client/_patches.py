@@ -59,7 +59,7 @@ PATCHES = {
 OTHERS = {
     "log setter": "A property of our own callback. Lightning assigns it before the ranks meet or any hook runs, "
     "and a warning in that time would kill the process.",
-    "signal handlers": "`signals.Listener` notes a warning, calls the earlier handler, and puts it back at the end. "
+    "signal handlers": "`Listener` notes a warning, calls the earlier handler, and puts it back at the end. "
     "That handler's `sys.exit` gives way to the save, and submitit's handler waits for it.",
     "exit status": "`_health.exit_record` wraps `sys.exit`, `exit` and `quit`, since nothing else shows the status "
     "that a pipe hides. The exit comes after the fit, so this lasts as long as the process.",

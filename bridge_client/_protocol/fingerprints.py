@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping
 
-# The marks of a fit() that the agent knows by name. The first two count only where both fits have them.
+# The traits of a fit that the agent knows by name. The first two count only where both fits have them.
 SITE = "the place of the call"
 INHERITED = "what it took over from the fit before"
 LOOP = "the loop around the call"
@@ -17,9 +17,9 @@ OTHER_DATA = "the data has changed"
 OWN = "own:"
 
 
-def kind_of(name: str, marks: Mapping[str, str]) -> str:
+def kind_of(name: str, traits: Mapping[str, str]) -> str:
     """The same for all fits that could be one: for the folds of a model, say."""
-    return digest(name, sorted(item for item in marks.items() if item[0] not in (SITE, INHERITED, LOOP)))
+    return digest(name, sorted(item for item in traits.items() if item[0] not in (SITE, INHERITED, LOOP)))
 
 
 def digest(*parts: object) -> str:

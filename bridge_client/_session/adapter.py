@@ -29,8 +29,8 @@ class Adapter:
     def pruned(self) -> None:
         """A new checkpoint is in the ledger, so what it keeps beside older ones may go with them."""
 
-    def own_generators(self) -> Mapping[str, Any]:
-        """Those that a save must leave as it found them, besides the global ones."""
+    def own_generators(self) -> Mapping[str, Any] | None:
+        """Those that a save must leave as it found them, besides the global ones. None to leave all alone."""
         return {}
 
     def note(self) -> str:

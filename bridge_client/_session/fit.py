@@ -26,38 +26,34 @@ from bridge_client._identity.fingerprint import Fingerprint, draw_anew
 from bridge_client._protocol import checkpoints, environment
 from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.errors import BridgeError
-from bridge_client._protocol.fingerprints import digest, kind_of
+from bridge_client._protocol.fingerprints import kind_of
 from bridge_client._protocol.work import Work
 from bridge_client._ranks.group import Group, RankFailed
+from bridge_client._session import batch_check, finished
 from bridge_client._session.adapter import DataOrder, FitAdapter
+from bridge_client._session.batch_check import BatchCheck
 from bridge_client._session.fit_state import OTHER_WEIGHTS, WEIGHTS_DIGEST, FitState
-from bridge_client._session.resume import OUT_OF_TURN, Resume
+from bridge_client._session.resume import Resume
 from bridge_client._session.session import Capture, Session
 from bridge_client._session.trace import Trace
-from bridge_client._state import digests
 from bridge_client._state.best_effort import PLACE, say_once
 from bridge_client._state.parts import WEIGHTS, RankState
 from bridge_client._storage import mounts
 from bridge_client._storage.folder import is_ours
 from bridge_client._transport.answers import Match
 
-_BATCH = "the check of the next batch"
-
 
 class Fit(Session):
     _adapter: FitAdapter
-    # These two are made as it begins.
+    # These are made as it begins.
     state: FitState
+    _batches: BatchCheck
     _fingerprint: Fingerprint
 
     # For `rehearse --compare`.
     trace: Trace | None = None
-    # A resume whose first batch has yet to be checked, and what to say where that proves nothing.
-    _unverified: tuple[Resume, DataOrder] | None = None
     # There is work that our newest checkpoint lacks; and a step that every recorded one lacks.
     _is_unsaved = _has_stepped = False
-    # The newest checkpoint has yet to get a digest of the batch after it.
-    _owes_next_batch = False
     _keeps_checkpoints = False
     # From the start of the evaluation under way: the state that a stop in it saves, and a digest of the weights.
     _before_evaluation: bytes | None = None
@@ -72,6 +68,7 @@ class Fit(Session):
         self.best_effort.speaks = group.rank == 0
         self._fingerprint = self._adapter.fingerprint(self.stage, self.best_effort)
         self.state = FitState(self._adapter, group.size, self.best_effort, group.say)
+        self._batches = BatchCheck(self._agent, group, self.best_effort)
         is_awaited = self._search.awaits(kind_of(self.stage, self._fingerprint.traits))
         super().begin(group, claims, may_be_silent and not is_awaited)
 
@@ -116,39 +113,28 @@ class Fit(Session):
         self._agent.training_begins(adapter.step)
         if resume is None:
             return
-        resume.restore_rest()
+        self._restore_rest(resume)
         if resume.is_reopened and resume.reports.get(WEIGHTS) == [OTHER_WEIGHTS]:
             resume.reports[WEIGHTS] = ["the hooks at the end of the fit had changed the weights"]
-        if resume.state and group.rank >= resume.state.ranks:
-            # A new rank must not draw the same numbers as an old one.
-            torch.manual_seed(torch.initial_seed() + group.rank)
         if resume.facts.get("limits", limits := adapter.limits()) != limits and adapter.schedule_follows_limits():
             resume.report("schedule", "the steps so far followed the schedule of the earlier limits")
         if group.size > 2:
             resume.report("gradients", "with over two ranks, gradients may be summed in another order")
-        self._unverified = resume, self.best_effort.run(_BATCH, adapter.data_order) or DataOrder()
+        self._batches.awaits(resume, self._data_order())
 
     # A fit that had finished
 
     def has_more_to_train(self, resume: Resume) -> bool:
-        """Within one submission a fit stays finished, whatever ended it: later fits build on it."""
-        adapter, facts, found = self._adapter, resume.facts, resume.checkpoint
+        """Once the state is read. If not, the fit is handed back; if it had finished all the same, it is reopened."""
+        adapter, found, had_finished = self._adapter, resume.checkpoint, self._match.run_had_finished
         if resume.has_other_ranks and adapter.is_sharded():
             # The shards are cut anew, and cannot be compared.
             resume.report(WEIGHTS)
         if not found.final:
             return True
-
-        def goes_on() -> bool:
-            if adapter.is_at_limit(found.step or 0, facts) or facts.get("converged", adapter.has_converged()):
-                return False
-            limits = adapter.limits()
-            again = self._match.run_had_finished or (adapter.continues_by_itself() and not facts.get("continued", True))
-            return facts.get("limits", limits) != limits or (again and bool(facts.get("stopped_early", True)))
-
-        resume.is_reopened = self.group.on(0, goes_on)
+        resume.is_reopened = self.group.on(0, lambda: finished.goes_on(adapter, resume, had_finished))
         resume.is_finished = not resume.is_reopened
-        what = "the run had finished" if self._match.run_had_finished else "this stage has finished"
+        what = "the run had finished" if had_finished else "this stage has finished"
         if resume.is_finished:
             self.group.say(f"{what}, so it is not trained again; loaded {found.path}")
         else:
@@ -170,16 +156,8 @@ class Fit(Session):
 
     def hand_back(self, resume: Resume) -> None:
         """The script gets what the fit left the first time."""
-        model, saved = self._adapter.model, resume.saved(WEIGHTS)
-        if saved is not None and not self._adapter.is_sharded():
-            trained = (one for one in model.parameters() if one.requires_grad and not torch.nn.parameter.is_lazy(one))
-            if not {*map(digests.sample, trained)} <= {*saved, ""}:
-                raise BridgeError(
-                    f"this fit had finished, but the weights that were loaded from {resume.checkpoint.path} are not "
-                    "those that it ended with; have the script's own code for saving and loading keep all that was "
-                    "trained, or start a new run"
-                )
-        resume.restore_rest()
+        finished.require_its_weights(self._adapter, resume)
+        self._restore_rest(resume)
 
     # Training
 
@@ -197,13 +175,13 @@ class Fit(Session):
 
     @property
     def wants_the_batch(self) -> bool:
-        return self._owes_next_batch or self._unverified is not None or self.trace is not None
+        return self._batches.wants_a_batch or self.trace is not None
 
     def batch_fetched(self, batch: Any) -> None:
         """Before any hook has seen it."""
         if self.trace is not None and self.trace.running:
             self.trace.batch(batch)
-        self._check(batch, in_turn=True)
+        self._batches.check(batch, in_turn=True)
 
     def stop_was_set(self, place: str) -> None:
         """A hook has just ended training, maybe as its answer to a warning, and then maybe on one rank alone."""
@@ -217,9 +195,7 @@ class Fit(Session):
 
     def verify(self, first_batch: str | None = "") -> None:
         """Say how the resume went, if that is still to be said."""
-        waiting, self._unverified = self._unverified, None
-        if waiting is not None:
-            self.group.say(waiting[0].outcome(self.group, first_batch, waiting[1]))
+        self._batches.conclude(first_batch)
 
     # Evaluations within the fit
 
@@ -227,7 +203,7 @@ class Fit(Session):
     def evaluating(self, is_between_steps: bool, **facts: Any) -> Iterator[None]:
         """A stop in here saves the state from before, and the resume evaluates again."""
         if not self._is_silent:
-            if is_between_steps and self.trace is None and self.state.is_affordable:
+            if is_between_steps and self.trace is None and self.state.is_affordable():
                 self._before_evaluation = self.state.capture(**facts)
             self._weights, self._is_first_of_evaluation = self.state.weights(), True
         yield
@@ -253,7 +229,7 @@ class Fit(Session):
 
     def would_adopt(self) -> bool:
         """Whether to add our state to a checkpoint that the script has asked for."""
-        if not (self._is_worth_checkpoints() and self.group.all(self.state.is_affordable)):
+        if not (self._is_worth_checkpoints() and self.group.all(self.state.is_affordable())):
             return False
         self._speak_up()
         return self.is_open
@@ -274,7 +250,7 @@ class Fit(Session):
         self._search.saved((seconds or 0) + time.monotonic() - began)
 
     def record(self, checkpoint: Checkpoint, prunes: bool = False) -> None:
-        self._has_stepped, self._owes_next_batch = False, not checkpoint.final
+        self._has_stepped, self._batches.is_owed = False, not checkpoint.final
         super().record(checkpoint, prunes)
 
     # The end
@@ -294,7 +270,7 @@ class Fit(Session):
 
     def finish(self, **facts: Any) -> None:
         """The hooks for the end of training have run."""
-        has_trained = self._unverified and self._unverified[0].checkpoint.step != self._adapter.step
+        has_trained = self._batches.resume and self._batches.resume.checkpoint.step != self._adapter.step
         self.verify("" if has_trained else None)
         self._search.last_fit_seconds = time.monotonic() - self._began
         if not self._is_worth_checkpoints():
@@ -312,11 +288,10 @@ class Fit(Session):
 
     def abort(self, error: BaseException) -> None:
         try:
-            if self.group.rank == 0 and (waiting := self._unverified) is not None:
-                # The other ranks may be anywhere.
-                self.group.say(waiting[0].outcome(Group(), "", waiting[1]))
+            # The other ranks may be anywhere. A fit may fail before it has begun.
+            if self.group.rank == 0 and hasattr(self, "_batches"):
+                self._batches.conclude(group=Group())
         finally:
-            self._unverified = None
             super().abort(error)
 
     @property
@@ -341,6 +316,12 @@ class Fit(Session):
             self.stand_aside()
         return self.is_open
 
+    def _restore_rest(self, resume: Resume) -> None:
+        resume.restore_rest()
+        if resume.state and self.group.rank >= resume.state.ranks:
+            # A new rank must not draw the same numbers as an old one.
+            torch.manual_seed(torch.initial_seed() + self.group.rank)
+
     def _is_worth_checkpoints(self) -> bool:
         """Those that no stop asks for."""
         if not self._keeps_checkpoints:
@@ -358,25 +339,15 @@ class Fit(Session):
         if self._is_unsaved:
             self.save(capture)
         # After the save, which a slow or broken loader must not cost.
-        if self._owes_next_batch or self._unverified:
-            order = None if in_turn else self.best_effort.run(_BATCH, adapter.data_order)
-            if in_turn or self.group.any(order and order.unchecked):
-                self._check(self.best_effort.run(PLACE, adapter.peek), in_turn)
+        if self._batches.wants_a_batch and (in_turn or self.group.any(self._data_order().unchecked)):
+            self._batches.check(self.best_effort.run(PLACE, adapter.peek), in_turn)
         self.leave(adapter.step)
 
     def _stop_in_evaluation(self) -> NoReturn:
         self._stop(lambda: self._before_evaluation, in_turn=False)
 
-    def _check(self, batch: Any, in_turn: bool) -> None:
-        """The digest of all ranks' batches is the first after a resume, or the next after a save."""
-        if not (self._owes_next_batch or self._unverified):
-            return
-        mine = None if batch is None else self.best_effort.run(_BATCH, lambda: digests.of(batch))
-        found = self.group.collect(mine, lambda ranks: digest(ranks) if all(ranks) else "")
-        self.verify(found if in_turn else "")
-        owed, self._owes_next_batch = self._owes_next_batch, False
-        if owed and found:
-            self._agent.report(self.group, "UNSPECIFIED", next_batch=found if in_turn else OUT_OF_TURN + found)
+    def _data_order(self) -> DataOrder:
+        return self.best_effort.run(batch_check.PART, self._adapter.data_order) or DataOrder()
 
     def _follow(self, trace: Trace, facts: dict[str, Any]) -> None:
         if trace.running:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import time
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from bridge_client._session.resume import STATE
 from bridge_client._session.session import RANDOM_STATE
 from bridge_client._state import code, digests, generators, optimizers
 from bridge_client._state.attribute_state import AttributeState
-from bridge_client._state.best_effort import BestEffort
+from bridge_client._state.best_effort import BestEffort, say_once
 from bridge_client._state.parts import ATTRIBUTES, CODE, RANDOM, SETTINGS, TRAINABLE, WEIGHTS, Part, RankState
 
 WEIGHTS_DIGEST = "a digest of the weights"
@@ -21,8 +22,8 @@ OTHER_WEIGHTS = "the trainer has not loaded all the weights as they were saved"
 _ATTRIBUTES = "the plain attributes"
 # Of one attribute, which may be a copy of the best weights; and where rank 0 must hold those of all ranks.
 _MAX_BYTES, _MAX_GATHERED_BYTES = 1 << 30, 16 << 20
-# A capture that no save of ours needs may always take so long, and else this share of the time.
-_CHEAP_SECONDS, _SHARE_OF_TIME = 1.0, 0.05
+# Beyond these, attributes are copied only for a save of ours.
+_FREE_SECONDS, _SHARE_OF_TIME = 1.0, 0.05
 
 
 class FitState:
@@ -32,8 +33,8 @@ class FitState:
         self.attributes: AttributeState | None = None
         self._adapter, self._ranks, self._best_effort, self._say = adapter, ranks, best_effort, say
         self._settings: optimizers.Settings | None = None
-        self._trainable_at_first: dict[str, bool] = {}
-        self._affordable_at = 0.0
+        # The processor's seconds that copying attributes has taken since then, and which attribute was the largest.
+        self._began, self._spent, self._largest = time.monotonic(), 0.0, ""
 
     def optimizers_made(self) -> None:
         made = self._adapter.optimizers()
@@ -44,7 +45,6 @@ class FitState:
         adapter = self._adapter
 
         def attributes() -> AttributeState:
-            self._trainable_at_first = self._trainable()
             made, schedulers = adapter.optimizers()
             saved = [*made, *(getattr(one, "optimizer", None) for one in made), *schedulers, *adapter.saved_objects()]
             most = _MAX_BYTES if self._ranks == 1 or adapter.saves_a_folder() else _MAX_GATHERED_BYTES
@@ -57,12 +57,12 @@ class FitState:
     def parts(self, final: bool) -> dict[str, Part]:
         """In the order of their restoring. The random state comes last, since restoring others may draw."""
         adapter, attributes, settings = self._adapter, self.attributes, self._settings
-        parts = {
-            TRAINABLE: Part("the choice of frozen layers", self._trainable_changes, self._put_trainable),
-            CODE: Part(code.PART, code.sources, lambda saved: code.notice_edits(saved, self._say)),
-        }
+        parts = {CODE: Part(code.PART, code.sources, lambda saved: code.notice_edits(saved, self._say))}
         if attributes is not None:
-            parts[ATTRIBUTES] = Part(_ATTRIBUTES, attributes.capture, lambda saved: self._put(attributes, saved, final))
+            layers = attributes.layers
+            parts[TRAINABLE] = Part("the choice of frozen layers", layers.trainable_changes, layers.put_trainable)
+            take, put = (functools.partial(one, attributes, final) for one in (self._take, self._put))
+            parts[ATTRIBUTES] = Part(_ATTRIBUTES, take, put)
         parts.update(adapter.parts(final))
         parts.setdefault(WEIGHTS, Part(WEIGHTS_DIGEST, self.weights, None if final else self._check_weights))
         if settings is not None:
@@ -77,7 +77,7 @@ class FitState:
 
     def capture(self, final: bool = False, **facts: Any) -> bytes | None:
         """This rank's state, packed. What cannot be captured is left out, with the reason."""
-        adapter, run, began = self._adapter, self._best_effort.run, time.monotonic()
+        adapter, run = self._adapter, self._best_effort.run
 
         def pickled(part: Part) -> bytes | None:
             return None if (value := part.capture()) is None else pickle.dumps(value)
@@ -90,14 +90,20 @@ class FitState:
             lost = list(self._best_effort.lost.values())
             return RankState(self._ranks, kept, lost, {**end, **adapter.facts(), **facts}).packed()
 
-        packed, seconds = run(STATE, pack), time.monotonic() - began
-        self._affordable_at = began + seconds / _SHARE_OF_TIME if seconds > _CHEAP_SECONDS else 0.0
-        return packed
+        return run(STATE, pack)
 
-    @property
     def is_affordable(self) -> bool:
         """Whether a capture is worth its time just in case. A list that grows with each step makes it ever slower."""
-        return time.monotonic() >= self._affordable_at
+        if self._spent <= _FREE_SECONDS + _SHARE_OF_TIME * (time.monotonic() - self._began):
+            return True
+        if self._best_effort.speaks:
+            say_once(
+                f"warning: copying the plain attributes, most of all {self._largest}, has taken {self._spent:.1f}s. So "
+                "from now on a stop may wait for an evaluation to end, and not all of the script's own checkpoints can "
+                "be resumed from; keep less there, such as numbers in place of tensors",
+                topic="attributes",
+            )
+        return False
 
     def weights(self) -> list[str] | None:
         return self._best_effort.run(WEIGHTS_DIGEST, lambda: digests.of_weights(self._adapter.model))
@@ -115,21 +121,13 @@ class FitState:
     def _check_weights(self, saved: list[str]) -> list[str]:
         return [] if saved == self.weights() else [OTHER_WEIGHTS]
 
-    def _put(self, attributes: AttributeState, saved: dict[str, Any], is_finished: bool) -> list[str]:
+    def _take(self, attributes: AttributeState, final: bool) -> dict[str, Any]:
+        began, kept = time.thread_time(), attributes.capture(final)
+        self._spent, self._largest = self._spent + time.thread_time() - began, attributes.largest(kept)
+        return kept
+
+    def _put(self, attributes: AttributeState, is_finished: bool, saved: dict[str, Any]) -> list[str]:
         lost = ", ".join(attributes.restore(saved, goes_on=not is_finished))
         if lost and is_finished:
             self._say(f"warning: the fit had set {lost}, which is not restored: too large, or no plain data")
         return [f"{lost} could not be restored"] if lost else []
-
-    def _trainable(self) -> dict[str, bool]:
-        return {name: one.requires_grad for name, one in self._adapter.model.named_parameters()}
-
-    def _trainable_changes(self) -> dict[str, bool]:
-        """Only these, so that a layer which the user has since frozen in the script stays so."""
-        return {name: now for name, now in self._trainable().items() if now != self._trainable_at_first.get(name)}
-
-    def _put_trainable(self, changes: dict[str, bool]) -> None:
-        wanted = {**self._trainable_at_first, **changes}
-        for name, parameter in self._adapter.model.named_parameters():
-            if wanted.get(name, parameter.requires_grad) != parameter.requires_grad:
-                parameter.requires_grad_(wanted[name])

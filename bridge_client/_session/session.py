@@ -262,7 +262,7 @@ class Session:
     def _drawing_nothing(self) -> Iterator[None]:
         """An undisturbed run makes no save, so whatever the script's hooks draw in one must not count."""
         own = self._adapter.own_generators()
-        before = self.best_effort.run(RANDOM_STATE, lambda: generators.take(given=own)) or {}
+        before = {} if own is None else self.best_effort.run(RANDOM_STATE, lambda: generators.take(given=own)) or {}
         try:
             yield
         finally:

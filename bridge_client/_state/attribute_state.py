@@ -7,23 +7,20 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import re
+import time
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 
-from bridge_client._state import code, digests, generators, names
-from bridge_client._state.attributes import Attributes, Copies, copy_of, is_data, put_tensor
+from bridge_client._state import digests, generators
+from bridge_client._state.attributes import Attributes, Copies, copy_of, is_data, is_the_users, leaves, put_tensor
+from bridge_client._state.layers import Layers
 from bridge_client._state.pickling import loads
+from bridge_client._state.transient import is_a_signals_flag, is_transient
 
 OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
-# A flag of this name tells of the signal that ended the attempt before.
-_OF_A_SIGNAL = re.compile(
-    r"(?<!as)sig(?!moid)|preempt|interrupt|terminat|requeue|stop(?!_?grad)|exit|kill|requested|received|warned", re.I
-)
-_OF_A_CLOCK = re.compile(r"time|^_*t\d?$|tic$|start|began|elapsed|seconds")
 _SAMPLED, _LOOKED_AT = 4096, 128
 
 
@@ -32,7 +29,7 @@ class Owner(NamedTuple):
 
     value: Any
     skipped: frozenset[str] = frozenset()
-    # It saves what it needs by itself, or has no bearing on training. So it only gets its plain data back.
+    # It saves what it needs by itself, or has no bearing on training. So only its results are kept, as the fit ends.
     is_trusted: bool = False
 
 
@@ -56,6 +53,8 @@ class AttributeState:
         self, model: Any, owners: Mapping[str, Owner], saved: Iterable[Any], most: int, is_sharded: bool
     ) -> None:
         self._model, self._most, self._is_sharded = model, most, is_sharded
+        self.layers = Layers(model)
+        self._clock = time.monotonic()
         self._owners: dict[str, Attributes] = {}
         self._trusted: set[str] = set()
         self._known = {
@@ -63,34 +62,70 @@ class AttributeState:
         }
         self._seen = {*self._known}
         self._of_the_signal: set[tuple[str, str]] = set()
+        # By label, the attributes as the script's signal handler first found them.
+        self._before_the_signal: dict[str, dict[str, Any]] = {}
         for label, owner in owners.items():
             self._add(label, owner)
         self._first = {place: (id(one), _signature(one)) for place, one in self._objects().items()}
 
-    def capture(self) -> dict[str, Any]:
-        return {"attributes": self._attributes(), "states": self._states()}
+    def capture(self, final: bool) -> dict[str, Any]:
+        labels = [label for label in self._owners if final or label not in self._trusted]
+        # A finished fit's values are only read, so there a copy of an alias is as good.
+        live = set() if final else self._live_memory()
+        copies = {
+            label: self._copies(label, lambda value: is_data(value) and not _aliases(value, live)) for label in labels
+        }
+        return {
+            "attributes": {label: kept for label, kept in copies.items() if kept},
+            "states": self._states(set(labels)),
+            "clock": self._clock,
+            "hooks": self.layers.added_hooks(),
+            "eval": self.layers.in_eval_mode(),
+        }
 
     def restore(self, kept: dict[str, Any], goes_on: bool) -> list[str]:
         """Returns those that are not as they were. Where training `goes_on`, the hooks for its start have run."""
         states = kept.get("states", {})
         restored = {place for place, copy in states.items() if copy and self._put(*place, *loads(copy))}
-        lost = [(label, name) for label, name in states if label in self._owners and (label, name) not in restored]
-        for label, copies in kept["attributes"].items():
-            if (owner := self._owners.get(label)) is None:
-                continue
-            # A file that was opened again is as good as it was.
-            remade = owner.changed() if goes_on else {}
-            missing = [name for name, copy in copies.items() if copy is None and (label, name) not in restored]
-            lost += [(label, name) for name in missing if name not in remade and (label, name) not in states]
-            # A flag may say that the missing one has been made.
-            is_whole = all(name in remade for name in missing)
-            for name, copy in copies.items():
-                if copy is None:
-                    continue
-                value = loads(copy[1])
-                if not (goes_on and _is_of_the_attempt(name, value)) and (is_whole or not isinstance(value, bool)):
-                    owner.put(name, value, in_place=copy[0])
-        return [f"{name} of {label}" for label, name in lost if not (goes_on and label in self._trusted)]
+        lost = [
+            f"{name} of {label}" for label, name in states if label in self._owners and (label, name) not in restored
+        ]
+        if lacks_hooks := goes_on and kept.get("hooks", 0) > self.layers.added_hooks():
+            lost.append("the hooks that training had added to the model")
+        self.layers.put_in_eval_mode(kept.get("eval", []) if goes_on else [])
+        live = self._live_memory()
+        for label, owner in self._owners.items():
+            copies, remade = kept["attributes"].get(label, {}), owner.changed() if goes_on else {}
+            # A file that was opened again is as good as it was, and so is a new alias of the weights.
+            as_good = {
+                name for name, one in remade.items() if _aliases(one, live) or not (is_data(one) or is_the_users(one))
+            }
+            missing = [name for name in copies.keys() - as_good if not copies[name] and (label, name) not in restored]
+            lost += [f"{name} of {label}" for name in sorted(missing) if (label, name) not in states]
+            values = {name: (loads(copy[1]), copy[0]) for name, copy in copies.items() if copy}
+            if "clock" in kept and label not in self._trusted and not self._is_a_librarys_layer(label):
+                # The hooks have set these, and training had since put them back to what they were at first.
+                back = (remade.keys() - copies.keys()) & owner.first_scalars.keys()
+                values.update((name, (owner.first_scalars[name], False)) for name in back)
+            for name, (value, in_place) in values.items():
+                # A flag may say that what is missing has been made. Format 2 did not know when a signal had come.
+                is_held_back = (isinstance(value, bool) and (missing or lacks_hooks)) or (
+                    "clock" not in kept and is_a_signals_flag(name, value)
+                )
+                if not (goes_on and (is_held_back or is_transient(name, value, kept.get("clock", 0)))):
+                    owner.put(name, value, in_place)
+        return lost
+
+    def largest(self, kept: dict[str, Any]) -> str:
+        """The attribute that takes most room in a capture."""
+        plain = {
+            (label, name): one and one[1]
+            for label, copies in kept["attributes"].items()
+            for name, one in copies.items()
+        }
+        sizes = {place: len(copy or b"") for place, copy in (*plain.items(), *kept["states"].items())}
+        label, name = max(sizes, key=sizes.__getitem__, default=("the model", "the layers"))
+        return f"{name} of {label}"
 
     def lacking(self, kept: dict[str, Any]) -> list[Any]:
         """The owners that had made something of which no copy was kept, such as an open file."""
@@ -107,6 +142,7 @@ class AttributeState:
     def around_a_handler(self) -> Iterator[None]:
         """What the script's signal handler sets would end the next attempt too, whatever its name."""
         before = {label: dict(vars(one.owner)) for label, one in self._owners.items()}
+        self._before_the_signal = self._before_the_signal or before
         try:
             yield
         finally:
@@ -120,7 +156,7 @@ class AttributeState:
             return self._trusted.add(label)
         for name, value in attributes.fields().items():
             # Such as a running average, a meter or a loss with a schedule. A data set may cache all its samples.
-            is_a_helper = _is_the_users(value) and not (hasattr(type(value), "__len__") or isinstance(value, Iterable))
+            is_a_helper = is_the_users(value) and not (hasattr(type(value), "__len__") or isinstance(value, Iterable))
             if is_a_helper and id(value) not in self._seen:
                 self._seen.add(id(value))
                 self._add(f"{name} of {label}", Owner(value, OF_ANY_MODULE))
@@ -134,30 +170,42 @@ class AttributeState:
             if not self._known.issuperset(map(id, _tensors(value) or [value]))
         }
 
-    def _attributes(self) -> dict[str, Copies]:
-        found = {}
-        for label, owner in self._owners.items():
-            copies = owner.copies(self._most).items()
-            if kept := {name: copy for name, copy in copies if self._counts(label, name, copy is not None)}:
-                found[label] = kept
-        return found
+    def _live_memory(self) -> set[int]:
+        """That of the model, and of the other models that are watched."""
+        modules = (self._model, *(one for one in self._objects().values() if isinstance(one, torch.nn.Module)))
+        return {_memory(tensor) for one in modules for tensor in _saved_tensors(one)} - {0}
 
-    def _counts(self, label: str, name: str, has_a_copy: bool) -> bool:
-        """A library's model has private attributes, and its layers have caches, which are that library's business."""
+    def _copies(self, label: str, is_copied: Callable[[Any], bool]) -> Copies:
+        attributes, before = self._owners[label], self._before_the_signal.get(label)
+        copies, now = attributes.copies(self._most, is_copied), vars(attributes.owner)
+        for name in list(copies):
+            follows_the_signal = (
+                before is not None and is_a_signals_flag(name, now.get(name)) and before.get(name) is not now[name]
+            )
+            # A model of the Hub has private attributes, which are that library's business.
+            if (
+                (label, name) in self._of_the_signal
+                or follows_the_signal
+                or (hasattr(attributes.owner, "save_pretrained") and name.startswith("_"))
+            ):
+                del copies[name]
+        is_a_cache = self._is_a_librarys_layer(label) and any(
+            name.startswith("_") or not copies[name] for name in copies
+        )
+        # All of it or none: a length must not come back without the table that it measures.
+        return {} if is_a_cache else copies
+
+    def _is_a_librarys_layer(self, label: str) -> bool:
         owner = self._owners[label].owner
-        if (label, name) in self._of_the_signal:
-            return False
-        if isinstance(owner, torch.nn.Module) and owner is not self._model and not _is_the_users(owner):
-            return has_a_copy and not name.startswith("_")
-        return not (hasattr(owner, "save_pretrained") and name.startswith("_"))
+        return isinstance(owner, torch.nn.Module) and owner is not self._model and not is_the_users(owner)
 
-    def _states(self) -> dict[tuple[str, str], bytes | None]:
+    def _states(self, labels: set[str]) -> dict[tuple[str, str], bytes | None]:
         """Of the objects that have changed in place. None for one that cannot be copied."""
         found: dict[tuple[str, str], bytes | None] = {}
         for (label, name), one in self._objects().items():
             # A list that is new, or has other items, is among the plain attributes.
             is_plain = _tensors(one) and name in self._owners[label].changed() and is_data(one)
-            if is_plain or self._first.get((label, name)) == (id(one), _signature(one)):
+            if label not in labels or is_plain or self._first.get((label, name)) == (id(one), _signature(one)):
                 continue
             # A sharded module's `state_dict()` is an exchange between ranks.
             if isinstance(one, torch.nn.Module) and self._is_sharded:
@@ -189,16 +237,23 @@ class AttributeState:
         return True
 
 
-def _is_of_the_attempt(name: str, value: Any) -> bool:
-    """Whether it is a signal's flag or a clock's reading, which would end the next attempt too."""
-    if isinstance(value, bool):
-        return bool(_OF_A_SIGNAL.search(name))
-    is_named_so = _OF_A_CLOCK.search(re.sub("sentiment|timestep", "", name))
-    return bool(is_named_so) and (isinstance(value, float) or names.is_time(value))
+def _saved_tensors(module: Any) -> Iterator[Any]:
+    yield from module.parameters()
+    for layer in module.modules():
+        buffers = layer.named_buffers(recurse=False)
+        yield from (one for name, one in buffers if name not in layer._non_persistent_buffers_set)
 
 
-def _is_the_users(value: object) -> bool:
-    return hasattr(value, "__dict__") and code.is_own(type(value))
+def _memory(tensor: Any) -> int:
+    """Where its storage begins; 0 for one that has none of its own, as a sparse, lazy or sharded one."""
+    with contextlib.suppress(RuntimeError, ValueError):
+        return int(tensor.untyped_storage().data_ptr())
+    return 0
+
+
+def _aliases(value: Any, live: set[int]) -> bool:
+    """Whether it holds tensors that change with a model, as those of a `state_dict()` do. A copy would not."""
+    return bool(live) and any(isinstance(one, torch.Tensor) and _memory(one) in live for one in leaves(value))
 
 
 def _tensors(value: Any) -> list[Any]:

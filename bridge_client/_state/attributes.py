@@ -7,19 +7,24 @@ import contextlib
 import dataclasses
 import enum
 import inspect
+import io
 import itertools
 import os
 import pickle
-from typing import Any, Optional
+from collections.abc import Iterator
+from typing import Any, Callable, Optional
 
 import torch
 
-from bridge_client._state import digests
+from bridge_client._state import code, digests
 from bridge_client._state.pickling import dumps
 
 # By name: whether it is still the object that it was, and its pickle. None for one that cannot be copied.
 Copies = dict[str, Optional[tuple[bool, bytes]]]
 _ITEMS, _MAX_DEPTH = 128, 8
+_BUFFER = "the buffer "
+_CONTAINERS = (dict, list, tuple, set, collections.deque)
+_NO_RECORDS = (torch.nn.Module, torch.Tensor, enum.Enum, io.IOBase)
 
 
 def signature(value: Any, depth: int = 0) -> Any:
@@ -27,7 +32,7 @@ def signature(value: Any, depth: int = 0) -> Any:
     if isinstance(value, (*digests.SCALARS, range)):
         return repr(value)
     if digests.is_array(value):
-        return digests.of_array(value) if depth == 0 else id(value)
+        return digests.of_array(_local(value)) if depth == 0 else id(value)
     if isinstance(value, (list, tuple, collections.deque)) and depth < 3:
         places = digests.spread(len(value), _ITEMS >> 3 * depth)
         return len(value), [signature(value[at], depth + 1) for at in places]
@@ -43,11 +48,18 @@ class Attributes:
     def __init__(self, owner: object, skipped: frozenset[str] = frozenset()) -> None:
         self.owner = owner
         self._skipped = skipped
-        self._first = {name: (id(value), signature(value)) for name, value in self.fields().items()}
+        fields = self.fields().items()
+        self._first = {name: (id(value), signature(value)) for name, value in fields}
+        self.first_scalars = {name: value for name, value in fields if type(value) in (bool, int, float)}
 
     def fields(self) -> dict[str, Any]:
-        fields = vars(self.owner).items()
-        return {name: value for name, value in fields if name not in self._skipped and not _shows_a_parameter(value)}
+        """With a module's buffers that its `state_dict` leaves out."""
+        own = vars(self.owner)
+        fields = {name: one for name, one in own.items() if name not in self._skipped and not _shows_a_parameter(one)}
+        fields.update(
+            (_BUFFER + name, own["_buffers"].get(name)) for name in own.get("_non_persistent_buffers_set", ())
+        )
+        return fields
 
     def changed(self) -> dict[str, Any]:
         first = self._first
@@ -55,19 +67,19 @@ class Attributes:
             name: one for name, one in self.fields().items() if name not in first or signature(one) != first[name][1]
         }
 
-    def copies(self, most: int) -> Copies:
+    def copies(self, most: int, is_copied: Callable[[Any], bool]) -> Copies:
         """Of those that have changed, up to `most` bytes each."""
         # A strategy sets `forward` anew for each step.
         changed = {name: value for name, value in self.changed().items() if not inspect.ismethod(value)}
-        copies = {name: copy_of(value, most) if is_data(value) else None for name, value in changed.items()}
+        copies = {name: copy_of(value, most) if is_copied(value) else None for name, value in changed.items()}
         return {name: None if copy is None else (self.is_the_first(name), copy) for name, copy in copies.items()}
 
     def is_the_first(self, name: str) -> bool:
         """Whether the attribute is still the object that it was, which others may also hold."""
-        return name in self._first and id(vars(self.owner)[name]) == self._first[name][0]
+        return name in self._first and id(self._get(name)) == self._first[name][0]
 
     def put(self, name: str, value: Any, in_place: bool) -> None:
-        present: Any = vars(self.owner).get(name)
+        present = self._get(name)
         in_place &= isinstance(value, type(present))
         if in_place and isinstance(present, (list, collections.deque, dict, set)):
             present.clear()
@@ -75,20 +87,37 @@ class Attributes:
         elif in_place and digests.is_array(present) and present.shape == value.shape and hasattr(value, "__setitem__"):
             with torch.no_grad():
                 present[...] = value
+        elif name.startswith(_BUFFER) and isinstance(self.owner, torch.nn.Module):
+            self.owner.register_buffer(name.removeprefix(_BUFFER), value, persistent=False)
         else:
             vars(self.owner)[name] = value
 
+    def _get(self, name: str) -> Any:
+        fields = vars(self.owner)
+        return (
+            fields.get("_buffers", {}).get(name.removeprefix(_BUFFER)) if name.startswith(_BUFFER) else fields.get(name)
+        )
 
-def is_data(value: Any, depth: int = 0) -> bool:
-    """Whether a copy can stand in for it: plain values, also in containers of the script's own classes."""
-    if digests.is_plain(value) or isinstance(value, (enum.Enum, os.PathLike, torch.device, torch.dtype)):
-        return True
-    if dataclasses.is_dataclass(type(value)):
-        value = getattr(value, "__dict__", None)
-    if depth > _MAX_DEPTH or not isinstance(value, (dict, list, tuple, set, collections.deque)):
-        return False
-    items = itertools.islice(value.items() if isinstance(value, dict) else value, _ITEMS)
-    return all(is_data(item, depth + 1) for item in items)
+
+def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    """What containers, and objects of the user's own classes, hold. Of a long list, the first items."""
+    is_a_record = dataclasses.is_dataclass(type(value)) or (is_the_users(value) and not isinstance(value, _NO_RECORDS))
+    if depth > _MAX_DEPTH or not (is_a_record or isinstance(value, _CONTAINERS)):
+        yield value
+        return
+    items = value if isinstance(value, _CONTAINERS) else getattr(value, "__dict__", {})
+    for item in itertools.islice(items.values() if isinstance(items, dict) else items, _ITEMS >> 2 * min(depth, 2)):
+        yield from leaves(item, depth + 1)
+
+
+def is_data(value: Any) -> bool:
+    """Whether a copy can stand in for it. A sharded tensor belongs to its process group."""
+    kinds = (enum.Enum, os.PathLike, torch.device, torch.dtype)
+    return all((digests.is_plain(one) or isinstance(one, kinds)) and _local(one) is one for one in leaves(value))
+
+
+def is_the_users(value: object) -> bool:
+    return hasattr(value, "__dict__") and code.is_own(type(value))
 
 
 def copy_of(value: object, most: int) -> bytes | None:
@@ -103,6 +132,11 @@ def put_tensor(tensor: Any, saved: Any) -> None:
         tensor.data.copy_(saved)
     else:
         tensor.data = saved.to(tensor.device)
+
+
+def _local(value: Any) -> Any:
+    """Reading a sharded tensor whole would be an exchange between ranks."""
+    return value.to_local() if isinstance(value, torch.Tensor) and hasattr(value, "to_local") else value
 
 
 def _shows_a_parameter(value: object) -> bool:

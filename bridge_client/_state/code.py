@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 import sys
-from typing import Callable
+from typing import Any, Callable
 
 from bridge_client._startup import start
 from bridge_client._state.names import is_lightnings
@@ -29,7 +29,8 @@ def is_plumbing(path: str, module: str) -> bool:
     return standard or is_lightnings(module) or module.partition(".")[0] in _PLUMBING
 
 
-def is_own(kind: type) -> bool:
+def is_own(kind: Any) -> bool:
+    """Of a class or a function."""
     path = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return kind.__module__ == "__main__" or bool(
         path and not is_installed(path) and not is_plumbing(path, kind.__module__)

@@ -118,7 +118,9 @@ def put(snapshot: Snapshot, loader: object = None, given: Mapping[str, Any] | No
 
 
 def differences(one: Snapshot, other: Snapshot) -> set[str]:
-    return {name for name in one.keys() & other.keys() if listed(one[name]) != listed(other[name])}
+    # Formats 1 and 2 kept NumPy's state in another shape.
+    alike = (name for name in one.keys() & other.keys() if type(one[name]) is type(other[name]))
+    return {name for name in alike if listed(one[name]) != listed(other[name])}
 
 
 def _bring_in(snapshot: Snapshot) -> None:

@@ -20,9 +20,10 @@ from bridge_client.lightning import buffers, fingerprint, loggers, shards, store
 from bridge_client.lightning.call import Call
 from bridge_client.lightning.exact import Place
 from bridge_client.lightning.internals import overrides
-from bridge_client.lightning.stored import BUFFERS, MODULE, RESULTS, THAWED
+from bridge_client.lightning.stored import BUFFERS, RESULTS, THAWED
 
 _MAX_NOTE_BYTES = 4096
+_MODULE = "the module"
 
 
 class TrainerAdapter(Call, FitAdapter):
@@ -117,13 +118,13 @@ class TrainerAdapter(Call, FitAdapter):
         return {**facts, "stepped": shards.stepped(self.trainer) if self.internals.loads_into_a_template() else None}
 
     def owners(self) -> Mapping[str, Owner]:
-        module, layers = self.model, attribute_state.layers(MODULE, self.model)
+        module, layers = self.model, attribute_state.layers(_MODULE, self.model)
         # Metrics are a part of their own.
         metrics = [one.value for one in layers.values() if digests.is_from("torchmetrics", one.value)]
         in_metrics = {id(inner) for metric in metrics for inner in metric.modules()}
         callbacks = (_owner(one, overrides(one, "state_dict", "on_save_checkpoint")) for one in self._own("callbacks"))
         return {
-            MODULE: Owner(module, _fields_of_any_module(self.internals.package())),
+            _MODULE: Owner(module, _fields_of_any_module(self.internals.package())),
             **{label: one for label, one in layers.items() if id(one.value) not in in_metrics},
             **attribute_state.numbered([*callbacks, *(_owner(one, True) for one in self._own("loggers"))]),
         }

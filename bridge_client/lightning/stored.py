@@ -6,7 +6,6 @@ In a checkpoint that is a folder, each rank keeps its state in a file of its own
 from __future__ import annotations
 
 import json
-import pickle
 from typing import Any
 
 import torch
@@ -20,10 +19,9 @@ from bridge_client._state.parts import ATTRIBUTES, CODE, LOADERS, RANDOM, SETTIN
 from bridge_client._state.pickling import loads
 
 KEY = "requeue_bridge"
-# The names of Lightning's own parts, and the label of the module's attributes.
+# The names of Lightning's own parts.
 COUNTERS, METRICS, BUFFERS, THAWED, RESULTS = "counters", "metrics", "buffers", "thawed", "results"
 OF_THE_EXACT_LAYER = (COUNTERS, METRICS, LOADERS)
-MODULE = "the module"
 
 
 def packed(ranks: int, states: dict[int, bytes], tables: list[bytes], mark: str, lost: list[str]) -> dict[str, Any]:
@@ -85,11 +83,10 @@ def _of_formats_1_and_2(old: dict[str, Any], ranks: int, context: dict[str, Any]
     def named(**names: str) -> dict[str, Any]:
         return {new: old[name] for new, name in names.items() if name in old}
 
-    numbers = {name: (False, pickle.dumps(value)) for name, value in context.get("counters", {}).items()}
     values = {
         CODE: context.get("code"),
         SETTINGS: context.get("settings"),
-        ATTRIBUTES: {"attributes": old.get("attributes") or {MODULE: numbers}},
+        ATTRIBUTES: {"attributes": old.get("attributes") or {}},
         METRICS: old.get("sums"),
         **named(**{COUNTERS: "counters", LOADERS: "data", BUFFERS: "buffers", THAWED: "thawed", WEIGHTS: "shards"}),
         **named(**{RANDOM: "random", TRAINABLE: "trainable"}),
@@ -102,4 +99,6 @@ def _of_formats_1_and_2(old: dict[str, Any], ranks: int, context: dict[str, Any]
         before.lost += going_on["notes"]
         before.facts.update(named(limits="limits"))
         facts.update(going_on=before.packed(), epochs=going_on["epochs"])
-    return RankState.of(ranks, values, old.get("lost", []), **facts)
+    numbers = ", ".join(context.get("counters", ()))
+    lost = [f"a checkpoint of an earlier release does not hold {numbers} of the module"] * bool(numbers)
+    return RankState.of(ranks, values, [*old.get("lost", []), *lost], **facts)

@@ -14,6 +14,7 @@ from bridge_client._protocol import checkpoints
 from bridge_client._protocol.errors import BridgeError
 from bridge_client._protocol.work import Work
 from bridge_client._session.resume import STATE, Resume
+from bridge_client._state.parts import WEIGHTS
 from bridge_client._storage.catalog import Catalog
 from bridge_client.lightning import fingerprint, loggers, shards, stored, writer
 from bridge_client.lightning.adapter import TrainerAdapter
@@ -158,6 +159,9 @@ class Training(TrainerAdapter):
 
     def _resume_with(self, checkpoint: dict[str, Any], resume: Resume, run: Callable[[], None]) -> None:
         fit, place = self.session, self.place
+        if place and not self.is_sharded() and fit.group.any(resume.saved(WEIGHTS) not in (None, fit.state.weights())):
+            # A hook such as `on_fit_start` has set weights since Lightning loaded them.
+            self.internals.load_again(copy.copy(checkpoint))
         if not fit.has_more_to_train(resume):
             checkpoint.clear()
             if place:

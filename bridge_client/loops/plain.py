@@ -36,8 +36,8 @@ class PlainLoop(Adapter):
     def step(self) -> int:
         return self._step
 
-    def own_generators(self) -> Mapping[str, Any]:
-        return self._given
+    def own_generators(self) -> Mapping[str, Any] | None:
+        return self._given if self._sidecar else None
 
     def save(self, path: str, state: bytes | None, final: bool) -> None:
         if self._sidecar:

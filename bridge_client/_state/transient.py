@@ -1,0 +1,32 @@
+"""Values that belong to one attempt. Restored, they would end the next attempt too, or lead it to what is gone."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from bridge_client._state import names
+
+_OF_A_SIGNAL = re.compile(
+    r"(?<!as)sig(?!moid)|preempt|interrupt|terminat|requeue|stop(?!_?grad)|exit|kill|requested|received|warned", re.I
+)
+_OF_A_CLOCK = re.compile(r"time|^_*t\d?$|tic$|start|began|begin|deadline|until|expir|last|end")
+_OF_A_DURATION = re.compile(r"elapsed|seconds")
+
+
+def is_a_signals_flag(name: str, value: Any) -> bool:
+    """Of one that was set after a signal had come."""
+    return isinstance(value, bool) and bool(_OF_A_SIGNAL.search(name))
+
+
+def is_transient(name: str, value: Any, clock: float) -> bool:
+    """`clock` is what `time.monotonic()` gave in the process that saved, before training changed anything."""
+    if isinstance(value, (str, os.PathLike)):
+        # As a temporary folder.
+        return os.path.isabs(value) and not os.path.lexists(value) and names.is_path(value)
+    if isinstance(value, float):
+        is_monotonic = value >= clock and _OF_A_CLOCK.search(re.sub("sentiment|timestep", "", name))
+        return bool(is_monotonic or names.is_time(value) or _OF_A_DURATION.search(name))
+    # A count of tokens may pass today's number of seconds.
+    return names.is_time(value) and bool(_OF_A_CLOCK.search(name))

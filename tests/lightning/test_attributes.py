@@ -1,0 +1,208 @@
+"""Restoring what scripts keep in plain attributes must not break what worked without it."""
+
+import os
+import tempfile
+import time
+import types
+
+import pytest
+import torch
+
+from bridge_client import Interrupted
+from bridge_client._session import fit_state
+from tests.lightning.fits import alone, how_it_resumed, trainer
+from tests.workloads.models import At, Model, loader, pl
+
+
+class Averages(pl.Callback):
+    """Of the tensors that the model goes on changing."""
+
+    mean = None
+
+    def on_train_start(self, trainer, module):
+        self.live = list(module.state_dict().values())
+        self.mean = self.mean or [one.clone() for one in self.live]
+
+    def on_train_batch_end(self, *_):
+        for mean, live in zip(self.mean, self.live):
+            mean.lerp_(live, 0.2)
+
+    def result(self, module):
+        return [one.tolist() for one in self.mean]
+
+
+class AveragesAndSaves(Averages):
+    def state_dict(self):
+        return {"mean": self.mean}
+
+    def load_state_dict(self, state):
+        self.mean = state["mean"]
+
+
+class Table(torch.nn.Module):
+    """As a rotary embedding's cache."""
+
+    def __init__(self):
+        super().__init__()
+        self.grow(2)
+
+    def grow(self, length):
+        self.length = length
+        self.register_buffer("cos", torch.arange(length).cos(), persistent=False)
+
+
+class Caches(pl.Callback):
+    def __init__(self):
+        self.table = Table()
+
+    def setup(self, trainer, module, stage):
+        module.table = self.table
+
+    def on_train_batch_start(self, *_):
+        if self.table.length < 4:
+            self.table.grow(4)
+
+    def result(self, module):
+        return module.table.cos.tolist()
+
+
+class Meter:
+    count = 0
+
+
+class MakesAHelper(pl.Callback):
+    def on_train_start(self, *_):
+        self.meter = Meter()
+
+    def on_train_batch_end(self, *_):
+        self.meter.count += 1
+
+    def result(self, module):
+        return self.meter.count
+
+
+class WarmsUp(pl.Callback):
+    """Its flag is back at its first value by the save. Its other names look like a clock's and a signal's."""
+
+    def __init__(self):
+        self.warm, self.t, self.lr_critic, self.stop_aug = False, 1.0, 1.0, False
+
+    def on_train_start(self, *_):
+        self.warm = True
+
+    def on_train_batch_end(self, trainer, *_):
+        self.t, self.lr_critic = self.t * 0.9, self.lr_critic / 2
+        if trainer.global_step == 2:
+            self.warm, self.stop_aug = False, True
+
+    def result(self, module):
+        return self.warm, self.t, self.lr_critic, self.stop_aug
+
+
+class EndsDropout(pl.Callback):
+    has_ended = False
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if not self.has_ended:
+            self.has_ended = True
+            module.net[1].eval()
+
+    def result(self, module):
+        return self.has_ended
+
+
+class HasADeadline(pl.Callback):
+    def on_train_start(self, *_):
+        folder = tempfile.TemporaryDirectory(dir=os.getcwd())
+        self.deadline, self.until, self.scratch = time.time() + 3600, time.monotonic() + 3600, folder.name
+        self.witness = types.SimpleNamespace(folder=folder, values=(self.deadline, self.until, self.scratch))
+
+    def on_exception(self, *_):
+        self.witness.folder.cleanup()
+
+    def result(self, module):
+        return self.witness.values == (self.deadline, self.until, self.scratch)
+
+
+class SetsABias(pl.Callback):
+    def on_fit_start(self, trainer, module):
+        torch.nn.init.constant_(module.net[2].bias, 0.3)
+
+    def result(self, module):
+        return module.net[2].bias.item()
+
+
+class HooksOnce(pl.Callback):
+    is_hooked = False
+
+    def on_train_batch_start(self, trainer, module, *_):
+        if not self.is_hooked:
+            self.is_hooked = True
+            module.net.register_forward_hook(lambda layer, inputs, output: output * 2)
+
+    def result(self, module):
+        return len(module.net._forward_hooks)
+
+
+def script(kind, at=0):
+    pl.seed_everything(0)
+    trainer(callback := kind(), At(at)).fit(model := Model(), loader())
+    return [one.tolist() for one in model.parameters()], callback.result(model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "said"),
+    [
+        *((kind, "exactly") for kind in (Averages, AveragesAndSaves, Caches, MakesAHelper, WarmsUp, EndsDropout)),
+        *((kind, "exactly") for kind in (HasADeadline, SetsABias)),
+        (HooksOnce, "the hooks that training had added to the model could not be restored"),
+    ],
+)
+def test_it_ends_as_it_does_alone(agent, capsys, kind, said):
+    with alone():
+        expected = script(kind)
+    for _ in range(2):
+        with pytest.raises(Interrupted):
+            script(kind, at=3)
+        agent.next_attempt()
+    assert how_it_resumed(capsys.readouterr().err) == said
+    assert script(kind) == expected
+
+
+def test_a_finished_fit_keeps_its_weights_from_a_hook_that_runs_again(agent):
+    first = script(SetsABias)
+    agent.next_attempt(99)
+    assert script(SetsABias) == first
+
+
+def test_a_helper_that_cannot_be_copied_is_named_though_a_hook_makes_it_again(agent, capsys):
+    class HoldsTheModel(MakesAHelper):
+        def on_train_start(self, trainer, module):
+            self.meter = Meter()
+            self.meter.module = module
+
+    with pytest.raises(Interrupted):
+        script(HoldsTheModel, at=3)
+    agent.next_attempt()
+    script(HoldsTheModel)
+    assert how_it_resumed(capsys.readouterr().err) == "meter of HoldsTheModel 1 could not be restored"
+
+
+def test_attributes_that_are_slow_to_copy_are_named_once_and_copied_only_for_a_stop(agent, capsys, monkeypatch):
+    class Hoards(Model):
+        def on_train_batch_end(self, outputs, *_):
+            self.losses = [*getattr(self, "losses", ()), outputs["loss"]]
+
+    def fit(at):
+        options = {"enable_checkpointing": True, "max_epochs": 4, "num_sanity_val_steps": 0}
+        trainer(At(at), **options).fit(model := Hoards(), loader(), loader(2))
+        return model
+
+    monkeypatch.setattr(fit_state, "_FREE_SECONDS", 0)
+    monkeypatch.setattr(fit_state, "_SHARE_OF_TIME", 0)
+    with pytest.raises(Interrupted):
+        fit(at=20)
+    assert capsys.readouterr().err.count("copying the plain attributes, most of all losses of the module") == 1
+    assert [record["step"] for record in agent.records("checkpoint")] == [17]
+    agent.next_attempt()
+    assert len(fit(at=0).losses) == 20
