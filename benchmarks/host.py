@@ -70,7 +70,7 @@ def many_runs(folder):
     agent, state = tools.host_venv() / "bin/bridge-agent", folder / places.DEFAULT_STATE_DIR
     run("bridge-agent", "rehearse", "--stop-after=never", "--run-id=first", "--", "true", cwd=folder)
     [job] = {record["job"] for record in records(folder, "start")}
-    files = {str(path): path.read_text() for path in (*state.glob("runs/*/*"), *state.glob("jobs/*/*"))}
+    files = {str(path): path.read_text() for path in (*state.glob("runs/*/*.jsonl"), *state.glob("jobs/*/*"))}
     for number in range(10_000):
         for name, text in files.items():
             path = Path(name.replace(job, str(number)).replace("/first/", f"/run{number}/"))

@@ -25,11 +25,12 @@ class Use(enum.Enum):
     IDLE = "ended, until someone took it up again; not counted"
 
 
-def of(state_dir: Path, run: Run) -> dict[Use, float]:
+def of(state_dir: Path, run: Run, read: Iterable[object] | None = None) -> dict[Use, float]:
+    """`read` are the entries of its ledger, where they have been read already."""
     status, last = ControlFiles(state_dir, run.id).status(), run.attempts[-1] if run.attempts else None
     heard = status.time if status and last and not last.end and status.attempt == last.number else 0.0
     hung = heard - status.progressed_at if heard and status and status.doing == "hung" and status.progressed_at else 0.0
-    entries = jsonl.entries(places.run_folder(state_dir, run.id))
+    entries = read or jsonl.entries(places.run_folder(state_dir, run.id))
     records = (one for one in entries if isinstance(one, r.Record))
     spent = account(records, heard - hung, is_alive=time.time() - heard < FRESH_SECONDS)
     return {**spent, Use.LOST: spent[Use.LOST] + hung}

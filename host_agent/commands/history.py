@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,8 @@ from host_agent.core.records import Failure
 from host_agent.core.run import Attempt, Run
 from host_agent.errors import AgentError
 from host_agent.ledger import logs
-from host_agent.ledger.jsonl import load
+from host_agent.ledger.jsonl import entries, load
+from host_agent.ledger.places import run_folder
 from host_agent.settings import format_duration
 
 _NAMED_STAGES = 10
@@ -50,8 +52,9 @@ def of_runs(runs: Iterable[tuple[Path, str]], as_json: bool) -> str:
 
 
 def of_run(state_dir: Path, run_id: str, as_json: bool) -> str:
-    run = load(state_dir, run_id)
-    whole = {**summary(run), "attempts": attempts(run), **_results(state_dir, run)}
+    first, second = itertools.tee(entries(run_folder(state_dir, run_id)))
+    run = load(state_dir, run_id, first)
+    whole = {**summary(run), "attempts": attempts(run), **_results(state_dir, run, goodput.of(state_dir, run, second))}
     if as_json:
         return json.dumps(whole, indent=2)
     lines = [f"run {run.id}: {whole['state']}" + (f" ({whole['why']})" if whole["why"] else "")]
@@ -62,8 +65,8 @@ def of_run(state_dir: Path, run_id: str, as_json: bool) -> str:
     return "\n".join([*map(printable, lines), "", *tables, "", *map(printable, _closing_lines(whole))])
 
 
-def _results(state_dir: Path, run: Run) -> Row:
-    spent, last = goodput.of(state_dir, run), run.last_checkpoint()
+def _results(state_dir: Path, run: Run, spent: dict[goodput.Use, float]) -> Row:
+    last = run.last_checkpoint()
     stages = [
         {"stage": name or "main", "final_model": one.newest.path if run.is_finished(name) and one.newest else None}
         | {"best_checkpoint": one.best or None}

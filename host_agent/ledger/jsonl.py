@@ -6,7 +6,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +32,10 @@ def attempt_files(folder: Path) -> list[tuple[int, Path]]:
     return sorted((int(match[1]), folder / match[0]) for match in map(_FILE.fullmatch, names) if match)
 
 
-def load(state_dir: Path, run_id: str) -> Run:
+def load(state_dir: Path, run_id: str, read: Iterable[Attempt | r.Record] | None = None) -> Run:
+    """`read` are its `entries`, where the caller needs them too."""
     try:
-        return Run(run_id).after(entries(run_folder(state_dir, run_id)))
+        return Run(run_id).after(read or entries(run_folder(state_dir, run_id)))
     except (TypeError, ValueError) as error:
         folder = run_folder(state_dir, run_id)
         raise AgentError(f"{folder} has a damaged record ({error}); restore its file or delete the line") from None
