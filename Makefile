@@ -6,8 +6,10 @@ PYTEST := pytest --dist worksteal
 # These tiers mostly wait for a clock, so they run beside the others, on more workers than there are cores.
 WAITING := tests/cluster tests/agent
 WORKERS ?= 8
-# What reaches into Lightning's loops, checkpoints and loggers, and so depends on its version.
-ON_OLDEST := $(patsubst %,tests/lightning/test_%.py,callback exact finished format_1 patches periodic ranks storage)
+# What reaches into Lightning's loops, checkpoints and loggers, and so depends on its version. Of the sweeps,
+# one that stops each configuration at every batch, and one that kills it, pass through all of that.
+ON_OLDEST := $(patsubst %,tests/lightning/test_%.py,callback exact finished format_1 patches periodic ranks storage) \
+	-k 'not (stopped_at_every_batch and not one_run or chain_of_stops or save_at_every_step)'
 QUICK := tests/simulation tests/unit \
 	$(patsubst %,tests/agent/test_%.py,alerts bad_clients bridge commands history imports loops stages) \
 	$(patsubst %,tests/lightning/test_%.py,callback format_1 patches)
@@ -36,12 +38,13 @@ test: tools
 test-full:
 	$(MAKE) --no-print-directory test PYTEST="$(PYTEST) -m ''" ON_OLDEST=tests/lightning
 
+# It ends first, so the oldest Lightning follows it.
 test-waiting:
 	$(PYTEST) -n $(WORKERS) $(WAITING)
+	PYTHONPATH=$(TOOLS)/oldest-lightning TEST_LIGHTNING_PACKAGE=pytorch_lightning $(PYTEST) -n 2 $(ON_OLDEST)
 
 test-busy:
 	$(PYTEST) -n 4 $(WAITING:%=--ignore=%)
-	PYTHONPATH=$(TOOLS)/oldest-lightning TEST_LIGHTNING_PACKAGE=pytorch_lightning $(PYTEST) -n 3 $(ON_OLDEST)
 
 # Installs nothing, and takes the caller's Python: the venv's PyTorch is for CPUs. A GPU machine need not have the
 # plugins that pyproject.toml and tests/conftest.py count on, so neither is read.

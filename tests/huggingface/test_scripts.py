@@ -37,12 +37,12 @@ def test_the_example_needs_only_the_bundle_and_ends_as_if_undisturbed(tmp_path):
     env["PYTHONPATH"] += f":{packages}"
     bare = ("env", "PYTHONPATH=" + env["PYTHONPATH"], tools.VENV / "bin/python", "-S", "-c", "import bridge_client")
     assert "No module named 'bridge_client'" in run(*bare, cwd=tmp_path).stderr
-    python = os.path.realpath(sys.executable)
+    command = os.path.realpath(sys.executable), tools.CHECKOUT / "tests/workloads/warned.py", *EXAMPLE
     done = rehearse(
-        tmp_path, "--stop-after=0.1s", "--finish", "--compare", "--compare-steps=2", "--", python, *EXAMPLE, env=env
+        tmp_path, "--stop-after=never", "--finish", "--compare", "--compare-steps=2", "--", *command, env=env
     )
     assert expected.startswith("finished at step 14") and expected in done.stdout
-    assert re.search(r"resumed at step [1-9].*, exactly", done.stderr)
+    assert re.search(r"resumed at step 3 .*, exactly", done.stderr)
     assert "batches, losses and weights agree for 2 steps" in done.stderr
 
 
