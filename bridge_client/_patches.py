@@ -112,6 +112,10 @@ class _Wrapper(functools.partial[Any]):
         return getattr, self.place
 
 
+def is_ours(value: object) -> bool:
+    return isinstance(value, _Wrapper)
+
+
 def method(name: str, owner: Any, key: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """On this one object, have a method call `wrapper(method, ...)` instead. Does nothing where there is none."""
     if not hasattr(owner, key):

@@ -362,7 +362,9 @@ class Fit(Session):
             trace.begin()
 
     def _save_at_the_end(self, capture: Capture, final: bool) -> None:
+        began = time.monotonic()
         self._speak_up()
+        self._search.saved(time.monotonic() - began)
         # The trained model is in memory, and the code after the fit may still put it to use.
         with self._only_warning("training has finished, but"):
             if self.is_open:

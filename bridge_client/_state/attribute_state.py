@@ -37,7 +37,8 @@ def numbered(owners: Iterable[Owner]) -> dict[str, Owner]:
     """Labels for callbacks, which have no names."""
     counts, found = Counter[str](), {}
     for owner in owners:
-        counts[name := type(owner.value).__name__] += 1
+        name = type(owner.value).__name__
+        counts[name] += 1
         found[f"{name} {counts[name]}"] = owner
     return found
 

@@ -16,6 +16,7 @@ from typing import Any, Callable, Optional
 
 import torch
 
+from bridge_client._patches import is_ours
 from bridge_client._state import code, digests
 from bridge_client._state.pickling import dumps
 
@@ -70,7 +71,7 @@ class Attributes:
     def copies(self, most: int, is_copied: Callable[[Any], bool]) -> Copies:
         """Of those that have changed, up to `most` bytes each."""
         # A strategy sets `forward` anew for each step.
-        changed = {name: value for name, value in self.changed().items() if not inspect.ismethod(value)}
+        changed = {name: one for name, one in self.changed().items() if not (inspect.ismethod(one) or is_ours(one))}
         copies = {name: copy_of(value, most) if is_copied(value) else None for name, value in changed.items()}
         return {name: None if copy is None else (self.is_the_first(name), copy) for name, copy in copies.items()}
 

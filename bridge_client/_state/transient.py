@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from typing import Any
 
 from bridge_client._state import names
@@ -13,6 +14,8 @@ _OF_A_SIGNAL = re.compile(
 )
 _OF_A_CLOCK = re.compile(r"time|^_*t\d?$|tic$|start|began|begin|deadline|until|expir|last|end")
 _OF_A_DURATION = re.compile(r"elapsed|seconds")
+# A deadline may lie so far ahead, and a job may wait so long in the queue.
+_NEAR_SECONDS = 60 * 86400
 
 
 def is_a_signals_flag(name: str, value: Any) -> bool:
@@ -25,8 +28,9 @@ def is_transient(name: str, value: Any, clock: float) -> bool:
     if isinstance(value, (str, os.PathLike)):
         # As a temporary folder.
         return os.path.isabs(value) and not os.path.lexists(value) and names.is_path(value)
-    if isinstance(value, float):
-        is_monotonic = value >= clock and _OF_A_CLOCK.search(re.sub("sentiment|timestep", "", name))
-        return bool(is_monotonic or names.is_time(value) or _OF_A_DURATION.search(name))
-    # A count of tokens may pass today's number of seconds.
-    return names.is_time(value) and bool(_OF_A_CLOCK.search(name))
+    is_named_so = bool(_OF_A_CLOCK.search(re.sub("sentiment|timestep", "", name)))
+    if not isinstance(value, float):
+        # A count of tokens may pass today's number of seconds.
+        return is_named_so and names.is_time(value)
+    is_near_now = abs(value - time.time()) < _NEAR_SECONDS
+    return is_near_now or (is_named_so and value >= clock) or bool(_OF_A_DURATION.search(name))

@@ -175,6 +175,16 @@ def test_a_finished_fit_keeps_its_weights_from_a_hook_that_runs_again(agent):
     assert script(SetsABias) == first
 
 
+def test_our_patches_are_no_attributes_of_a_checkpointer(agent, capsys):
+    class Saves(pl.callbacks.ModelCheckpoint):
+        pass
+
+    for _ in range(2):
+        trainer(Saves(), enable_checkpointing=True).fit(Model(), loader())
+        agent.next_attempt(99)
+    assert "not trained again" in (said := capsys.readouterr().err) and "warning" not in said
+
+
 def test_a_helper_that_cannot_be_copied_is_named_though_a_hook_makes_it_again(agent, capsys):
     class HoldsTheModel(MakesAHelper):
         def on_train_start(self, trainer, module):
