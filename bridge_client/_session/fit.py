@@ -27,6 +27,7 @@ from bridge_client._protocol import checkpoints, environment
 from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.errors import BridgeError
 from bridge_client._protocol.fingerprints import kind_of
+from bridge_client._protocol.match import Match
 from bridge_client._protocol.work import Work
 from bridge_client._ranks.group import Group, RankFailed
 from bridge_client._session import batch_check, finished
@@ -40,7 +41,6 @@ from bridge_client._state.best_effort import PLACE, say_once
 from bridge_client._state.parts import WEIGHTS, RankState
 from bridge_client._storage import mounts
 from bridge_client._storage.folder import is_ours
-from bridge_client._transport.answers import Match
 
 
 class Fit(Session):

@@ -9,9 +9,9 @@ import time
 
 from bridge_client._protocol import environment
 from bridge_client._protocol.errors import BridgeError
+from bridge_client._protocol.match import Match
 from bridge_client._ranks.group import Group
 from bridge_client._transport import calls
-from bridge_client._transport.answers import Match
 
 # A run is a search once this many of its stages have checkpoints.
 FITS = 20

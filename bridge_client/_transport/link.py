@@ -10,10 +10,11 @@ from typing import Any
 from bridge_client._protocol import environment, letters
 from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.errors import BridgeError, Unreachable
+from bridge_client._protocol.match import Match
 from bridge_client._protocol.text import say
 from bridge_client._protocol.version import OTHER_RELEASE, REVISION
 from bridge_client._transport import calls
-from bridge_client._transport.answers import Match, Requeue, Welcome
+from bridge_client._transport.answers import Requeue, Welcome
 from bridge_client._transport.messages import Status
 
 # How long these two calls are tried again. Without an answer at the start, the job fails.

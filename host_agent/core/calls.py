@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Union
 
+from bridge_client._protocol.match import Match
 from host_agent.core.job import Cause
 from host_agent.core.records import Checkpoint, Fit, Outcome
 
@@ -86,22 +87,6 @@ class Access(enum.Enum):
     OTHER_COMMAND = "it may, though the stage's owner had another identity before"
     TAKEN = "another claim owns the stage"
     IN_DOUBT = "the stage's checkpoints may be another loop's"
-
-
-class Match(NamedTuple):
-    """The agent has made this of a fit's fingerprint."""
-
-    stage: str = ""
-    remarks: Sequence[str] = ()
-    refusal: str = ""
-    changes: Sequence[str] = ()
-    unmarked: bool = False
-    run_had_finished: bool = False
-    left_behind: bool = False
-    repeats_start: bool = False
-    saved_stages: int = 0
-    final_bytes: int = 0
-    awaited: Sequence[str] = ()
 
 
 class Status(NamedTuple):

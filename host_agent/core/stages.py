@@ -9,8 +9,9 @@ from __future__ import annotations
 import dataclasses
 
 from bridge_client._protocol.fingerprints import digest
+from bridge_client._protocol.match import Match
 from host_agent.core import records
-from host_agent.core.calls import Access, Hello, Match, Poll
+from host_agent.core.calls import Access, Hello, Poll
 from host_agent.core.fits import Matcher
 from host_agent.core.state import State, Turn
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from bridge_client._protocol.match import Match
 from bridge_client._protocol.work import Work
-from host_agent.core.calls import Match
 from host_agent.core.events import Died, Effect, Say, Task
 from host_agent.core.job import BatchScript, Cause, Job, Site
 from host_agent.core.records import Failure, Outcome, Record, time_of

@@ -107,7 +107,7 @@ def test_no_place_of_the_agent_may_import_one_below_it_in_the_table():
 
 def test_the_core_imports_nothing_that_could_do_anything():
     modules = [module for module in MODULES if module.startswith("host_agent.core")]
-    for module in [*modules, "host_agent.settings", "host_agent.errors"]:
+    for module in [*modules, "host_agent.settings", "host_agent.errors", "bridge_client._protocol.match"]:
         assert {name.partition(".")[0] for name in imports(module) if name not in MODULES} <= PURE, module
     for module in ("bridge_client._protocol.fingerprints", "bridge_client._protocol.work"):
         assert set(imports(module)) <= {"__future__", "collections.abc", "enum", "hashlib"}
