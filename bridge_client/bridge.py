@@ -6,6 +6,7 @@ import numbers
 from collections import Counter
 from typing import Callable, TypeVar
 
+from bridge_client._identity.fingerprint import Fingerprint
 from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.errors import BridgeError
 from bridge_client._protocol.work import Work
@@ -22,10 +23,10 @@ B = TypeVar("B", bound="Bridge")
 class Bridge:
     """One stage of a run, seen from one process. With no agent around, it does nothing.
 
-    The first one in an attempt owns its stage; a second with the same stage warns and does nothing.
+    It is known again by its command and by the place where it is made, as a fit is.
 
     Args:
-        stage: names this loop, where a run has several. The default is `$REQUEUE_BRIDGE_STAGE`.
+        stage: names this loop, where nothing else tells it from another. The default is `$REQUEUE_BRIDGE_STAGE`.
         signal: a warning signal to hear besides the agent's.
         dirpath: where `save_checkpoint` writes. The default is a folder of the run.
         keep: how many of its own checkpoints `save_checkpoint` leaves.
@@ -49,6 +50,7 @@ class Bridge:
         self._loop = PlainLoop(stage, signal, Catalog(dirpath, keep), self._uses_torch)
         self._session = self._loop.session
         self._session.will_end_at(total_steps)
+        self._fingerprint = Fingerprint(self._session.stage, {"max_steps": total_steps}) if self.active else None
         self._resumed: Checkpoint | None = None
         # From `resume_checkpoint` until the loop's first question.
         self._is_before_loop = False
@@ -61,7 +63,7 @@ class Bridge:
 
     @property
     def active(self) -> bool:
-        """False with no agent, once it is closed, and where another loop owns its stage."""
+        """False with no agent, once it is closed, and where the agent has no stage for it."""
         return self._session.is_active
 
     def __enter__(self: B) -> B:
@@ -156,6 +158,8 @@ class Bridge:
 
     def _count(self, question: str) -> None:
         """A loop does not name its steps, so each round of questions stands for one."""
+        if not self._rounds and not (self._resumed and self._resumed.diverged):
+            self._session.weights_are_made()
         self._asked[question] += 1
         if self._asked[question] > self._rounds:
             self._rounds += 1
@@ -168,7 +172,7 @@ class Bridge:
         if self.active and not self._session.is_open:
             try:
                 self._session.listen()
-                self._session.begin(Group.of_torch() if self._uses_torch else Group())
+                self._session.begin(Group.of_torch() if self._uses_torch else Group(), self._fingerprint)
                 # For a loop that loads its checkpoint without asking us.
                 self._step = next((one.step or 0 for one in self._session.known), 0)
             except BaseException as error:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,7 +18,7 @@ _MAX_SECTIONS = 48
 _MAX_LEAVES = 5000
 
 
-def _fields(value: Any) -> Mapping[Any, Any] | None:
+def fields_of(value: Any) -> Mapping[Any, Any] | None:
     """Of a value that is a section of a configuration."""
     if isinstance(value, functools.partial):
         return {"function": value.func, **value.keywords}
@@ -30,16 +32,24 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
+def items(section: Mapping[Any, Any]) -> dict[Any, Any]:
+    found = {}
+    for key in list(itertools.islice(section, _MAX_LEAVES)):
+        # OmegaConf raises for a value that is missing, or that it cannot resolve here.
+        with contextlib.suppress(Exception):
+            found[key] = section[key]
+    return found
+
+
 def leaves(section: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key in list(section)[:_MAX_LEAVES]:
+    return itertools.islice(_leaves(section, prefix, {id(section)}), _MAX_LEAVES)
+
+
+def _leaves(section: Mapping[Any, Any], prefix: str, inside: set[int]) -> Iterator[tuple[str, Any]]:
+    for key, value in items(section).items():
         name = f"{prefix}{key}"
-        try:
-            value = section[key]
-        except Exception:
-            # OmegaConf raises for a value that is missing, or that it cannot resolve here.
-            continue
-        if (fields := _fields(value)) is not None and name.count(".") < 8:
-            yield from leaves(fields, f"{name}.")
+        if (fields := fields_of(value)) is not None and name.count(".") < 8 and id(value) not in inside:
+            yield from _leaves(fields, f"{name}.", inside | {id(value)})
         else:
             yield name, value
 

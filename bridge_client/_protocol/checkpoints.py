@@ -45,6 +45,7 @@ class Checkpoint:
     next_batch: str = ""
     size: int = 0
     stopped_early: bool = False
+    diverged: bool = False
 
 
 def is_url(path: str) -> bool:

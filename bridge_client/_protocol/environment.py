@@ -18,6 +18,8 @@ JOB_IDS = "REQUEUE_BRIDGE_JOB_IDS"
 RUN = "REQUEUE_BRIDGE_RUN"
 RUN_BEGAN = "REQUEUE_BRIDGE_RUN_BEGAN"
 ATTEMPT = "REQUEUE_BRIDGE_ATTEMPT"
+# With the time zone of the batch script, which a container may not share.
+ATTEMPT_BEGAN = "REQUEUE_BRIDGE_ATTEMPT_BEGAN"
 LAUNCH = "REQUEUE_BRIDGE_LAUNCH"
 # The folder for this launch's reports; `--hang-timeout` in seconds, or "auto"; and "1" under `--recover`.
 REPORTS = "REQUEUE_BRIDGE_REPORTS"

@@ -1,25 +1,71 @@
-"""The words in which a fit tells the agent who it is, so that it gets no other fit's checkpoints."""
+"""The words in which a fit tells the agent who it is, so that it gets no other fit's checkpoints.
+
+A fingerprint is made of traits, each with a name and a value. A value's first line is the value itself, or a digest
+where it could be a key. Each further line is a form that it shares with values which stand for the same thing: a
+digest, and the letters of what was masked in it.
+"""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
 
-# The traits of a fit that the agent knows by name. The first two count only where both fits have them.
+# The traits that the agent knows by name. The first two count only where both fits have them.
 SITE = "the place of the call"
 INHERITED = "what it took over from the fit before"
-LOOP = "the loop around the call"
 TASK = "the task"
 SHAPES = "the model's shapes"
+START = "the checkpoint that it is told to begin from"
+SEED = "the seed"
+# These begin the names of others.
+OF_THE_MODEL, OF_THE_JOB, OF_A_DATA_MODULE = "the model's ", "the job's ", "the data module's "
+# In format 2, one trait held all the loop variables.
+LOOP = "the loop around the call"
+
+# Begins a value that is only a digest.
+HIDDEN = "#"
+TIME, JOB, NODE, PORT, TEMPORARY, UUID, FILE = "tjnpduf"
+MASKS = {
+    TIME: "a time within the attempt",
+    JOB: "the job's id",
+    NODE: "the job's node",
+    PORT: "a port of the job",
+    TEMPORARY: "a temporary folder",
+    UUID: "a UUID",
+    FILE: "the same file",
+}
+
 # A change that the agent and the client each may find, and that the log names once.
 OTHER_DATA = "the data has changed"
 # Begins the fingerprint of a checkpoint that a loop has written in its own way.
 OWN = "own:"
 
 
+def encoded(exact: str, forms: Mapping[str, str]) -> str:
+    return "\n".join([exact, *(f"{form} {masks}" for form, masks in forms.items())])
+
+
+def exact(value: str) -> str:
+    return value.partition("\n")[0]
+
+
+def forms(value: str) -> dict[str, str]:
+    return {form: masks for form, _, masks in (line.partition(" ") for line in value.split("\n")[1:])}
+
+
+def file_form(path: str) -> str:
+    return digest(FILE, path)
+
+
 def kind_of(name: str, traits: Mapping[str, str]) -> str:
-    """The same for all fits that could be one: for the folds of a model, say."""
-    return digest(name, sorted(item for item in traits.items() if item[0] not in (SITE, INHERITED, LOOP)))
+    """The same for all fits that could be one, such as the folds of a model: no excuse covers a model or a rate."""
+    firm = (
+        (trait, value)
+        for trait, value in traits.items()
+        if trait.startswith(OF_THE_MODEL)
+        or (value.startswith(("0.", *"123456789")) and ("." in value or "e-" in value))
+    )
+    return digest(name, sorted(item for item in firm if "\n" not in item[1]))
 
 
 def digest(*parts: object) -> str:

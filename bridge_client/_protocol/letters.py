@@ -6,7 +6,7 @@ import struct
 import zlib
 
 DEADLINE_SECONDS = 3.0
-MAX_REQUEST_BYTES = 32 * 1024
+MAX_REQUEST_BYTES = 512 * 1024
 CALL = "call-"
 METHODS = ("GetStatus", "RecordCheckpoint", "RequestRequeue")
 # How often the agent looks into a mailbox that nobody has used of late.

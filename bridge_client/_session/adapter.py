@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bridge_client._state.best_effort import BestEffort
 from bridge_client._state.parts import Part
 
 if TYPE_CHECKING:
-    from bridge_client._identity.fingerprint import Fingerprint
+    from bridge_client._identity.model import ModelFingerprint
     from bridge_client._state.attribute_state import Owner
 
 
@@ -32,6 +32,10 @@ class Adapter:
     def own_generators(self) -> Mapping[str, Any] | None:
         """Those that a save must leave as it found them, besides the global ones. None to leave all alone."""
         return {}
+
+    def parameters(self) -> Iterable[tuple[object, Any]]:
+        """The weights that are trained, each under a name that stays the same."""
+        return ()
 
     def note(self) -> str:
         """On every rank: text that a later attempt gets with the checkpoint, before that is loaded."""
@@ -65,7 +69,10 @@ class FitAdapter(Adapter, abc.ABC):
     def model(self) -> Any: ...
 
     @abc.abstractmethod
-    def fingerprint(self, stage: str, best_effort: BestEffort) -> Fingerprint: ...
+    def fingerprint(self, stage: str, best_effort: BestEffort) -> ModelFingerprint: ...
+
+    def parameters(self) -> Iterable[tuple[object, Any]]:
+        return self.model.named_parameters()  # type: ignore[no-any-return]
 
     # Its state
 

@@ -28,7 +28,7 @@ from bridge_client._ranks.group import Group
 from bridge_client._ranks.signals import Listener, submitits_signals
 from bridge_client._ranks.stop_coordinator import StopCoordinator
 from bridge_client._startup import start
-from bridge_client._transport.answers import Requeue, Stop, Welcome
+from bridge_client._transport.answers import Recorded, Requeue, Stop, Welcome
 from bridge_client._transport.link import Link
 
 _NAME_THEM = "give each loop its own name with stage= or REQUEUE_BRIDGE_STAGE"
@@ -109,11 +109,11 @@ class Connection:
         listener.install()
         self._cleanup.callback(listener.restore)
 
-    def open(self, group: Group, fit: dict[str, Any] | None = None, claims: bool = True) -> bool:
+    def open(self, group: Group, fingerprint: dict[str, Any], claims: bool = True) -> bool:
         """Announce the loop, and say whether it has its stage. One that `claims` none takes nothing from its owner."""
         listener, self._tell_others, self._slip_away = self.listen(), group.fail, group.slip_away
         self._own_claim, identity = self._claim(group) if claims else ("", "")
-        self.welcome = self._greet(group, fit, self._own_claim, identity)
+        self.welcome = self._greet(group, fingerprint, self._own_claim, identity)
         if not (owns := self._owns_stage(group, self.welcome)):
             group.leave()
             self.stand_aside()
@@ -166,14 +166,13 @@ class Connection:
 
         return Stop(*self._tell_with(group, self.listen().seen, talk) or ())
 
-    def record(self, group: Group, checkpoint: Checkpoint) -> bool:
-        """Whether it is safely in the ledger."""
+    def record(self, group: Group, checkpoint: Checkpoint) -> Recorded:
         self._has_final = checkpoint.final
         if checkpoint.final:
             self.heartbeat.beat(Work.DONE)
         if checkpoint.final and (health := process.current()):
             health.recorder.loop_ended(self.heartbeat)
-        return bool(self._tell(group, lambda link: link.record(dataclasses.asdict(checkpoint))))
+        return Recorded(*self._tell(group, lambda link: link.record(dataclasses.asdict(checkpoint))) or ())
 
     def request(self, group: Group, checkpoint: Checkpoint) -> Requeue:
         """Ask for another attempt. `checkpoint` may have only a step."""
@@ -244,7 +243,7 @@ class Connection:
         restartable = "TORCHELASTIC_RESTART_COUNT" in os.environ
         return digest(identity, os.getppid()) if restartable else secrets.token_hex(8), identity
 
-    def _greet(self, group: Group, fit: dict[str, Any] | None, claim: str, identity: str) -> Welcome:
+    def _greet(self, group: Group, fingerprint: dict[str, Any], claim: str, identity: str) -> Welcome:
         """Choose the rank that talks to the agent, and have it announce this loop."""
         mailbox = environment.mailbox()
         # The same node again after torchrun's restart, which may number the ranks anew.
@@ -262,7 +261,7 @@ class Connection:
             self.heartbeat.share(claim)
             self._cleanup.callback(self.heartbeat.close)
         try:
-            return Welcome.of(self._tell(group, lambda link: link.start(identity, fit).shared()))
+            return Welcome.of(self._tell(group, lambda link: link.start(identity, fingerprint).shared()))
         except BridgeError as error:
             self.unreachable = f"{error}, so the checkpoint to resume from is unknown; see the agent's lines in the log"
             return Welcome()

@@ -2,7 +2,7 @@
 
 An adapter tells it where training is. In order:
 
-    begin, resume                     which fit this is, and the checkpoint that it takes up
+    meet, resume                      which fit this is, and the checkpoint that it takes up
     optimizers_made, hooks_begin      what the script has made, before training changes it
     hand_back                         a finished fit ends here
     training_begins                   the rest is restored
@@ -22,7 +22,7 @@ from typing import Any, Callable, NoReturn
 
 import torch
 
-from bridge_client._identity.fingerprint import Fingerprint, draw_anew
+from bridge_client._identity.model import ModelFingerprint, draw_anew
 from bridge_client._protocol import checkpoints, environment
 from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.errors import BridgeError
@@ -48,7 +48,7 @@ class Fit(Session):
     # These are made as it begins.
     state: FitState
     _batches: BatchCheck
-    _fingerprint: Fingerprint
+    _fingerprint: ModelFingerprint
 
     # For `rehearse --compare`.
     trace: Trace | None = None
@@ -64,13 +64,14 @@ class Fit(Session):
 
     # The beginning
 
-    def begin(self, group: Group, claims: bool = True, may_be_silent: bool = True) -> None:
+    def meet(self, group: Group) -> None:
         self.best_effort.speaks = group.rank == 0
         self._fingerprint = self._adapter.fingerprint(self.stage, self.best_effort)
         self.state = FitState(self._adapter, group.size, self.best_effort, group.say)
         self._batches = BatchCheck(self._agent, group, self.best_effort)
         is_awaited = self._search.awaits(kind_of(self.stage, self._fingerprint.traits))
-        super().begin(group, claims, may_be_silent and not is_awaited)
+        self.weights_are_made()
+        self.begin(group, self._fingerprint, may_be_silent=not is_awaited)
 
     @property
     def is_recognised(self) -> bool:
@@ -232,6 +233,7 @@ class Fit(Session):
         if not (self._is_worth_checkpoints() and self.group.all(self.state.is_affordable())):
             return False
         self._speak_up()
+        self.keep_the_random_start()
         return self.is_open
 
     def adopt(self, path: str, seconds: float | None, add: Callable[[str], None] | None, mark: str = "") -> None:
@@ -369,9 +371,6 @@ class Fit(Session):
         with self._only_warning("training has finished, but"):
             if self.is_open:
                 self.save(capture, final)
-
-    def _introduction(self, has_begun: bool) -> dict[str, Any] | None:
-        return self.group.on(0, lambda: {**self._fingerprint.message(), "begun": has_begun})
 
     def _completed(self, saved: Checkpoint) -> Checkpoint:
         self._is_unsaved = False

@@ -13,13 +13,16 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Callable, NoReturn
 
+from bridge_client._identity.fingerprint import Fingerprint
 from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.errors import BridgeError, Interrupted
+from bridge_client._protocol.text import printable
 from bridge_client._ranks.group import Group, RankFailed
 from bridge_client._session import search
 from bridge_client._session.adapter import Adapter
 from bridge_client._session.connection import Connection
-from bridge_client._state import generators
+from bridge_client._startup import start
+from bridge_client._state import divergence, generators
 from bridge_client._state.best_effort import BestEffort
 from bridge_client._storage import shares
 from bridge_client._storage.catalog import Catalog, PathLike
@@ -27,6 +30,7 @@ from bridge_client._storage.catalog import Catalog, PathLike
 # Gives this rank's packed state.
 Capture = Callable[[], "bytes | None"]
 RANDOM_STATE = "the random state"
+_MAX_ERROR_CHARACTERS = 900
 
 
 class Session:
@@ -45,8 +49,9 @@ class Session:
         self._agent = Connection(stage, signals, has_workers)
         self._catalog = catalog or Catalog()
         self._search = search.current()
-        self._began = time.monotonic()
-        self._claims = True
+        self._began, self._began_at = time.monotonic(), time.time()
+        self._fingerprint: Fingerprint | None = None
+        self._divergence = divergence.Divergence()
         # In a search, a short loop may be over before it has told the agent anything.
         self._is_silent = False
         # Of the evaluation under way, the batches that are still safe points.
@@ -81,7 +86,7 @@ class Session:
     @property
     def offered(self) -> Sequence[Checkpoint]:
         """All that the ledger had as the session began, also those that were then found damaged."""
-        return self._agent.welcome.checkpoints
+        return [*self._agent.welcome.checkpoints, *self._agent.welcome.abandoned]
 
     # The beginning
 
@@ -89,9 +94,9 @@ class Session:
         """From now on a warning signal is only noted. Repeated, it takes back one that other code has claimed."""
         self._agent.listen()
 
-    def begin(self, group: Group, claims: bool = True, may_be_silent: bool = False) -> None:
-        """Once the ranks have met. One that `claims` no stage, as an evaluation, takes nothing from its owner."""
-        self.group, self._claims, self.best_effort.speaks = group, claims, group.rank == 0
+    def begin(self, group: Group, fingerprint: Fingerprint | None, may_be_silent: bool = False) -> None:
+        """Once the ranks have met. One without a fingerprint, as an evaluation, claims no stage."""
+        self.group, self._fingerprint, self.best_effort.speaks = group, fingerprint, group.rank == 0
         self._is_silent = may_be_silent and self.is_active and group.size == 1 and self._search.allows_silence()
         if self.is_active and not self._is_silent:
             self._open(has_begun=False)
@@ -106,6 +111,15 @@ class Session:
         found = self._catalog.newest_good(self.group, may_be_gone)
         self._agent.training_begins((found.step or 0) if found else 0)
         return found
+
+    def weights_are_made(self) -> None:
+        """What is not finite in them now is so by design."""
+        made = self.best_effort.run(divergence.PART, lambda: divergence.Divergence(self._adapter.parameters()))
+        self._divergence = made or self._divergence
+
+    def keep_the_random_start(self) -> None:
+        """A checkpoint is about to hold the random state, so what was drawn before the loop must be drawn again."""
+        start.running().keep(self._began_at if self.group.rank == 0 else None)
 
     def will_end_at(self, step: float | None) -> None:
         """For `bridge-agent status`."""
@@ -164,8 +178,9 @@ class Session:
     def save(self, capture: Capture = lambda: None, final: bool = False) -> Checkpoint:
         """Have the adapter write a checkpoint; verify, publish and record it, and prune older ones."""
         adapter = self._adapter
-        with self.saving() as began, self._drawing_nothing():
-            state = capture()
+        with self._telling_of_failure(), self.saving() as began, self._drawing_nothing():
+            if (state := capture()) is not None:
+                self.keep_the_random_start()
             saved = self._catalog.save(self.group, lambda path: adapter.save(path, state, final), adapter.step, final)
         saved = self._completed(dataclasses.replace(saved, note=adapter.note(), save_seconds=time.monotonic() - began))
         self.record(saved, prunes=True)
@@ -196,7 +211,10 @@ class Session:
 
     def record(self, checkpoint: Checkpoint, prunes: bool = False) -> None:
         """Until it is safely in the ledger, nothing older may go."""
-        if self._agent.record(self.group, self._catalog.add(checkpoint)):
+        recorded = self._agent.record(self.group, self._catalog.add(self._examined(checkpoint)))
+        if recorded.goes_back:
+            self._interrupt()
+        if recorded.written:
             if prunes:
                 self._catalog.prune(self.group)
             self._adapter.pruned()
@@ -206,7 +224,7 @@ class Session:
     def request_requeue(self, checkpoint: Checkpoint) -> bool:
         """Returns whether the agent accepted. `checkpoint` may have only a step."""
         self._speak_up()
-        accepted, message = self._agent.request(self.group, checkpoint)
+        accepted, message = self._agent.request(self.group, self._examined(checkpoint))
         outcome = "requeue accepted" if accepted else f"no requeue: {message}"
         kept = checkpoint.path or self._catalog.newest_path
         self.group.say(f"{outcome}; the checkpoint is {kept}" if kept else f"{outcome}; there is no checkpoint yet")
@@ -237,11 +255,12 @@ class Session:
         self._agent.report_end(error)
 
     def _open(self, has_begun: bool) -> None:
-        agent = self._agent
-        if agent.open(self.group, self._introduction(has_begun), self._claims):
+        agent, group, own = self._agent, self.group, self._fingerprint
+        fingerprint = group.on(0, lambda: own.fields(group.size, has_begun)) if own else {}
+        if agent.open(group, fingerprint, claims=own is not None):
             if why := self._adapter.why_no_url():
                 self._catalog.refuse_urls(self.group, why)
-            self._catalog.open(self.group, agent.stage, agent.welcome.checkpoints)
+            self._catalog.open(self.group, agent.stage, agent.welcome.checkpoints, agent.welcome.abandoned)
         if not agent.unreachable:
             self._search.heard(agent.welcome.match, agent.welcome.stop_due)
 
@@ -257,6 +276,31 @@ class Session:
     def _interrupt(self) -> NoReturn:
         self._agent.close(self.group, done=False)
         raise Interrupted
+
+    def _examined(self, checkpoint: Checkpoint) -> Checkpoint:
+        if not checkpoint.path:
+            return checkpoint
+        for known in self.known[:1]:
+            # One that is named again holds the weights of the first time.
+            if (known.path, known.fingerprint, known.step) == (
+                checkpoint.path,
+                checkpoint.fingerprint,
+                checkpoint.step,
+            ):
+                return dataclasses.replace(checkpoint, diverged=known.diverged)
+        mine = self.best_effort.run(divergence.PART, lambda: self._divergence.has_come(self._adapter.parameters()))
+        return dataclasses.replace(checkpoint, diverged=self.group.any(mine))
+
+    @contextlib.contextmanager
+    def _telling_of_failure(self) -> Iterator[None]:
+        """The log is not where an owner who has gone home will look."""
+        try:
+            yield
+        except BridgeError as error:
+            # All ranks have any other.
+            if not isinstance(error, RankFailed):
+                self._agent.report(self.group, "UNSPECIFIED", save_error=printable(error)[:_MAX_ERROR_CHARACTERS])
+            raise
 
     @contextlib.contextmanager
     def _drawing_nothing(self) -> Iterator[None]:
@@ -279,9 +323,6 @@ class Session:
             self.group.say(f"warning: {what}: {error}")
 
     # What a `Fit` does otherwise
-
-    def _introduction(self, has_begun: bool) -> dict[str, Any] | None:
-        return None
 
     def _completed(self, saved: Checkpoint) -> Checkpoint:
         return saved

@@ -1,11 +1,13 @@
-"""Gives a command the same random start in each attempt of a run, and tells the client when a framework is imported.
+"""Gives a command that a resumed fit depends on its random start again, and tells the client of a framework's import.
 
 The bundle runs a copy of this file as each Python of the job starts, so it imports nothing of ours, and little else
 until it is needed. `random`, NumPy and PyTorch are seeded as they are imported, which a script's own seed overrides.
 So are the generators that NumPy makes without a seed.
 
-A start is a file in the run's folder, and its name gives the seed. A process takes the start that it had in an
-earlier launch, or else makes a new one; no two processes of a launch get the same.
+A start is a file in the run's folder. A process takes the start that it had in an earlier launch, or else makes a new
+one; no two processes of a launch get the same. The file's name and its newest `seed` line give the seed, and a process
+adds such a line unless a fit depends on the last. That is so where a loop has saved the random state of the process or
+of one that it started (`kept`), and where the process had ended (`done`) before such a loop began.
 """
 
 from __future__ import annotations
@@ -24,12 +26,17 @@ _RANKS = ("SLURM_PROCID", "RANK", "LOCAL_RANK", "NODE_RANK", "OMPI_COMM_WORLD_RA
 _PASSED_OVER = (
     r"(bridge-(requeue|agent)|pip3?)$|import sys; sys.path\[0\] = '/.requeue|from multiprocessing\.\w+ import \w*main"
 )
+# The starts of this process and of those that it was started by.
+_FAMILY = "REQUEUE_BRIDGE_STARTS"
+# A folder beside the starts, with a file for each loop that has saved its random state: its launch and its beginning.
+_LOOPS = "loops"
 _MAX_FILES = 10_000
 _MAX_SCRIPT_BYTES = 1 << 20
 _PLACEMENT = (
     r"SLURM|REQUEUE_BRIDGE_(?!STAGE)|MASTER_|CUDA_|NCCL_|TORCHELASTIC|OMPI?_|PYTHON"
     r"|(\w+_)?(RANK|WORLD_SIZE|PATH)$|(HOSTNAME|TMPDIR|PWD|_)$"
 )
+# These two only find a command's own start again. A wrong guess costs less here than a start that is not found.
 _NOISE = (
     r"(?<![\d.])(20\d\d([-_/.]?)[01]\d\2[0-3]\d([-_/T ]?\d\d[-_:.]?\d\d([-_:.]?\d\d)?(\.\d+)?)?"
     r"|\d\d[-_:]\d\d[-_:]\d\d|\d{9,}(\.\d+)?)(?!\d)"
@@ -53,12 +60,14 @@ interrupted = False
 # By module: the function to call once that has been imported, as `module:name`.
 _after_import: dict[str, str] = {}
 _words: list[str] | None = None
+_command: list[str] | None = None
 _start: str | None = None
+_salt = ""
 _process = os.getpid()
 
 
 def masked(text: str) -> str:
-    """Without the times and ids that change from one attempt to the next."""
+    """Without what looks like a time or an id."""
     import re
 
     text, job = re.sub(_NOISE, "*", text), os.environ.get("SLURM_JOB_ID", "")
@@ -70,31 +79,73 @@ def name_of(word: str) -> str:
     return word.partition("=")[0].strip("-+").rpartition(".")[2].replace("-", "_").lower() if "=" in word else ""
 
 
-def command() -> list[str]:
-    """The program, its arguments with each option joined to its value, and the variables that its script names."""
+def words() -> list[str]:
+    """The program, and its arguments with each option joined to its value."""
     global _words
     if _words is None:
+        given_words = (getattr(sys, "orig_argv", None) or _command_line())[1:]
+        while given_words and given_words[0].startswith("-"):
+            given_words = given_words[2:] if given_words[0] in ("-X", "-W") else given_words[1:]
+        _words = joined(given_words)
+    return _words
+
+
+def joined(argv: list[str]) -> list[str]:
+    program, *arguments = argv or ["python"]
+    # The script may change its directory.
+    found = [os.path.abspath(program) if os.path.isfile(program) else program]
+    for word in arguments:
+        joins = found[1:] and found[-1].startswith("-") and "=" not in found[-1] and not word.startswith("--")
+        found.append(f"{found.pop()}={word}" if joins else word)
+    return found
+
+
+def variables_in(program: str) -> set[str]:
+    """The environment variables that a file names, or else this code."""
+    import re
+
+    if os.path.isfile(program):
+        with open(program, encoding="utf-8", errors="replace") as script:
+            program = script.read(_MAX_SCRIPT_BYTES)
+    return {*re.findall(r"""(?:environ(?:\.get)?|getenv)\s*[\[(]\s*['"](\w+)""", program)}
+
+
+def command() -> list[str]:
+    """The `words`, and the variables that the script names, as they were when this was first asked."""
+    global _command
+    if _command is None:
         import re
 
-        given_words = getattr(sys, "orig_argv", None) or _command_line()
-        words = given_words[1:]
-        while words and words[0].startswith("-"):
-            words = words[2:] if words[0] in ("-X", "-W") else words[1:]
-        program, *arguments = words or ["python"]
-        _words = [program]
-        for word in arguments:
-            joins = _words[-1].startswith("-") and "=" not in _words[-1] and not word.startswith("--")
-            _words.append(f"{_words.pop()}={word}" if joins else word)
-        text = program
-        if os.path.isfile(program):
-            with open(program, encoding="utf-8", errors="replace") as script:
-                text = script.read(_MAX_SCRIPT_BYTES)
-            _words[0] = os.path.basename(program)
-        named = {"REQUEUE_BRIDGE_STAGE", *re.findall(r"""(?:environ(?:\.get)?|getenv)\s*[\[(]\s*['"](\w+)""", text)}
-        for name in sorted(named & os.environ.keys()):
-            if not re.match(_PLACEMENT, name):
-                _words.append(f"{name}={os.environ[name]}")
-    return _words
+        program, *arguments = words()
+        named = sorted({"REQUEUE_BRIDGE_STAGE", *variables_in(program)} & os.environ.keys())
+        variables = [f"{name}={os.environ[name]}" for name in named if not re.match(_PLACEMENT, name)]
+        _command = [os.path.basename(program) if os.path.isfile(program) else program, *arguments, *variables]
+    return _command
+
+
+def keep(began: float | None) -> None:
+    """A loop is about to save this process's random state. One of its ranks tells when it `began`."""
+    import contextlib
+
+    with contextlib.suppress(OSError):
+        if began is not None and os.path.isdir(_folder()):
+            os.makedirs(f"{_folder()}/{_LOOPS}", 0o700, exist_ok=True)
+            _create(f"{_folder()}/{_LOOPS}/{_launch()} {began}", "")
+    # A job that was submitted from inside another also has names of that one's.
+    for name in os.environ.get(_FAMILY, "").split():
+        with contextlib.suppress(OSError), open(f"{_folder()}/{name}", "r+") as file:
+            if "kept" not in file.read().splitlines():
+                file.write("kept\n")
+
+
+def _folder() -> str:
+    return os.path.join(os.environ["REQUEUE_BRIDGE_RUN_FOLDER"], "starts")
+
+
+def _launch() -> str:
+    """Within an attempt the agent may launch the command again."""
+    attempt, again = int(os.environ["REQUEUE_BRIDGE_ATTEMPT"]), int(os.environ.get("REQUEUE_BRIDGE_LAUNCH", 1))
+    return f"{attempt:06}" + f"_{again:04}" * (again > 1)
 
 
 def _command_line() -> list[str]:
@@ -108,35 +159,49 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def _take_start() -> str:
-    """The path of this process's start, or "" for one that gets none."""
+def _take_start() -> tuple[str, str]:
+    """The path of this process's start, or "" for one that gets none; and its `seed` line."""
     import re
 
     words = command()
     if re.match(_PASSED_OVER, words[0]):
-        return ""
+        return "", ""
     rank = [os.environ.get(name, "0") for name in _RANKS]
-    folder = os.path.join(os.environ["REQUEUE_BRIDGE_RUN_FOLDER"], "starts", _digest(masked(words[0]), rank))
-    os.makedirs(folder, exist_ok=True)
+    for folder in (_folder(), os.path.join(_folder(), _digest(masked(words[0]), rank))):
+        os.makedirs(folder, 0o700, exist_ok=True)
     names = set(os.listdir(folder))
-    # Within an attempt the agent may launch the command again, and torchrun its ranks.
-    attempt, again = int(os.environ["REQUEUE_BRIDGE_ATTEMPT"]), int(os.environ.get("REQUEUE_BRIDGE_LAUNCH", 1))
-    launch = f"{attempt:06}" + f"_{again:04}" * (again > 1)
-    launch += f"-{_restarts(folder, launch, names):03}"
+    # torchrun may start its ranks again.
+    launch = f"{_launch()}-{_restarts(folder, _launch(), names):03}"
     alike = _digest([masked(word) for word in words if not re.search(LIMITS, name_of(word))])
     # Digests, because a command line may hold a secret.
-    mine = [_digest(word) for word in words]
+    mine, fresh = [_digest(word) for word in words], f"seed {launch}"
     earlier = [name for name in sorted(names) if "@" not in name and not name.startswith(launch)]
-    for name in _candidates(folder, [name for name in earlier if f"{name}@{launch}" not in names], alike, mine):
+    free = [name for name in earlier if f"{name}@{launch}" not in names]
+    for name, lines in _candidates(folder, free, alike, mine):
         if _create(f"{folder}/{name}@{launch}", ""):
             for old in (other for other in names if other.startswith(f"{name}@")):
                 os.unlink(f"{folder}/{old}")
-            _append(f"{folder}/{name}", " ".join(mine))
-            return f"{folder}/{name}"
+            salt = _needed(lines)
+            _append(f"{folder}/{name}", *[fresh] * (salt is None), " ".join(mine))
+            return f"{folder}/{name}", fresh if salt is None else salt
     for number in range(sum(name.startswith(f"{launch}.{alike}") for name in names), _MAX_FILES - len(names)):
-        if _create(path := f"{folder}/{launch}.{alike}.{number:05}", " ".join(mine) + "\n"):
-            return path
-    return ""
+        if _create(path := f"{folder}/{launch}.{alike}.{number:05}", f"{fresh}\n{' '.join(mine)}\n"):
+            return path, fresh
+    return "", ""
+
+
+def _needed(lines: list[str]) -> str | None:
+    """A start's newest `seed` line, if a fit depends on it. One of format 2 has none, and may be needed."""
+    seeds = [at for at, line in enumerate(lines) if line.startswith("seed ")]
+    if not seeds:
+        return ""
+    since, folder = lines[seeds[-1] :], f"{_folder()}/{_LOOPS}"
+    if "kept" in since:
+        return since[0]
+    ends = [line.split()[1:] for line in since if line.startswith("done ")]
+    loops = [name.split() for name in os.listdir(folder)] if ends and os.path.isdir(folder) else []
+    came_first = any(end[0] == loop[0] and float(end[1]) <= float(loop[1]) for end in ends for loop in loops)
+    return since[0] if came_first else None
 
 
 def _restarts(folder: str, launch: str, names: set[str]) -> int:
@@ -153,19 +218,22 @@ def _restarts(folder: str, launch: str, names: set[str]) -> int:
     return max(counted, sum(name.startswith(torchrun) for name in names - {f"{torchrun}{rank}"}))
 
 
-def _candidates(folder: str, free: list[str], alike: str, mine: list[str]) -> list[str]:
-    """The starts that may be this command's, the likeliest first."""
+def _candidates(folder: str, free: list[str], alike: str, mine: list[str]) -> list[tuple[str, list[str]]]:
+    """The starts that may be this command's, the likeliest first, each with its lines."""
     similar = [name for name in free if name.split(".")[1] == alike]
-    distance, done = {}, set()
+    distance, lines = {}, {}
     for name in similar or free:
         with open(f"{folder}/{name}") as file:
-            lines = file.read().splitlines()
-        distance[name] = min((len({*line.split()} ^ {*mine}) for line in lines if line != "done"), default=len(mine))
-        if lines[-1:] == ["done"]:
-            done.add(name)
-    closest = [name for name in distance if distance[name] == min(distance.values())]
+            lines[name] = file.read().splitlines() or [""]
+        commands = (line.split() for line in lines[name] if not line.startswith(("seed", "kept", "done")))
+        distance[name] = min((len({*words} ^ {*mine}) for words in commands), default=len(mine))
+    least = min(distance.values(), default=0)
     # Under other arguments, work that was cut off is being taken up. Work that was done is being skipped.
-    return [name for name in closest if similar or not distance[name] or name not in done]
+    return [
+        (name, lines[name])
+        for name in distance
+        if distance[name] == least and (similar or not least or not lines[name][-1].startswith("done"))
+    ]
 
 
 def _create(path: str, text: str) -> bool:
@@ -177,21 +245,22 @@ def _create(path: str, text: str) -> bool:
     return True
 
 
-def _append(path: str, line: str) -> None:
+def _append(path: str, *lines: str) -> None:
     with open(path, "a") as file:
-        file.write(f"{line}\n")
+        file.write("".join(f"{line}\n" for line in lines))
 
 
-def _note_the_end(path: str) -> None:
+def _note_the_end(path: str, launch: str) -> None:
     import contextlib
+    import time
 
     if os.getpid() == _process and not interrupted and not hasattr(sys, "last_value"):
         with contextlib.suppress(OSError):
-            _append(path, "done")
+            _append(path, f"done {launch} {time.time()}")
 
 
 def _seed(name: str) -> None:
-    global _start
+    global _start, _salt
     if os.getpid() != _process:
         # Forked workers that each import the module would all draw the same.
         return
@@ -201,16 +270,18 @@ def _seed(name: str) -> None:
 
             # Taking it imports modules, and one of them may be `random`.
             _start = ""
-            _start = _take_start()
+            _start, _salt = _take_start()
             if _start:
-                atexit.register(_note_the_end, _start)
+                atexit.register(_note_the_end, _start, _launch())
+                os.environ[_FAMILY] = f"{os.environ.get(_FAMILY, '')} {os.path.relpath(_start, _folder())}"
         if _start:
             run = os.environ["REQUEUE_BRIDGE_RUN"], os.environ.get("REQUEUE_BRIDGE_RUN_BEGAN")
+            key = [*_start.split("/")[-2:], *filter(None, [_salt])]
             # NumPy takes 32 bits.
-            given[name] = int(_digest(run, _start.split("/")[-2:], name)[: 8 if "numpy" in name else 15], 16)
+            given[name] = int(_digest(run, key, name)[: 8 if "numpy" in name else 15], 16)
             getattr(sys.modules[name], _SEEDERS[name])(given[name])
             if name == "numpy.random":
-                _seed_new_generators(sys.modules["numpy.random.bit_generator"], _digest(run, _start.split("/")[-2:]))
+                _seed_new_generators(sys.modules["numpy.random.bit_generator"], _digest(run, key))
     except Exception:
         # The script must start all the same. If its data then differs, the client says so.
         given.pop(name, None)

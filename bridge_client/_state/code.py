@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import inspect
 import os
 import re
 import sys
+import types
+from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
+from bridge_client._protocol.fingerprints import digest
 from bridge_client._startup import start
 from bridge_client._state.names import is_lightnings
 
 PART = "the digest of the code"
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _MAX_FILES = 2000
+# Lightning's hooks.
+_AFTER_TRAINING = re.compile(r"(on_)?(test|predict)_")
 _PLUMBING = ("bridge_client", start.MODULE, "torch", "transformers", "accelerate")
 
 
@@ -38,6 +44,7 @@ def is_own(kind: Any) -> bool:
 
 
 _sources: dict[str, str] = {}
+_paths: list[str] = []
 _looked_at: set[str] = set()
 
 
@@ -52,7 +59,37 @@ def sources() -> dict[str, str]:
             with open(path, "rb") as file:
                 label = os.path.basename(path) if name.endswith("main__") else name.replace(".", "/") + ".py"
                 _sources[label] = hashlib.sha256(file.read()).hexdigest()[:12]
+                _paths.append(path)
     return dict(_sources)
+
+
+def paths() -> list[str]:
+    sources()
+    return list(_paths)
+
+
+def of_training(actors: Iterable[object]) -> str:
+    """A digest of the methods that the user has written for these objects, but for those that test or predict."""
+    kinds = {kind for actor in {*map(type, actors)} for kind in actor.__mro__}
+    return digest(sorted(map(_methods, filter(is_own, kinds))))
+
+
+@functools.lru_cache(maxsize=256)
+def _methods(kind: type) -> str:
+    methods = {name: getattr(inspect.unwrap(one), "__code__", None) for name, one in _functions(kind)}
+    return digest({name: _body(one) for name, one in sorted(methods.items()) if not _AFTER_TRAINING.match(name)})
+
+
+def _functions(kind: type) -> Iterator[tuple[str, Any]]:
+    members = ((name, getattr(one, "__func__", one)) for name, one in vars(kind).items() if not inspect.isclass(one))
+    return ((name, one) for name, one in members if inspect.isfunction(one))
+
+
+def _body(value: Any) -> Any:
+    """Without the lines' numbers, which move with any edit above."""
+    if isinstance(value, types.CodeType):
+        return value.co_code, value.co_names, list(map(_body, value.co_consts))
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
 def notice_edits(before: dict[str, str], say: Callable[[str], None]) -> list[str]:

@@ -91,16 +91,22 @@ def of(value: object) -> str:
 
 
 class Digester:
-    """Leaves out paths, times and ids, which may change between attempts while the data does not."""
+    """Leaves out what may be a path, a time or an id, which can change between attempts while the data does not."""
 
     def __init__(self) -> None:
+        # By field, the first value of which the digest lacks some or all.
+        self.left_out: dict[str, Any] = {}
+        self._fields: list[str] = []
         self._left = _MAX_OBJECTS
         self._inside: set[int] = set()
 
     def of(self, value: Any) -> Any:
         if isinstance(value, (str, os.PathLike)):
             text = str(value)
-            return start.masked(os.path.basename(text)[:200] if "/" in text and " " not in text else text[:200])
+            kept = start.masked(os.path.basename(text)[:200] if "/" in text and " " not in text else text[:200])
+            if kept != text:
+                self.left_out.setdefault(".".join(self._fields), text)
+            return kept
         if isinstance(value, (*SCALARS, range, enum.Enum)):
             return "a time" if names.is_time(value) else repr(value)
         kind, self._left = type(value), self._left - 1
@@ -137,11 +143,15 @@ class Digester:
         )
 
     def _of_fields(self, fields: dict[Any, Any]) -> list[Any]:
-        return [
-            (self.of(name), self.of(item))
-            for name, item in fields.items()
-            if item is not None and not (isinstance(item, (*SCALARS, os.PathLike)) and _is_idle(name, item))
-        ]
+        found = []
+        for name, item in fields.items():
+            self._fields.append(name if isinstance(name, str) and name.isidentifier() else "")
+            if isinstance(item, (*SCALARS, os.PathLike)) and item is not None and _is_idle(name, item):
+                self.left_out.setdefault(".".join(self._fields), item)
+            elif item is not None:
+                found.append((self.of(name), self.of(item)))
+            self._fields.pop()
+        return found
 
 
 def _is_idle(name: object, value: object) -> bool:

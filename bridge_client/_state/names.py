@@ -1,4 +1,8 @@
-"""Which settings say nothing about what is trained, and so may change between attempts; and whose a class is."""
+"""Which fields a digest of data passes over, since they often change between attempts; and whose a class is.
+
+Checkpoints hold such digests, so the patterns must stay as they are. They excuse nothing: a fit's fingerprint compares
+what they pass over one by one.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,6 @@ _TEXT = re.compile(
 _SECTIONS = re.compile(r"(^|\.)(loggers?|logging|wandb|mlflow|paths|hydra|slurm|launcher)\.")
 # Here a `name` chooses what is trained.
 _NAMED = re.compile(r"model|arch|backbone|net|optim|sched|loss|criterion|act|coder|head|data|method|algo")
-_AMOUNTS = re.compile(r"(^|_)((num|n)_(train\w*|samples|examples|rows|items|obs)|(dataset|data|train)_(size|len\w*))$")
 _YEAR = 366 * 86400
 
 
@@ -63,11 +66,6 @@ def means_nothing(name: str, value: object) -> bool:
     is_text = isinstance(value, (str, list, tuple)) or value is None
     two_parts = isinstance(value, str) and _is_hub_id(value)
     return _by_name(name, is_text, two_parts) or is_path(value) or is_time(value)
-
-
-def is_amount(name: str) -> bool:
-    """It grows with the data."""
-    return bool(_AMOUNTS.search(name.rpartition(".")[2].lower()))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,7 +40,10 @@ class Settings:
                 fields["lr"], fields["initial_lr"] = fields["lr"] * new / before[key], new
             else:
                 fields[name] = new
-            changes.append(f"{name} of {place.rstrip(' 0123456789.')} was {before[key]} and is now {now[key]}")
+            # A text could be a key.
+            has_text = re.search("['\"]", f"{before[key]}{now[key]}")
+            how = "has changed" if has_text else f"was {before[key]} and is now {now[key]}"
+            changes.append(f"{name} of {place.rstrip(' 0123456789.')} {how}")
         return list(dict.fromkeys(changes))
 
 

@@ -1,4 +1,4 @@
-"""Settings as short texts that are the same in every attempt."""
+"""Settings as the short texts that checkpoints hold."""
 
 from __future__ import annotations
 

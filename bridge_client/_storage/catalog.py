@@ -33,6 +33,8 @@ class Catalog:
             raise ValueError(f"keep={keep} would leave nothing to resume from; make it 1 or more")
         # Newest first.
         self.known: list[Checkpoint] = []
+        # The run has gone back from these.
+        self._abandoned: list[Checkpoint] = []
         self._dirpath = None if dirpath is None else os.fspath(dirpath)
         self._keep = keep
         self._default_root = default_root
@@ -43,8 +45,8 @@ class Catalog:
     def newest_path(self) -> str:
         return self.known[0].path if self.known else ""
 
-    def open(self, group: Group, stage: str, recorded: Iterable[Checkpoint]) -> None:
-        self._stage, self.known = stage, list(recorded)
+    def open(self, group: Group, stage: str, recorded: Iterable[Checkpoint], abandoned: Iterable[Checkpoint]) -> None:
+        self._stage, self.known, self._abandoned = stage, list(recorded), list(abandoned)
         if self._dirpath is not None:
             self.folder(group)
 
@@ -65,7 +67,11 @@ class Catalog:
     def newest_good(self, group: Group, may_be_gone: bool = False) -> Checkpoint | None:
         """None if there never was one. Raises if all are lost, unless they `may_be_gone`."""
         if self._folder is not None or group.on(0, lambda: os.path.isdir(default_place(self._stage))):
-            self.known = self.folder(group).unrecorded(group, self.known) + self.known
+            recorded = [*self.known, *self._abandoned]
+            # Names sort by attempt. What an earlier one has left past the newest step, the run has gone back from.
+            last = max((os.path.basename(one.path) for one in recorded if is_ours(one.path, self._stage)), default="")
+            found = self.folder(group).unrecorded(group, self.known)
+            self.known = [one for one in found if os.path.basename(one.path) > last] + self.known
         pauses = iter(_PAUSES)
         for at, checkpoint in enumerate(self.known):
             if (problem := _check(group, checkpoint, pauses)) is None:
@@ -109,16 +115,23 @@ class Catalog:
         return Checkpoint(path, None if step is None else int(step), final, fingerprint, save_seconds=seconds)
 
     def add(self, checkpoint: Checkpoint) -> Checkpoint:
-        older = self.known[: max(_KNOWN - 1, self._keep)]
-        self.known = [checkpoint, *(known for known in older if known.path != checkpoint.path)]
+        older = (one for one in self.known if one.path != checkpoint.path)
+        # However many have diverged since, the sound ones stay known.
+        kept = [one for at, one in enumerate(older, 1) if at < self._keep or not one.diverged]
+        self.known = [checkpoint, *kept[: max(_KNOWN - 1, self._keep)]]
         return checkpoint
 
     def prune(self, group: Group) -> None:
-        """Only once the newest is in the ledger."""
+        """Only once the newest is in the ledger. The last one with finite weights stays, however old it is."""
         folder = self.folder(group)
-        own = [checkpoint.path for checkpoint in self.known if is_ours(checkpoint.path, self._stage)]
-        folder.prune(group, own, self._keep)
-        self.known = [checkpoint for checkpoint in self.known if checkpoint.path not in own[self._keep :]]
+        for one in self._abandoned:
+            if not one.diverged and is_ours(one.path, self._stage):
+                folder.spare(group, one.path)
+        self._abandoned = []
+        own = [one for one in self.known if is_ours(one.path, self._stage)]
+        kept = dict.fromkeys(one.path for one in (*own[: self._keep], *[one for one in own if not one.diverged][:1]))
+        folder.prune(group, list({**kept, **dict.fromkeys(one.path for one in own)}), max(len(kept), self._keep))
+        self.known = [one for one in self.known if one not in own or one.path in kept]
 
 
 def _check(group: Group, checkpoint: Checkpoint, pauses: Iterator[float]) -> str | None:

@@ -19,14 +19,22 @@ class Welcome(NamedTuple):
     match: Match | None = None
     # Newest first.
     checkpoints: Sequence[Checkpoint] = ()
+    abandoned: Sequence[Checkpoint] = ()
 
     def shared(self) -> list[Any]:
-        return [*self[:-1], list(map(vars, self.checkpoints))]
+        return [*self[:-2], *(list(map(vars, listed)) for listed in self[-2:])]
 
     @classmethod
     def of(cls, shared: list[Any]) -> Welcome:
-        *flags, match, checkpoints = shared
-        return cls._make([*flags, match and Match(*match), [Checkpoint(**fields) for fields in checkpoints]])
+        *flags, match = shared[:-2]
+        lists = ([Checkpoint(**fields) for fields in listed] for listed in shared[-2:])
+        return cls._make([*flags, match and Match(*match), *lists])
+
+
+class Recorded(NamedTuple):
+    # It is safely in the ledger.
+    written: bool = False
+    goes_back: bool = False
 
 
 class Stop(NamedTuple):

@@ -14,7 +14,7 @@ from bridge_client._protocol.match import Match
 from bridge_client._protocol.text import say
 from bridge_client._protocol.version import OTHER_RELEASE, REVISION
 from bridge_client._transport import calls
-from bridge_client._transport.answers import Requeue, Welcome
+from bridge_client._transport.answers import Recorded, Requeue, Welcome
 from bridge_client._transport.messages import Status
 
 # How long these two calls are tried again. Without an answer at the start, the job fails.
@@ -29,19 +29,20 @@ class Link:
         self._warned = False
         self._unrecorded: dict[str, Any] | None = None
 
-    def start(self, identity: str, fit: dict[str, Any] | None) -> Welcome:
+    def start(self, identity: str, fingerprint: dict[str, Any]) -> Welcome:
         """Raises where the agent is silent: without its answer, nobody knows where to resume."""
         if os.environ.get(environment.REVISION) != str(REVISION):
             # An agent that knows of no revisions would not refuse the call.
             raise BridgeError(OTHER_RELEASE)
         fields = {"stage": self._stage, "claim": self._claim, "identity": identity, "activity": "ACTIVITY_STARTING"}
-        status = self._insist(_START_SECONDS, calls.get_status, list_checkpoints=True, fit=fit, **fields)
+        status = self._insist(_START_SECONDS, calls.get_status, list_checkpoints=True, **fingerprint, **fields)
         flags = {name: getattr(status, name) for name in ("stage_taken", "stage_in_doubt", "other_command", "stop_due")}
         match = Match(**calls.as_dict(status.match)) if status.HasField("match") else None
         self._stage = match.stage if match else self._stage
-        return Welcome(
-            **flags, match=match, checkpoints=[Checkpoint(**calls.as_dict(one)) for one in status.checkpoints]
+        offered, abandoned = (
+            [Checkpoint(**calls.as_dict(one)) for one in listed] for listed in (status.checkpoints, status.abandoned)
         )
+        return Welcome(**flags, match=match, checkpoints=offered, abandoned=abandoned)
 
     def report(self, activity: str, **fields: Any) -> Status | None:
         """The agent's status once it knows the cause of any SIGTERM; None where it is silent."""
@@ -57,15 +58,15 @@ class Link:
             self._warn(error)
             return None
 
-    def record(self, checkpoint: dict[str, Any]) -> bool:
-        """Whether the checkpoint is safely in the ledger."""
+    def record(self, checkpoint: dict[str, Any]) -> Recorded:
         self._unrecorded = None
         try:
-            return calls.record_checkpoint(self._stage, checkpoint).written
+            reply = calls.record_checkpoint(self._stage, checkpoint)
         except Unreachable as error:
             self._unrecorded = checkpoint
             self._warn(error)
-            return False
+            return Recorded()
+        return Recorded(reply.written, reply.goes_back)
 
     def catch_up(self) -> None:
         """Record what an agent that answers again has missed."""

@@ -21,6 +21,7 @@ class Checkpoint(Message):
     next_batch: str
     size: int
     stopped_early: bool
+    diverged: bool
 
 
 class Fingerprint(Message):
@@ -29,6 +30,10 @@ class Fingerprint(Message):
     hints: dict[str, str]
     begun: bool
     samples: int
+    command: dict[str, str]
+    loops: dict[str, str]
+    variables: dict[str, str]
+    sizes: dict[str, str]
 
 
 class Match(Message):
@@ -72,6 +77,8 @@ class GetStatusRequest(Message):
     save_taken: bool
     last_step: int
     best: str
+    fit_in_format_2: Fingerprint
+    save_error: str
 
 
 class Status(Message):
@@ -90,6 +97,7 @@ class Status(Message):
     match: Match
     save_in: float
     task_terminated: bool
+    abandoned: list[Checkpoint]
 
 
 class RecordCheckpointRequest(Message):
@@ -100,6 +108,7 @@ class RecordCheckpointRequest(Message):
 
 class RecordCheckpointResponse(Message):
     written: bool
+    goes_back: bool
 
 
 class RequestRequeueRequest(Message):

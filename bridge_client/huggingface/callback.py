@@ -11,10 +11,12 @@ import os
 import sys
 import time
 import traceback
+from collections.abc import Iterable
 from typing import Any
 
 from transformers import TrainerCallback
 
+from bridge_client._identity.fingerprint import Fingerprint
 from bridge_client._protocol import checkpoints
 from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.errors import BridgeError
@@ -33,10 +35,14 @@ class _Hooks(Adapter):
     def __init__(self, stage: str | None, signal: str | int | None) -> None:
         self.session = Session(self, stage, [signal])
         self.steps_taken = 0
+        self.model: Any = None
 
     @property
     def step(self) -> int:
         return self.steps_taken
+
+    def parameters(self) -> Iterable[tuple[object, Any]]:
+        return self.model.named_parameters() if self.model is not None else ()
 
     def save(self, path: str, state: bytes | None, final: bool) -> None:
         from transformers.trainer import Trainer
@@ -62,6 +68,7 @@ class RequeueCallback(TrainerCallback, hooks.Options):  # type: ignore[misc]
         self._step_ended = 0.0
         self._saved_step = self._epoch_began_at = 0
         self.stage, self.signal = self._session.stage, signal
+        self._fingerprint = Fingerprint(self.stage) if self._session.is_active else None
         if self._session.is_active:
             hooks.install()
 
@@ -84,7 +91,7 @@ class RequeueCallback(TrainerCallback, hooks.Options):  # type: ignore[misc]
     def _look(self) -> str | None:
         session = self._session
         if session.is_active and not session.is_open:
-            session.begin(Group.of_torch())
+            session.begin(Group.of_torch(), self._fingerprint)
         if session.is_open and not self._has_looked:
             self._found, self._has_looked = session.find(), True
         return files.folder_of(self._found, session.stage) if self._found else None
@@ -93,7 +100,11 @@ class RequeueCallback(TrainerCallback, hooks.Options):  # type: ignore[misc]
         path = self._look() if self._is_alone else None
         if not self._is_alone:
             return
-        self._saved_step = state.global_step
+        self._saved_step, self._adapter.model = state.global_step, more.get("model")
+        if not (self._found and self._found.diverged):
+            self._session.weights_are_made()
+        # The trainer's own checkpoints hold the random state.
+        self._session.keep_the_random_start()
         if self._found and state.global_step != self._found.step:
             raise BridgeError(
                 f"the run has reached {path}, but the trainer is at step {state.global_step}; "

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from bridge_client._identity import fingerprint, hyperparameters
+from bridge_client._identity import hyperparameters
+from bridge_client._identity.call_site import CallSite
+from bridge_client._identity.model import ModelFingerprint, length
 from bridge_client._protocol.fingerprints import digest
-from bridge_client._state import digests, spelling
+from bridge_client._state import digests
 from bridge_client._state.best_effort import BestEffort
 
-# Of `TrainingArguments`: how training is run, watched and saved, and not what is trained.
+# The groups of `TrainingArguments` that say how training is run, watched and saved, and not what is trained.
 _IDLE = re.compile(
     r"(log|logging|save|eval|hub|push_to|dataloader|ddp|fsdp|torch|do|include|skip|trackio|per_device|per_gpu|tpu)_"
     r"|(gradient_accumulation|gradient_checkpointing|activation_checkpointing|accelerator|parallelism|ray|jit)"
@@ -21,6 +24,8 @@ _IDLE = re.compile(
     r"|(prediction_loss_only|batch_eval_metrics|average_tokens_across_devices|evaluation_strategy|\w+_full_eval)$"
     r"|generation_|predict_"
 )
+# Also at their defaults, so that a change has two sides.
+_SIZES = ("per_device_train_batch_size", "gradient_accumulation_steps", "dataloader_num_workers", "output_dir")
 
 
 class Digester(digests.Digester):
@@ -50,7 +55,7 @@ def limits(trainer: Any) -> list[Any]:
     return [trainer.args.max_steps, trainer.args.num_train_epochs]
 
 
-class TrainerFingerprint(fingerprint.Fingerprint):
+class TrainerFingerprint(ModelFingerprint):
     """`call` has the arguments of the trainer's loop."""
 
     def __init__(self, trainer: Any, name: str, best_effort: BestEffort, call: dict[str, Any]) -> None:
@@ -60,7 +65,8 @@ class TrainerFingerprint(fingerprint.Fingerprint):
     def _settings(self) -> None:
         trainer, model = self._trainer, self._module
         chosen = _chosen(trainer.args)
-        self._idle.update({name: spelling.text(chosen.pop(name)) for name in list(chosen) if _IDLE.match(name)})
+        self._format_2.idle = {name: chosen.pop(name) for name in list(chosen) if _IDLE.match(name)}
+        self._sizes.update(self._format_2.idle)
         self._add(chosen, "", firm=(object,))
         config = getattr(model, "config", None)
         self._add({"model_name": getattr(config, "name_or_path", None) or None}, "", firm=(str,))
@@ -76,20 +82,26 @@ class TrainerFingerprint(fingerprint.Fingerprint):
         for prefix, fields in owners.items():
             self._add({name: one for name, one in fields.items() if isinstance(one, float)}, prefix, firm=(float,))
 
-    def _call(self) -> None:
-        super()._call()
-        self.has_ckpt_path = bool(self._arguments.get("resume_from_checkpoint"))
-        if hasattr(trial := self._arguments.get("trial"), "params"):
-            self._add_trial(trial)
-
     def _data_sets(self) -> None:
         for label, data in (("training", self._trainer.train_dataset), ("validation", self._trainer.eval_dataset)):
-            if data is not None and (sketch := digest(Digester().of(data))) == digest(Digester().of(data)):
-                self._add_data(label, fingerprint.length(data), sketch[:8])
+            if data is not None and (sketch := digest((first := Digester()).of(data))) == digest(Digester().of(data)):
+                self._add_data(f"the {label} data", length(data), sketch[:8], first.left_out)
 
-    def _circumstances(self) -> None:
-        args = self._trainer.args
-        self._add_hints(args.world_size, [self._arguments.get("batch_size")], limits(self._trainer), [args.output_dir])
+    def _circumstances(self, call: CallSite) -> None:
+        args, given = self._trainer.args, self._arguments
+        self._format_2.batch_sizes, self._format_2.limits = [given.get("batch_size")], limits(self._trainer)
+        # `max_steps` overrides the other.
+        steps, epochs = (args.max_steps, math.inf) if args.max_steps > 0 else (math.inf, args.num_train_epochs)
+        self._sizes.update({name: getattr(args, name) for name in _SIZES}, max_steps=steps, num_train_epochs=epochs)
+        for name in self._sizes.keys() | {"resume_from_checkpoint"}:
+            self.traits.pop(name, None)
+        self._add_start(given.get("resume_from_checkpoint"))
+        if hasattr(trial := given.get("trial"), "params"):
+            self._add_trial(trial)
+
+    def _actors(self) -> Iterable[object]:
+        trainer = self._trainer
+        return *self._module.modules(), trainer, trainer.data_collator, *trainer.callback_handler.callbacks
 
 
 def _chosen(settings: Any) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def train(adapter: TrainerAdapter, run: Run) -> Any:
     fit = adapter.fit
     try:
         fit.listen()
-        fit.begin(Group.of_torch() if adapter.trainer.args.world_size > 1 else Group())
+        fit.meet(Group.of_torch() if adapter.trainer.args.world_size > 1 else Group())
         way_back = _find(adapter)
         output = _follow(adapter, way_back, run) if fit.is_active else run(None)
         fit.model_is_final()

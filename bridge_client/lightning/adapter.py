@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from bridge_client._ranks.group import Group
 from bridge_client._session.adapter import DataOrder, FitAdapter
 from bridge_client._session.fit import Fit
 from bridge_client._state import attribute_state, digests
@@ -51,6 +52,9 @@ class TrainerAdapter(Call, FitAdapter):
         found = fingerprint.TrainerFingerprint(self.trainer, stage, best_effort)
         self._has_ckpt_path = found.has_ckpt_path
         return found
+
+    def _open(self, group: Group) -> None:
+        self.session.meet(group)
 
     # Its checkpoints
 

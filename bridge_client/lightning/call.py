@@ -54,7 +54,7 @@ class Call(Adapter):
             self.session.abort(error)
 
     def _open(self, group: Group) -> None:
-        self.session.begin(group)
+        raise NotImplementedError
 
     def _pass_over_strays(
         self, resume_start: Callable[..., None], path: Any = None, *more: Any, **options: Any
@@ -80,4 +80,4 @@ class Evaluation(Call):
 
     def _open(self, group: Group) -> None:
         # It may come after the fit() of its stage.
-        self.session.begin(group, claims=False, may_be_silent=True)
+        self.session.begin(group, None, may_be_silent=True)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import multiprocessing.context
 import sys
 from typing import TYPE_CHECKING, Any
 
 from bridge_client import _patches
+from bridge_client._identity.call_site import CallSite
 from bridge_client._protocol import environment
 from bridge_client._protocol.signals import parse_signal
 from bridge_client._protocol.work import Work
@@ -71,7 +73,8 @@ class RequeueCallback(_Callback):
         Catalog(dirpath, keep), environment.stage_name(stage), signal is None or parse_signal(signal)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_call": None}
+        is_for_a_rank = multiprocessing.context.get_spawning_popen() and environment.agent_present()
+        return {**vars(self), "_call": None, "_call_site": CallSite() if is_for_a_rank else None}
 
     @property
     def state_key(self) -> str:

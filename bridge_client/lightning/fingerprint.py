@@ -2,54 +2,76 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from bridge_client._identity import fingerprint, hyperparameters
-from bridge_client._protocol.fingerprints import digest
+from bridge_client._identity import hyperparameters
+from bridge_client._identity.call_site import CallSite
+from bridge_client._identity.model import ModelFingerprint, length
+from bridge_client._protocol.fingerprints import OF_A_DATA_MODULE, digest
 from bridge_client._session import search
 from bridge_client._state import digests
 from bridge_client._state.best_effort import BestEffort
 from bridge_client._state.names import is_lightnings
-from bridge_client._state.spelling import text
 from bridge_client.lightning.internals import Internals
 
 _LOADERS = 64
 
 
-class TrainerFingerprint(fingerprint.Fingerprint):
+class TrainerFingerprint(ModelFingerprint):
     def __init__(self, trainer: Any, name: str, best_effort: BestEffort) -> None:
         self._trainer = trainer
         super().__init__(trainer.lightning_module, name, best_effort)
 
     def _settings(self) -> None:
-        saved = dict(self._module.hparams)
+        trainer, saved = self._trainer, dict(self._module.hparams)
         kept = {name: value for name, value in hyperparameters.arguments(self._module).items() if name not in saved}
         # A number that the module merely keeps is as often a count of steps or samples as a choice.
         self._add(kept, "", firm=(float,))
         self._add({**hyperparameters.optimizer_settings(self._module), **saved}, "", firm=(object,))
-        if self._trainer.gradient_clip_val:
-            self.traits["gradient_clip_val"] = text(self._trainer.gradient_clip_val)
-        if (data := self._trainer.datamodule) is not None:
+        if trainer.gradient_clip_val:
+            self._add({"gradient_clip_val": trainer.gradient_clip_val}, "", firm=(object,))
+        if (data := trainer.datamodule) is not None:
             self._add(data.hparams, "data.", firm=(float, str, bool))
+        self._variables["the trainer's precision"] = trainer.precision
 
     def _data_sets(self) -> None:
         train, validation = Internals(self._trainer).data_sources()
         for label, source in (("training", train), ("validation", None if validation is train else validation)):
             if source is None or source is self._module:
                 continue
+            first = data_digest(source, sketch := digests.Digester())
             # In a search, the same reading has been repeated for many fits.
-            first = data_digest(source)
-            if search.current().under_way or first == data_digest(source):
-                self._add_data(label, *first)
+            if not (search.current().under_way or first == data_digest(source)):
+                continue
+            self._add_data(f"the {label} data", *first, sketch.left_out)
+            # One by one, they show a split that is drawn anew.
+            for name, one in _sets(source).items() if hasattr(source, "train_dataloader") else ():
+                self._add_data(OF_A_DATA_MODULE + name, length(one), digests.of(one)[:8], {})
 
-    def _circumstances(self) -> None:
-        trainer = self._trainer
-        sizes = [loader.batch_size for loader in _loaders(Internals(trainer).data_sources()[0])]
-        folders = [trainer.default_root_dir, *(getattr(one, "dirpath", "") for one in trainer.checkpoint_callbacks)]
-        self._add_hints(trainer.world_size, sizes, limits(trainer), folders)
+    def _circumstances(self, call: CallSite) -> None:
+        trainer, loaders = self._trainer, _loaders(Internals(self._trainer).data_sources()[0])
+        self._format_2.batch_sizes, self._format_2.limits = [one.batch_size for one in loaders], limits(trainer)
+        epochs, steps, *seconds = (math.inf if one in (None, -1) else one for one in limits(trainer))
+        self._sizes.update(
+            {name: getattr(one, name) for one in loaders[:1] for name in ("batch_size", "num_workers")},
+            max_epochs=epochs,
+            max_steps=steps,
+            max_time=min(seconds, default=None),
+            accumulate_grad_batches=trainer.accumulate_grad_batches,
+            limit_train_batches=trainer.limit_train_batches,
+            devices=trainer.num_devices,
+            num_nodes=trainer.num_nodes,
+            default_root_dir=trainer.default_root_dir,
+        )
+        self._add_start(call.ckpt_path)
+
+    def _actors(self) -> Iterable[object]:
+        return *self._module.modules(), *self._trainer.callbacks, self._trainer.datamodule
 
 
 def limits(trainer: Any) -> list[Any]:
@@ -62,21 +84,21 @@ def timers_of(trainer: Any) -> list[Any]:
     return [one for one in trainer.callbacks if isinstance(one, kind) and one.time_remaining() is not None]
 
 
-def data_digest(source: Any) -> tuple[int, str]:
+def data_digest(source: Any, sketch: digests.Digester | None = None) -> tuple[int, str]:
     """The number of samples, where it shows, and a digest. `source` is a data module, or holds loaders."""
-    sketch = digests.Digester()
+    sketch = sketch or digests.Digester()
     if hasattr(source, "train_dataloader"):
         fields = {name: item for name, item in vars(source).items() if not name.startswith("_hparams")}
-        sets = [
-            item for item in fields.values() if isinstance(item, torch.utils.data.Dataset) or digests.is_array(item)
-        ]
-        return sum(map(fingerprint.length, sets)), digest(sketch.of(fields))[:8]
+        return sum(map(length, _sets(source).values())), digest(sketch.of(fields))[:8]
     loaders = _loaders(source)
     # Lightning adds a sampler for several ranks, and PyTorch's shuffling ones hold nothing but the data set.
     parts = [(loader.dataset, getattr(loader.sampler, "__dict__", {}).get("indices")) for loader in loaders]
-    return sum(fingerprint.length(data) for data, _ in parts), digest(
-        sketch.of(parts) if loaders else type(source).__name__
-    )[:8]
+    return sum(length(data) for data, _ in parts), digest(sketch.of(parts) if loaders else type(source).__name__)[:8]
+
+
+def _sets(data_module: Any) -> dict[str, Any]:
+    fields = vars(data_module).items()
+    return {name: one for name, one in fields if isinstance(one, torch.utils.data.Dataset) or digests.is_array(one)}
 
 
 def _loaders(source: Any) -> list[DataLoader[Any]]:

@@ -78,7 +78,7 @@ class Training(TrainerAdapter):
         self.wrap("choose checkpoint", functools.partial(self._load, resume))
 
     def _load(self, resume: Resume, resume_start: Callable[..., None], *arguments: Any, **options: Any) -> None:
-        """Ours beats the user's ckpt_path, which is where a fine-tuning run began."""
+        """Ours beats the user's ckpt_path. Where that should win, the agent has gone back to it."""
         if self._checkpoint is not None:
             return resume_start(*arguments, **options)
         path, run = resume.checkpoint.path, self.session.best_effort.run

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Callable
 
 from bridge_client._protocol import environment
@@ -13,6 +13,7 @@ from bridge_client._protocol.fingerprints import digest
 from bridge_client._session.adapter import Adapter
 from bridge_client._session.session import Session
 from bridge_client._state import generators
+from bridge_client._state.divergence import Optimizers
 from bridge_client._state.generators import MADE, Snapshot
 from bridge_client._state.parts import RANDOM, RankState
 from bridge_client._state.pickling import loads
@@ -31,6 +32,7 @@ class PlainLoop(Adapter):
         self._given: dict[str, Any] = {}
         # None unless the loop keeps its random state.
         self._sidecar: Sidecar | None = None
+        self._optimizers: Optimizers | None = None
 
     @property
     def step(self) -> int:
@@ -38,6 +40,10 @@ class PlainLoop(Adapter):
 
     def own_generators(self) -> Mapping[str, Any] | None:
         return self._given if self._sidecar else None
+
+    def parameters(self) -> Iterable[tuple[object, Any]]:
+        self._optimizers = self._optimizers or Optimizers()
+        return self._optimizers.parameters()
 
     def save(self, path: str, state: bytes | None, final: bool) -> None:
         if self._sidecar:
@@ -62,6 +68,7 @@ class PlainLoop(Adapter):
         """One that the loop has written itself, which gets the random state of this moment."""
         described = self.session.describe(path, step, final)
         if self._sidecar:
+            self.session.keep_the_random_start()
             self._sidecar.write_after(described, self._capture(), self.session.known)
         return described
 

@@ -45,7 +45,7 @@ class Caller(_message.Message):
     def __init__(self, token: _Optional[str] = ..., job_id: _Optional[str] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Checkpoint(_message.Message):
-    __slots__ = ("path", "step", "final", "save_seconds", "fingerprint", "note", "next_batch", "size", "stopped_early")
+    __slots__ = ("path", "step", "final", "save_seconds", "fingerprint", "note", "next_batch", "size", "stopped_early", "diverged")
     PATH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     FINAL_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class Checkpoint(_message.Message):
     NEXT_BATCH_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     STOPPED_EARLY_FIELD_NUMBER: _ClassVar[int]
+    DIVERGED_FIELD_NUMBER: _ClassVar[int]
     path: str
     step: int
     final: bool
@@ -64,10 +65,11 @@ class Checkpoint(_message.Message):
     next_batch: str
     size: int
     stopped_early: bool
-    def __init__(self, path: _Optional[str] = ..., step: _Optional[int] = ..., final: bool = ..., save_seconds: _Optional[float] = ..., fingerprint: _Optional[str] = ..., note: _Optional[str] = ..., next_batch: _Optional[str] = ..., size: _Optional[int] = ..., stopped_early: bool = ...) -> None: ...
+    diverged: bool
+    def __init__(self, path: _Optional[str] = ..., step: _Optional[int] = ..., final: bool = ..., save_seconds: _Optional[float] = ..., fingerprint: _Optional[str] = ..., note: _Optional[str] = ..., next_batch: _Optional[str] = ..., size: _Optional[int] = ..., stopped_early: bool = ..., diverged: bool = ...) -> None: ...
 
 class Fingerprint(_message.Message):
-    __slots__ = ("marks", "data", "hints", "begun", "samples")
+    __slots__ = ("marks", "data", "hints", "begun", "samples", "command", "loops", "variables", "sizes")
     class MarksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -89,17 +91,53 @@ class Fingerprint(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class CommandEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class LoopsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class VariablesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class SizesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MARKS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     HINTS_FIELD_NUMBER: _ClassVar[int]
     BEGUN_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_FIELD_NUMBER: _ClassVar[int]
+    LOOPS_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
     marks: _containers.ScalarMap[str, str]
     data: _containers.ScalarMap[str, str]
     hints: _containers.ScalarMap[str, str]
     begun: bool
     samples: int
-    def __init__(self, marks: _Optional[_Mapping[str, str]] = ..., data: _Optional[_Mapping[str, str]] = ..., hints: _Optional[_Mapping[str, str]] = ..., begun: bool = ..., samples: _Optional[int] = ...) -> None: ...
+    command: _containers.ScalarMap[str, str]
+    loops: _containers.ScalarMap[str, str]
+    variables: _containers.ScalarMap[str, str]
+    sizes: _containers.ScalarMap[str, str]
+    def __init__(self, marks: _Optional[_Mapping[str, str]] = ..., data: _Optional[_Mapping[str, str]] = ..., hints: _Optional[_Mapping[str, str]] = ..., begun: bool = ..., samples: _Optional[int] = ..., command: _Optional[_Mapping[str, str]] = ..., loops: _Optional[_Mapping[str, str]] = ..., variables: _Optional[_Mapping[str, str]] = ..., sizes: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Match(_message.Message):
     __slots__ = ("stage", "remarks", "refusal", "changes", "unmarked", "run_had_finished", "left_behind", "repeats_start", "saved_stages", "final_bytes", "awaited")
@@ -128,7 +166,7 @@ class Match(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., changes: _Optional[_Iterable[str]] = ..., unmarked: bool = ..., run_had_finished: bool = ..., left_behind: bool = ..., repeats_start: bool = ..., saved_stages: _Optional[int] = ..., final_bytes: _Optional[int] = ..., awaited: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
-    __slots__ = ("caller", "stage", "activity", "signal_seen", "signal_is_warning", "claim", "first_step", "save_seconds", "list_checkpoints", "identity", "fit", "next_batch", "waits", "can_save", "save_taken", "last_step", "best")
+    __slots__ = ("caller", "stage", "activity", "signal_seen", "signal_is_warning", "claim", "first_step", "save_seconds", "list_checkpoints", "identity", "fit", "next_batch", "waits", "can_save", "save_taken", "last_step", "best", "fit_in_format_2", "save_error")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
@@ -146,6 +184,8 @@ class GetStatusRequest(_message.Message):
     SAVE_TAKEN_FIELD_NUMBER: _ClassVar[int]
     LAST_STEP_FIELD_NUMBER: _ClassVar[int]
     BEST_FIELD_NUMBER: _ClassVar[int]
+    FIT_IN_FORMAT_2_FIELD_NUMBER: _ClassVar[int]
+    SAVE_ERROR_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     stage: str
     activity: Activity
@@ -163,10 +203,12 @@ class GetStatusRequest(_message.Message):
     save_taken: bool
     last_step: int
     best: str
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., signal_seen: _Optional[int] = ..., signal_is_warning: bool = ..., claim: _Optional[str] = ..., first_step: _Optional[int] = ..., save_seconds: _Optional[float] = ..., list_checkpoints: bool = ..., identity: _Optional[str] = ..., fit: _Optional[_Union[Fingerprint, _Mapping]] = ..., next_batch: _Optional[str] = ..., waits: _Optional[_Iterable[float]] = ..., can_save: bool = ..., save_taken: bool = ..., last_step: _Optional[int] = ..., best: _Optional[str] = ...) -> None: ...
+    fit_in_format_2: Fingerprint
+    save_error: str
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., signal_seen: _Optional[int] = ..., signal_is_warning: bool = ..., claim: _Optional[str] = ..., first_step: _Optional[int] = ..., save_seconds: _Optional[float] = ..., list_checkpoints: bool = ..., identity: _Optional[str] = ..., fit: _Optional[_Union[Fingerprint, _Mapping]] = ..., next_batch: _Optional[str] = ..., waits: _Optional[_Iterable[float]] = ..., can_save: bool = ..., save_taken: bool = ..., last_step: _Optional[int] = ..., best: _Optional[str] = ..., fit_in_format_2: _Optional[_Union[Fingerprint, _Mapping]] = ..., save_error: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("run_id", "attempt", "job_id", "stop_due", "stop_reason", "cancelled", "undecided", "seconds_left", "checkpoints", "stage_taken", "stage_in_doubt", "other_command", "match", "save_in", "task_terminated")
+    __slots__ = ("run_id", "attempt", "job_id", "stop_due", "stop_reason", "cancelled", "undecided", "seconds_left", "checkpoints", "stage_taken", "stage_in_doubt", "other_command", "match", "save_in", "task_terminated", "abandoned")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
@@ -182,6 +224,7 @@ class Status(_message.Message):
     MATCH_FIELD_NUMBER: _ClassVar[int]
     SAVE_IN_FIELD_NUMBER: _ClassVar[int]
     TASK_TERMINATED_FIELD_NUMBER: _ClassVar[int]
+    ABANDONED_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     attempt: int
     job_id: str
@@ -197,7 +240,8 @@ class Status(_message.Message):
     match: Match
     save_in: float
     task_terminated: bool
-    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., job_id: _Optional[str] = ..., stop_due: bool = ..., stop_reason: _Optional[str] = ..., cancelled: bool = ..., undecided: bool = ..., seconds_left: _Optional[float] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., stage_taken: bool = ..., stage_in_doubt: bool = ..., other_command: bool = ..., match: _Optional[_Union[Match, _Mapping]] = ..., save_in: _Optional[float] = ..., task_terminated: bool = ...) -> None: ...
+    abandoned: _containers.RepeatedCompositeFieldContainer[Checkpoint]
+    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., job_id: _Optional[str] = ..., stop_due: bool = ..., stop_reason: _Optional[str] = ..., cancelled: bool = ..., undecided: bool = ..., seconds_left: _Optional[float] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., stage_taken: bool = ..., stage_in_doubt: bool = ..., other_command: bool = ..., match: _Optional[_Union[Match, _Mapping]] = ..., save_in: _Optional[float] = ..., task_terminated: bool = ..., abandoned: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ...) -> None: ...
 
 class RecordCheckpointRequest(_message.Message):
     __slots__ = ("caller", "stage", "checkpoint")
@@ -210,10 +254,12 @@ class RecordCheckpointRequest(_message.Message):
     def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ...) -> None: ...
 
 class RecordCheckpointResponse(_message.Message):
-    __slots__ = ("written",)
+    __slots__ = ("written", "goes_back")
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    GOES_BACK_FIELD_NUMBER: _ClassVar[int]
     written: bool
-    def __init__(self, written: bool = ...) -> None: ...
+    goes_back: bool
+    def __init__(self, written: bool = ..., goes_back: bool = ...) -> None: ...
 
 class RequestRequeueRequest(_message.Message):
     __slots__ = ("caller", "stage", "checkpoint", "claim")

@@ -9,11 +9,13 @@ import click
 from bridge_client._protocol.text import printable
 from host_agent import options
 from host_agent.commands import control
+from host_agent.commands.checkpoints import listing
 from host_agent.commands.clean import free_the_disk
 from host_agent.commands.history import of_run, of_runs
 from host_agent.commands.runs import Runs
 from host_agent.commands.status import show
 from host_agent.delivery import bundle
+from host_agent.ledger import jsonl
 
 _json = click.option("--json", "as_json", is_flag=True, help="For scripts.")
 _job = click.argument("job")
@@ -67,17 +69,35 @@ def stop(job: str, state_dir: str | None) -> None:
 
 @click.command()
 @_job
+@click.option("--from", "start", metavar="STEP|PATH", help="Go back to this checkpoint, which `checkpoints` lists.")
 @options.state_dir
-def resume(job: str, state_dir: str | None) -> None:
+def resume(job: str, start: str | None, state_dir: str | None) -> None:
     """Submit a stopped, failed or cancelled run again, as it was submitted.
 
     JOB is the id of the run, or of any job that it has had. The last word is the new job's id.
 
     \b
-    Example:
+    Examples:
       bridge-agent resume 4711
+      bridge-agent resume 4711 --from 12000
     """
-    click.echo(control.resume(Runs(state_dir), job))
+    click.echo(control.resume(Runs(state_dir), job, start))
+
+
+@click.command()
+@_job
+@_json
+@options.state_dir
+def checkpoints(job: str, as_json: bool, state_dir: str | None) -> None:
+    """List a run's checkpoints, and whether each is sound. That reads them all.
+
+    JOB is a job id or a run id.
+
+    \b
+    Example:
+      bridge-agent checkpoints 4711
+    """
+    click.echo(listing(jsonl.load(*Runs(state_dir).only(job)), as_json))
 
 
 @click.command()
@@ -133,4 +153,4 @@ def hook() -> None:
     click.echo((bundle.HOOKS / bundle.ENROOT_HOOK).read_text(), nl=False)
 
 
-ALL = (status, save, stop, resume, history, clean, hook)
+ALL = (status, save, stop, resume, checkpoints, history, clean, hook)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import fcntl
 import time
 from collections.abc import Iterator
 
 from host_agent import log
-from host_agent.commands import goodput
+from host_agent.commands import checkpoints, goodput
 from host_agent.commands.runs import Life, Runs, RunView
 from host_agent.core import policy, records
 from host_agent.core.records import Outcome
@@ -79,7 +80,8 @@ def stop(runs: Runs, wanted: str) -> str:
     return f"run {view.run.id} is stopped, and {outlook}"
 
 
-def resume(runs: Runs, wanted: str) -> str:
+def resume(runs: Runs, wanted: str, start: str | None) -> str:
+    """`start` names the checkpoint to go back to."""
     place = runs.one(wanted).place
     folder = places.run_folder(*place)
     with open(folder / "resume.lock", "w") as lock:
@@ -90,21 +92,42 @@ def resume(runs: Runs, wanted: str) -> str:
         view = runs.view(place)
         if view.life is Life.ENDING:
             view = next(now for now in _watched(runs, view) if now.life is not Life.ENDING)
+        if view.life is not Life.ENDED:
+            job = view.job.target if view.job else view.run.last_job
+            remedy = f"`bridge-agent stop {job}` ends it first" if start else f"`bridge-agent status {job}` shows it"
+            raise AgentError(f"run {place.run_id} is alive, as job {job}; {remedy}", REFUSED)
+        if start is not None:
+            view = _gone_back(view, start)
+        elif view.last.outcome is Outcome.FINISHED and not view.run.trouble():
+            raise AgentError(
+                f"run {place.run_id} has finished; to train it for longer, raise its limit and {_by_hand(view)}",
+                REFUSED,
+            )
         job = _submit(runs, view)
     log.say(f"run {place.run_id} goes on; {_newest(view)}")
     return f"submitted job {job}"
 
 
+def _gone_back(view: RunView, start: str) -> RunView:
+    """That holds also where the run must then be submitted by hand."""
+    chosen = checkpoints.chosen(view.run, start)
+    _note(view, records.Rewind(records.time_of(time.time()), chosen.stage, chosen.path))
+    log.say(f"stage {chosen.stage or 'main'} of run {view.run.id} goes back to {chosen.path}")
+    return dataclasses.replace(view, run=jsonl.load(*view.place))
+
+
+def _by_hand(view: RunView) -> str:
+    return f"submit its script with `REQUEUE_BRIDGE_RUN_ID={view.run.id} sbatch ...`"
+
+
 def _submit(runs: Runs, view: RunView) -> str:
-    run, kept = view.run, view.control_files.submission()
-    by_hand = f"submit its script with `REQUEUE_BRIDGE_RUN_ID={run.id} sbatch ...`"
-    if view.life is not Life.ENDED:
-        job = view.job.target if view.job else run.last_job
-        raise AgentError(f"run {run.id} is alive, as job {job}; `bridge-agent status {job}` shows it", REFUSED)
-    if view.last.outcome is Outcome.FINISHED:
-        raise AgentError(f"run {run.id} has finished; to train it for longer, raise its limit and {by_hand}", REFUSED)
+    run, kept, by_hand = view.run, view.control_files.submission(), _by_hand(view)
     if runs.slurm is None or kept is None or kept.problem:
-        why = kept.problem if kept else "it was a rehearsal, or its agent did not keep how it was submitted"
+        why = (
+            kept.problem
+            if kept
+            else "it was a rehearsal, it has finished, or its agent did not keep how it was submitted"
+        )
         why = why or "there is no sbatch here"
         raise AgentError(f"cannot submit run {run.id} again: {why}. For now, {by_hand}", REFUSED)
     try:

@@ -145,11 +145,14 @@ class Runs:
                 raise AgentError(f"run {place.run_id} belongs to another user, and only they may do this", REFUSED)
         return found
 
-    def one(self, wanted: str) -> RunView:
+    def only(self, wanted: str) -> Place:
         if (found := self.own(wanted)).is_array:
             task = jsonl.load(*found.places[0]).last_job
             raise AgentError(f"job {wanted} is an array, and each task is a run; name one, such as {task}", REFUSED)
-        (view := self.view(found.places[0])).require_reach()
+        return found.places[0]
+
+    def one(self, wanted: str) -> RunView:
+        (view := self.view(self.only(wanted))).require_reach()
         view.require_the_original([view.last])
         return view
 

@@ -81,6 +81,7 @@ def facts(view: RunView) -> Row:
         "name": last.start and last.start.name,
         "state": state,
         "why": why,
+        "warning": run.trouble() or None,
         "attempt": last.number,
         "stage": None if stage is None else stage or "main",
         "step": step,
@@ -131,7 +132,10 @@ def _list(rows: list[Row], as_json: bool) -> str:
     if as_json:
         return json.dumps(rows, indent=2)
     shown = [{**row, "speed": _speed(row), "status_age_seconds": row["news_age_seconds"]} for row in rows]
-    return table(_COLUMNS, shown) if rows else "no run of yours is alive; `bridge-agent history` lists those that ended"
+    if not rows:
+        return "no run of yours is alive; `bridge-agent history` lists those that ended"
+    warnings = (printable(f"job {row['job']}: {row['warning']}") for row in rows if row["warning"])
+    return "\n".join([table(_COLUMNS, shown), *warnings])
 
 
 def _speed(row: Row) -> str | None:
@@ -142,7 +146,8 @@ def _speed(row: Row) -> str | None:
 
 
 def _lines(row: Row) -> Iterator[str]:
-    yield f"run {row['run']}, job {row['job']} ({row['name']}): {row['state']}" + f"; {row['why']}" * bool(row["why"])
+    line = f"run {row['run']}, job {row['job']} ({row['name']}): {row['state']}" + f"; {row['why']}" * bool(row["why"])
+    yield line + f"; but {row['warning']}" * ((row["warning"] or "") not in line)
     for name, text in _details(row):
         yield f"{name + ':':<20}{text}"
 

@@ -18,6 +18,8 @@ class Kind(enum.Enum):
     GAVE_UP = "gave_up"
     RECOVERED = "recovered"
     HUNG = "hung"
+    DIVERGED = "diverged"
+    CANNOT_SAVE = "cannot_save"
 
 
 def ended(turn: Turn, end: Conclusion) -> None:

@@ -31,6 +31,7 @@ class Hello(Poll):
     fit: Fit | None = None
     # The fit is training already, and can load nothing.
     has_begun: bool = False
+    in_format_2: Fit | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,11 @@ class Saved(NamedTuple):
     checkpoint: Checkpoint
 
 
+class SaveFailed(NamedTuple):
+    stage: str
+    why: str
+
+
 class RequeueRequest(NamedTuple):
     stage: str = ""
     claim: str = ""
@@ -100,11 +106,14 @@ class Status(NamedTuple):
     match: Match | None
     save_in: float | None = None
     checkpoints: Sequence[Checkpoint] = ()
+    abandoned: Sequence[Checkpoint] = ()
 
 
 @dataclass(frozen=True)
 class Recorded:
     """The core has taken a checkpoint's record."""
+
+    goes_back: bool = False
 
 
 class RequeueReply(NamedTuple):
@@ -113,5 +122,5 @@ class RequeueReply(NamedTuple):
     refusal: Outcome | None = None
 
 
-Call = Union[Poll, SignalSeen, Stats, BatchDigest, Saved, RequeueRequest]
+Call = Union[Poll, SignalSeen, Stats, BatchDigest, Saved, SaveFailed, RequeueRequest]
 Reply = Union[Status, Recorded, RequeueReply]

@@ -6,8 +6,10 @@ import dataclasses
 
 from bridge_client._protocol.fingerprints import OWN
 from host_agent.core import (
+    alerts,
     calls,
     commands,
+    fallback,
     loops,
     periodic,
     policy,
@@ -41,8 +43,13 @@ def poll(turn: Turn, call: calls.Poll) -> None:
         return turn.do(reply)
     loops.follow(turn, call)
     commands.polled(turn, call, stage)
-    offered = [*state.run.stage(stage).checkpoints.values()][::-1] if call.wants_checkpoints else ()
-    turn.do(reply._replace(save_in=periodic.save_in(turn, call, stage), checkpoints=offered))
+    if is_hello and call.claim:
+        fallback.loop_begins(turn, stage)
+    if call.wants_checkpoints:
+        known, offered = turn.state.run.stage(stage), fallback.offered(turn.state.run, stage)
+        passed_over = [one for one in known.checkpoints.values() if one not in offered]
+        reply = reply._replace(checkpoints=offered, abandoned=[*known.abandoned.values(), *passed_over])
+    turn.do(reply._replace(save_in=periodic.save_in(turn, call, stage)))
 
 
 def signal_seen(turn: Turn, seen: calls.SignalSeen) -> None:
@@ -85,9 +92,21 @@ def saved(turn: Turn, call: calls.Saved) -> None:
     # Only within the attempt: in a later one the same path may hold new work, which shows only where there is a step.
     telling = ("stage", "path", "step", "final", "fingerprint")
     if old is None or any(getattr(old, name) != getattr(new, name) for name in telling):
+        before = turn.state.run.newest(new.stage)
         _record(turn, new)
+        if new.diverged and not (before and before.diverged):
+            fallback.diverged(turn, new.stage)
     commands.saved(turn, new.stage, new.path)
-    turn.do(calls.Recorded())
+    turn.do(calls.Recorded(goes_back=new.path in turn.state.run.stage(new.stage).abandoned))
+
+
+def save_failed(turn: Turn, call: calls.SaveFailed) -> None:
+    """Its owner hears of the first in a row, while there may still be time to make room."""
+    is_first = not turn.state.run.save_error()
+    if not turn.state.run.attempts[-1].save_error:
+        turn.write(records.Unsaved(turn.time, call.stage, call.why))
+    if is_first:
+        alerts.send(turn, alerts.Kind.CANNOT_SAVE, call.why)
 
 
 def requeue_request(turn: Turn, request: calls.RequeueRequest) -> None:

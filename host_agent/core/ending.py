@@ -6,7 +6,7 @@ import dataclasses
 import math
 
 from host_agent import errors
-from host_agent.core import alerts, hangs, policy, records, recovery, stops, timing, unprotected
+from host_agent.core import alerts, fallback, hangs, policy, records, recovery, stops, timing, unprotected
 from host_agent.core import events as e
 from host_agent.core.job import ENDED_BY_SLURM, PAST_REQUEUE, Cause, slurm_cause
 from host_agent.core.records import Outcome
@@ -116,7 +116,7 @@ def _note_the_failure(turn: Turn) -> None:
 
 def _relaunch(turn: Turn) -> None:
     state, last = turn.state, turn.state.run.last_checkpoint()
-    whence = f"from {last.path}" if last else "with no checkpoint"
+    whence = f"from {fallback.offered(state.run, last.stage)[0].path}" if last else "with no checkpoint"
     turn.say(f"recovering: launch {state.run.attempts[-1].launch} of this attempt, {whence}")
     turn.change(launches=(*state.launches, Launch(suspensions=state.launch.suspensions)), cause=None)
     turn.enter(Phase.LAUNCHING, e.StartLaunch())
@@ -125,9 +125,11 @@ def _relaunch(turn: Turn) -> None:
 def _warn_of_lost_work(turn: Turn, plan: Conclusion | Recovery) -> None:
     launch, loops = turn.state.launch, turn.state.launch.loops
     lost = timing.awake(turn.state, launch.ended_at, launch.ended_at - launch.saves.unsaved_since)
-    unsaved = launch.asked is Asked.NO and (loops.open - {""} or loops.state is LoopState.BROKEN)
+    stages = [name for name, claim in launch.claims.by_stage.items() if claim in loops.open]
+    stages += [*launch.claims.by_stage][-1:] if loops.state is LoopState.BROKEN else []
+    unsaved = launch.asked is Asked.NO and not all(map(turn.state.run.is_finished, stages))
     if unsaved and lost and getattr(plan, "outcome", None) not in (Outcome.FINISHED, Outcome.CANCELLED):
-        remedy = "a shorter --save-every would lose less"
+        remedy = turn.state.run.trouble() if turn.state.run.save_error() else "a shorter --save-every would lose less"
         turn.say(f"warning: a loop ended without a save, so up to {format_duration(lost)} of work was lost; {remedy}")
     for name in turn.state.run.left_waiting() if getattr(plan, "outcome", None) is Outcome.FINISHED else ():
         if name not in launch.claims.by_stage:
@@ -256,6 +258,7 @@ def finish(turn: Turn, end: Conclusion, final: bool = True) -> None:
     turn.write(records.End(turn.time, end.outcome, end.status, end.why, final))
     line = f"{end.outcome.value}: {end.why}"
     if isinstance(end, GiveUp):
+        line += f"; {run.trouble()}" * (run.trouble() not in line)
         if checkpoint := run.last_checkpoint():
             line += f"; the last checkpoint is {checkpoint.path}"
         line += f"; to go on, submit the script again with REQUEUE_BRIDGE_RUN_ID={run.id}"

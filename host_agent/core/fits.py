@@ -1,20 +1,21 @@
-"""Which of a run's earlier fits a fit() is. A wrong answer would credit one fit with another's weights."""
+"""Which of a run's earlier fits a fit is. A wrong answer would credit one fit with another's weights."""
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
-from bridge_client._protocol.fingerprints import INHERITED, LOOP, OTHER_DATA, SHAPES, SITE, TASK
+from bridge_client._protocol.checkpoints import NAME
+from bridge_client._protocol.fingerprints import OTHER_DATA, SHAPES, START, TASK, exact
+from host_agent.core.differences import LINES, ORDER, Difference, Part
+from host_agent.core.excuses import Comparison
 from host_agent.core.records import Checkpoint, Fit, Progress
 from host_agent.core.state import State
 
-# What tells look-alikes apart, the most telling first.
-_HINTS = ("arguments", "command", "lines", "seed", "sizes", "folder", "order")
 _NAME_THEM = "give each fit its own name with REQUEUE_BRIDGE_STAGE or stage="
 _NAMED_DIFFERENCES = 6
+# Fits that agree in these are twins, and the closest is taken.
+_FIRM = (Part.COMMAND, Part.SETTING)
 
 
 @dataclass
@@ -28,21 +29,9 @@ class Verdict:
     changes: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     refusal: str = ""
-
-
-def differences(then: Fit, now: Fit, part: str) -> dict[str, str]:
-    """By the name of each entry in `part` that differs, how it does."""
-    old, new = getattr(then, part), getattr(now, part)
-    optional = {SITE, INHERITED} - (old.keys() & new.keys())
-    return {
-        name: f"{name} was {old.get(name, 'not set')} and is now {new.get(name, 'not set')}"
-        for name in sorted(old.keys() | new.keys())
-        if old.get(name) != new.get(name) and name not in optional
-    }
-
-
-def _changes(then: Fit, now: Fit) -> list[str]:
-    return [*differences(then, now, "marks").values(), *differences(then, now, "data").values()]
+    drifts: list[str] = field(default_factory=list)
+    # The checkpoint that the script has asked to go back to.
+    rewind: str = ""
 
 
 def _listed(changes: list[str]) -> str:
@@ -50,177 +39,196 @@ def _listed(changes: list[str]) -> str:
     return "; ".join(changes[:_NAMED_DIFFERENCES]) + (f"; and {more} more" if more > 0 else "")
 
 
-def _differ(then: Fit, now: Fit, *hints: str) -> bool:
-    return any(then.hints.get(hint) != now.hints.get(hint) for hint in hints)
+def _told(found: list[Difference]) -> list[str]:
+    """The command first. A variable that only holds what that or a setting holds would say the same again."""
+    said = {one.change for one in found if one.part is not Part.VARIABLE}
+    ordered = sorted(found, key=lambda one: [*Part].index(one.part))
+    return [str(one) for one in ordered if one.part is not Part.VARIABLE or one.change not in said]
 
 
-def _narrowed(alike: list[Fit], fit: Fit, hint: str) -> list[Fit]:
-    """A hint in which the look-alikes all agree may have changed since, and means nothing."""
-    telling = len({known.hints.get(hint) for known in alike}) > 1
-    return [known for known in alike if not (telling and _differ(known, fit, hint))]
-
-
-def _same(known: Fit, **more: Any) -> Verdict:
-    return Verdict(known.stage, known.family, **more)
+def _path(compared: Comparison) -> str:
+    assert compared.stage.newest is not None
+    return compared.stage.newest.path
 
 
 class Matcher:
     """A matcher gives one verdict. `said` then has the topics of all remarks so far."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, claim: str, fit: Fit, in_format_2: Fit | None) -> None:
         self._run, self._launch, self._on_change = state.run, state.launch, state.setup.settings.on_change
+        self._fit, self._in_format_2 = fit, in_format_2
+        # The ranks that torchrun restarts come with the claim that they had.
+        self._taken = {stage: other for stage, other in self._launch.claims.by_stage.items() if other != claim}
         self.said = set(self._launch.claims.said)
 
-    def verdict(self, fit: Fit, begun: bool) -> Verdict:
-        """`begun` says that the fit can load nothing any more."""
-        if begun:
-            return Verdict()
-        kin = [known for known in self._run.fits.values() if known.kin == fit.kin]
-        alike = [known for known in kin if known.data == fit.data and not differences(known, fit, "marks")]
-        found = self._among(alike, fit) if alike else self._with_other_data(kin, fit)
-        found = found or self._changed(fit)
-        if found.stage is None or not self._run.newest(found.stage):
-            skipped = [known for known in kin if self._free(known) and self._finished(known)]
-            found.repeats_start = any(not _differ(known, fit, "weights") for known in skipped)
-        return found
-
-    def _among(self, alike: list[Fit], fit: Fit) -> Verdict:
-        left = functools.reduce(lambda left, hint: _narrowed(left, fit, hint), _HINTS, alike)
-        twins = [known for known in left if not _differ(known, fit, *_HINTS)]
-        if any(known.twins for known in left) or any(
-            self._launch.claims.by_stage.get(one.stage) in self._launch.loops.open for one in twins
-        ):
+    def verdict(self) -> Verdict:
+        fit, run = self._fit, self._run
+        compared = [
+            Comparison(run, self._taken, known, fit, self._in_format_2)
+            for known in run.fits.values()
+            # A search leaves thousands that have nothing to give.
+            if known.name == fit.name and (run.newest(known.stage) or (known.kin, known.loops) == (fit.kin, fit.loops))
+        ]
+        alike = [one for one in compared if not any(each.part in _FIRM for each in one.unexplained)]
+        identical = [one for one in alike if not one.distance]
+        if any(one.known.twins or self._taken.get(one.known.stage) in self._launch.loops.open for one in identical):
             remark = (
                 "warning: this fit cannot be told from another that runs at the same time, so neither can resume, "
                 f"and both train afresh in each attempt; {_NAME_THEM}"
             )
             return Verdict(counts=Progress.NOTHING, twins=True, remarks=[remark])
-        known = next(filter(self._free, _narrowed(left, fit, "weights") or left), None)
-        if known is not None and not self._is_another(known, fit) and (alike[1:] or not _differ(known, fit, "order")):
-            return self._as_it_was(known, fit) if self._run.newest(known.stage) else _same(known)
-        if waiting := [known for known in alike if self._free(known) and self._run.newest(known.stage)]:
-            remark = (
-                f"warning: this fit looks like that of {self._newest(waiting[-1]).path}, but was started in another "
-                f"way, and may be another fit; so it loads nothing. If the run has several, {_NAME_THEM}"
+        closest = min((one for one in alike if one.known.stage not in self._taken), key=self._remoteness, default=None)
+        rivalled = closest if closest and self._has_a_rival(closest, alike) else None
+        if closest and not (closest.unexplained or rivalled):
+            found = (
+                self._taken_up(closest) if closest.stage.newest else Verdict(closest.known.stage, closest.known.family)
             )
-            return Verdict(counts=Progress.END, remarks=self._once("look-alike", remark))
-        verdict = self._changed(fit)
-        if any(not _differ(known, fit, *_HINTS[:-1]) for known in alike):
-            remark = (
-                "warning: only its order tells this fit from an earlier one. That holds while the script runs all of "
-                f"them in each attempt; if it skips those that it has finished, {_NAME_THEM}"
+        else:
+            found = self._changed([one for one in compared if one is not rivalled], rivalled)
+            found.remarks += self._of_identical_twins(alike)
+        if found.stage is None or not run.newest(found.stage):
+            skipped = (one.known for one in compared if one.had_ended and one.known.stage not in self._taken)
+            found.repeats_start = any(
+                known.kin == fit.kin and known.family != found.family and self._starts_alike(known) for known in skipped
             )
-            verdict.remarks += self._once("order", remark)
-        return verdict
+        return found
 
-    def _as_it_was(self, known: Fit, fit: Fit) -> Verdict:
-        """The fingerprint is the same. Some hints, together, still show an edit."""
-        saved_at = self._newest(known).time
-        redone = any(
-            before.family != stage and self._finished(before) and self._newest(before).time > saved_at
+    def _starts_alike(self, known: Fit) -> bool:
+        return "weights" in known.hints and known.hints["weights"] == self._fit.hints.get("weights")
+
+    def _remoteness(self, one: Comparison) -> tuple[int, bool, bool, int]:
+        """Of versions that are as close, the latest stands for the fit; of twins, the first that is left."""
+        return one.distance, bool(one.unexplained), not self._starts_alike(one.known), -one.stage.fit_in
+
+    def _has_a_rival(self, closest: Comparison, alike: list[Comparison]) -> bool:
+        """Whether it differs in what tells that fit from a twin, and is no further from the twin."""
+        beside = self._run.attempts[closest.stage.fit_in - 1].fits
+        telling = [one for one in closest.differences if one.part in (Part.VARIABLE, Part.LOOP) and not one.masked]
+        return any(
+            exact({**other.known.variables, **other.known.loops}.get(one.name, "")) != one.change[0]
+            for other in alike
+            if other is not closest and other.known.stage in beside and other.distance <= closest.distance
+            for one in telling
+            if one.name not in self._run.drifting
+        )
+
+    def _taken_up(self, same: Comparison) -> Verdict:
+        known, reasons = same.known, defaultdict(list)
+        if self._follows_a_fit_that_was_redone(same) and not self._starts_alike(known):
+            return self._edited(same, ["it begins from other weights, as a fit before it was trained again"])
+        for one, reason in same.excuses.items():
+            reasons[reason].append(one)
+        verdict = Verdict(known.stage, known.family)
+        if data := _told([one for one in reasons.pop(OTHER_DATA, []) if one.part is not Part.SIZE]):
+            verdict.changes.append(OTHER_DATA)
+            verdict.remarks.append(f"warning: {OTHER_DATA} since the checkpoint ({_listed(data)}); the fit resumes")
+        if excused := "; ".join(f"{_listed(_told(found))} ({reason})" for reason, found in reasons.items()):
+            verdict.remarks += self._once(excused, f"this is the fit of {_path(same)}, though {excused}")
+        if not (same.had_ended or same.was_taken_up or any(one.part is Part.LOOP for one in same.differences)):
+            verdict.drifts = [one.name for one in same.differences if one.part is Part.VARIABLE and not one.masked]
+        return self._from_where_it_is_told(same, verdict) if same.start else verdict
+
+    def _follows_a_fit_that_was_redone(self, same: Comparison) -> bool:
+        saved = same.stage.newest
+        return saved is not None and any(
+            before.family != stage and (newest := self._run.newest(stage)) and newest.final and newest.time > saved.time
             for stage, before in self._run.attempts[-1].fits.items()
         )
-        if redone and _differ(known, fit, "weights"):
-            return self._edited(known, ["it begins from other weights, as a fit before it was trained again"])
-        if not _differ(known, fit, "arguments"):
-            return _same(known)
-        then, now = (one.hints.get("chosen_seed") for one in (known, fit))
-        if then and now and then != now:
-            return self._edited(known, [f"the seed on its command line was {then} and is now {now}"])
-        remark = (
-            "warning: the command's arguments have changed since the checkpoint, though the fit's fingerprint has not; "
-            "what they set applies only from here on"
-        )
-        return _same(known, remarks=self._once("arguments", remark))
 
-    def _is_another(self, known: Fit, fit: Fit) -> bool:
-        """A script may skip a finished fit, and come straight to one that looks like it."""
-        if not self._finished(known):
-            return False
-        extended = _differ(known, fit, "limits") or self._newest(known).stopped_early
-        if extended and self._run.finished_since(known.stage):
-            return False
-        # A script that resumes by itself may have a second call for it.
-        elsewhere = _differ(known, fit, "lines") and not _differ(known, fit, "ckpt_path")
-        renamed = _differ(known, fit, "command") and _differ(known, fit, "weights")
-        return elsewhere or renamed or _differ(known, fit, "arguments")
-
-    def _with_other_data(self, kin: list[Fit], fit: Fit) -> Verdict | None:
-        if len(kin) != 1 or differences(known := kin[0], fit, "marks") or not self._free(known):
-            return None
-        # Folds differ by one sample at most.
-        grown = fit.samples > known.samples + 1
-        if self._finished(known):
-            same = grown or (_differ(known, fit, "limits") and self._run.finished_since(known.stage))
+    def _from_where_it_is_told(self, same: Comparison, verdict: Verdict) -> Verdict:
+        """The script has given the trainer a checkpoint. Ours wins, unless that was changed to an earlier one."""
+        told, newest = same.wrote(same.start), same.stage.newest
+        is_new = same.was_taken_up and any(one.name == START and not one.masked for one in same.differences)
+        if not (is_new and self._is_earlier(same, told)):
+            remark = (
+                f"the script's own checkpoint to begin from is passed over for the run's newest, {_path(same)}; "
+                "`bridge-agent resume --from` goes back to an earlier one"
+            )
+            verdict.remarks += self._once("start", remark) if told is not newest and same.goes_on else []
+        elif told is None:
+            remark = f"the script now begins from an earlier checkpoint of its own, so it does; {_path(same)} stays"
+            return Verdict(family=same.known.family, remarks=[remark])
         else:
-            same = grown or not _differ(known, fit, "arguments")
-        if not (same and self._run.newest(known.stage)) or self._is_another(known, fit):
-            return None
-        changes = _changes(known, fit)
-        remark = (
-            f"warning: the data has changed since the checkpoint ({_listed(changes)}); the fit resumes all the same. "
-            "If the split was drawn anew, it has trained on what it now validates on: give the split a seed"
-        )
-        return _same(known, changes=[OTHER_DATA], remarks=[remark])
+            verdict.rewind = told.path
+            verdict.remarks.append(f"the script now begins from {told.path}, so training goes back to that")
+        return verdict
 
-    def _changed(self, fit: Fit) -> Verdict:
-        """No earlier fit has this fingerprint: this is a new fit, or an edit of one that has not come back."""
+    def _is_earlier(self, same: Comparison, told: Checkpoint | None) -> bool:
+        """A script that resumes by itself passes the newest of its own, and knows nothing of ours."""
+        own = [one for one in same.stage.checkpoints.values() if not NAME.fullmatch(one.path.rpartition("/")[2])]
+        if told is None:
+            return bool(self._fit.hints.get("has_newer"))
+        later = own if told in own else same.stage.checkpoints.values()
+        return told.path in same.stage.abandoned or any((one.step or 0) > (told.step or 0) for one in later)
+
+    def _changed(self, compared: list[Comparison], rivalled: Comparison | None) -> Verdict:
+        """No earlier fit is known to be this one. It is new, or an edit of one that has not come back."""
         taken = {known.family for known in self._run.attempts[-1].fits.values()}
-        waiting = [
-            known
-            for known in self._run.fits.values()
-            if known.name == fit.name and known.family not in taken and self._run.newest(known.stage)
-        ]
+        waiting = [one for one in compared if one.known.family not in taken and one.stage.newest and one.unexplained]
         # Of a fit's versions, the one that ran last stands for it.
-        latest = {known.family: known for known in sorted(waiting, key=lambda known: known.time)}
-        by_distance = defaultdict(list)
-        for known in latest.values():
-            if self._same_place(known, fit):
-                by_distance[len(_changes(known, fit))].append(known)
-        if not by_distance:
-            return Verdict(remarks=self._not_taken_up([one for one in latest.values() if not self._finished(one)], fit))
-        known, *others = by_distance[min(by_distance)]
-        return self._edited(known, _changes(known, fit), bool(others), SHAPES in differences(known, fit, "marks"))
+        latest = [*{one.known.family: one for one in sorted(waiting, key=lambda one: one.known.time)}.values()]
+        if edited := [one for one in latest if self._may_be_an_edit(one)]:
+            least = min(len(one.unexplained) for one in edited)
+            one, *others = (one for one in edited if len(one.unexplained) == least)
+            return self._edited(one, _told(one.unexplained), bool(others))
+        if rivalled and rivalled.stage.newest:
+            remark = (
+                f"warning: this fit is as like another as it is like that of {_path(rivalled)}, so it loads nothing: "
+                f"{_listed(_told(rivalled.differences))}. If it is that fit, {_NAME_THEM}"
+            )
+            return Verdict(counts=Progress.END, remarks=self._once("rival", remark))
+        return self._new(latest)
 
-    def _edited(self, known: Fit, changes: list[str], several: bool = False, reshaped: bool = False) -> Verdict:
-        what = f"this fit differs from that of {self._newest(known).path}: {_listed(changes)}"
+    def _may_be_an_edit(self, one: Comparison) -> bool:
+        moved = (
+            each.part is Part.LOOP
+            or each.name in (TASK, ORDER)
+            or (each.name == LINES and not one.source_was_edited)
+            or (each.part is Part.COMMAND and not one.was_edited)
+            for each in one.unexplained
+        )
+        is_another_trial = one.known.hints.get("trial") != self._fit.hints.get("trial")
+        return not (any(moved) or is_another_trial) and (one.was_taken_up or not one.may_be_skipped)
+
+    def _edited(self, one: Comparison, changes: list[str], several: bool = False) -> Verdict:
+        what = f"this fit differs from that of {_path(one)}: {_listed(changes)}"
         if self._on_change == "fail":
             return Verdict(refusal=f"{what}. Undo the change, or choose --on-change fresh or resume")
         if several:
             remark = f"warning: {what}. Several earlier fits are as close, so it loads nothing, and trains afresh"
             return Verdict(counts=Progress.END, remarks=self._once("several", remark))
         if self._on_change == "resume":
-            if reshaped:
+            if any(each.name == SHAPES for each in one.unexplained):
                 return Verdict(refusal=f"{what}. Those weights do not fit; undo the change, or use --on-change fresh")
             remark = f"warning: {what}. It resumes all the same, as --on-change asks"
-            return _same(known, changes=changes[:_NAMED_DIFFERENCES], remarks=[remark])
+            return Verdict(one.known.stage, one.known.family, changes=changes[:_NAMED_DIFFERENCES], remarks=[remark])
         remark = (
             f"warning: {what}. It trains afresh, and that checkpoint stays: "
             "to go on from it, undo the change, or use --on-change resume"
         )
-        return Verdict(family=known.family, counts=Progress.NOTHING, remarks=[remark])
+        return Verdict(family=one.known.family, counts=Progress.NOTHING, remarks=[remark])
 
-    def _same_place(self, known: Fit, fit: Fit) -> bool:
-        moved = {LOOP, TASK} & differences(known, fit, "marks").keys() or _differ(known, fit, "trial")
-        return not moved and (self._run.finished_since(known.stage) or not self._is_another(known, fit))
+    def _new(self, waiting: list[Comparison]) -> Verdict:
+        if not waiting:
+            return Verdict()
+        one = min(waiting, key=lambda one: (len(one.unexplained), one.had_ended))
+        state, changes = "finished" if one.had_ended else "unfinished", _listed(_told(one.unexplained))
+        remark = f"this fit is new, and trains afresh; the {state} one of {_path(one)} differs: {changes}"
+        if one.had_ended or one.same_command:
+            return Verdict(remarks=self._once(state, remark))
+        # An argument that is new in each attempt would have the run start over until its last requeue.
+        advice = "If they are one fit, keep its command the same in each attempt: $REQUEUE_BRIDGE_RUN can name it"
+        return Verdict(counts=Progress.END, remarks=self._once("command", f"warning: {remark}. {advice}"))
 
-    def _not_taken_up(self, unfinished: list[Fit], fit: Fit) -> list[str]:
-        if not unfinished:
+    def _of_identical_twins(self, alike: list[Comparison]) -> list[str]:
+        earlier = (one for one in alike if one.known.stage in self._taken and one.had_ended)
+        if not any(all(each.masked or each.name == ORDER for each in one.differences) for one in earlier):
             return []
-        known = min(unfinished, key=lambda known: len(_changes(known, fit)))
-        path, changes = self._newest(known).path, _listed(_changes(known, fit))
-        return self._once("new", f"this fit is new, and trains afresh; the unfinished one of {path} differs: {changes}")
-
-    def _free(self, known: Fit) -> bool:
-        return known.stage not in self._launch.claims.by_stage
-
-    def _finished(self, known: Fit) -> bool:
-        return self._run.is_finished(known.stage)
-
-    def _newest(self, known: Fit) -> Checkpoint:
-        newest = self._run.newest(known.stage)
-        assert newest is not None
-        return newest
+        remark = (
+            "warning: only its order tells this fit from an earlier one. That holds while the script runs all of "
+            f"them in each attempt; if it skips those that it has finished, {_NAME_THEM}"
+        )
+        return self._once("order", remark)
 
     def _once(self, topic: str, remark: str) -> list[str]:
         """A search would say it for each of its fits."""

@@ -23,7 +23,7 @@ def follow(turn: Turn, call: calls.Poll) -> None:
         not_saving(turn, claim)
     elif isinstance(call, calls.Goodbye):
         close(turn, claim)
-        _note_the_end(turn, claim)
+        _note_the_end(turn, claim, ran_to_its_end=True)
         turn.change_loops(state=LoopState.DONE if loops.state is LoopState.OPEN else loops.state)
     if turn.state.cause and loops.told_at is None:
         turn.change_loops(told_at=turn.now)
@@ -50,10 +50,10 @@ def died(turn: Turn, event: e.Died) -> None:
         turn.change_deaths(unhandled=event)
 
 
-def _note_the_end(turn: Turn, claim: str) -> None:
+def _note_the_end(turn: Turn, claim: str, ran_to_its_end: bool = False) -> None:
     for stage, owner in turn.state.launch.claims.by_stage.items():
         if owner == claim and turn.state.run.stage(stage).cut_off_in:
-            turn.write(records.Done(turn.time, stage))
+            turn.write(records.Done(turn.time, stage, ran_to_its_end))
 
 
 def after_a_death(turn: Turn, claim: str) -> None:

@@ -225,6 +225,7 @@ _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     calls.Stats: (clients.stats, _UNDECIDED),
     calls.BatchDigest: (clients.batch_digest, _UNDECIDED),
     calls.Saved: (clients.saved, _UNDECIDED),
+    calls.SaveFailed: (clients.save_failed, _UNDECIDED),
     calls.RequeueRequest: (clients.requeue_request, _UNDECIDED),
     e.Timer.POLL: (lambda turn, _: stops.poll(turn), _UNDECIDED),
     e.Timer.ANSWER: (lambda turn, _: stops.settle(turn), _UNDECIDED),

@@ -27,7 +27,8 @@ def decide(state: State) -> Conclusion | Recovery:
     status, asked, listed = launch.status, launch.asked is not Asked.NO, settings.requeue_on_exit
     left_undone = _left_undone(state)
     if _finished(state) and not left_undone:
-        return Conclusion(Outcome.FINISHED, 0, "the command exited with status 0")
+        trouble = state.run.trouble()
+        return Conclusion(Outcome.FINISHED, 0, "the command exited with status 0" + f", but {trouble}" * bool(trouble))
     if cause is Cause.CANCELLED:
         return CANCELLED
     if state.is_stopped:
@@ -80,11 +81,9 @@ def decide(state: State) -> Conclusion | Recovery:
     elif state.run.last_checkpoint() or launch.notified or save_cut_off or died_of_warning:
         why = f"{(cause or Cause.WARNING).value}, and the workload stopped without a request"
     else:
-        return _give_up(
-            Outcome.UNFINISHED,
-            "a stop was due, and there is no checkpoint to continue from; "
-            "see to it that training calls the agent, and that --time leaves room for its start and a save",
-        )
+        remedy = "see to it that training calls the agent, and that --time leaves room for its start and a save"
+        why = f"a stop was due, and there is no checkpoint to continue from; {state.run.trouble() or remedy}"
+        return _give_up(Outcome.UNFINISHED, why)
     return within_limits(state, why, answered=asked or status in listed or (launch.notified and status is not None))
 
 
@@ -129,11 +128,11 @@ def within_limits(state: State, why: str, answered: bool) -> GiveUp | Recovery:
     stalled = would_show and not run.whole_attempts()[-1].progressed and state.cause not in PREEMPTIONS
     if state.launch.asked is not Asked.ACCEPTED:
         if requeues >= settings.max_requeues:
-            why = f"the run has used all of --max-requeues={settings.max_requeues}; raise that, or --time"
-            return _give_up(Outcome.CAPPED, why)
+            remedy = run.trouble() or "raise that, or --time"
+            return _give_up(Outcome.CAPPED, f"the run has used all of --max-requeues={settings.max_requeues}; {remedy}")
         if stalled and in_a_row + 1 >= settings.max_stalled_attempts:
-            why = f"{in_a_row + 1} attempts in a row made no progress; if start-up eats the time limit, raise --time"
-            return _give_up(Outcome.STALLED, why)
+            remedy = run.trouble() or "if start-up eats the time limit, raise --time"
+            return _give_up(Outcome.STALLED, f"{in_a_row + 1} attempts in a row made no progress; {remedy}")
     return (Requeue if by_requeue(state) else FollowUp)(why, stalled)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
 
@@ -100,6 +100,7 @@ class Done(Record):
     """The stage's loop ran to its end, or left by an exception of its own."""
 
     stage: str
+    ran_to_its_end: bool = False
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,13 @@ class Fit(Record):
     counts: Progress = Progress.STEPS
     # It ran beside a fit that nothing tells from it.
     twins: bool = False
+    # Format 2 had none of these, and every later fingerprint has a command.
+    command: Mapping[str, str] = field(default_factory=dict)
+    loops: Mapping[str, str] = field(default_factory=dict)
+    variables: Mapping[str, str] = field(default_factory=dict)
+    sizes: Mapping[str, str] = field(default_factory=dict)
+    # The variables that had changed by themselves when it resumed.
+    drifts: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -144,6 +152,25 @@ class Checkpoint(Record):
     next_batch: str = ""
     size: int = 0
     stopped_early: bool = False
+    diverged: bool = False
+
+
+@dataclass(frozen=True)
+class Rewind(Record):
+    """The stage goes on from this checkpoint, and not from a later one. With no path, from its start."""
+
+    stage: str
+    path: str
+    # The step of the checkpoint whose weights were the first not to be finite, if that is the cause.
+    diverged_at: int | None = None
+
+
+@dataclass(frozen=True)
+class Unsaved(Record):
+    """A save has failed."""
+
+    stage: str
+    why: str
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,8 @@ def pause(state: State) -> float:
 
 
 def _hopeless(state: State, failure: Failure) -> str:
-    if failure.fault is not Fault.HANG and not _has_trained(state, failure):
+    is_passing = failure.fault is Fault.HANG or _PORT.search(failure.text)
+    if not is_passing and not _has_trained(state, failure):
         return "it failed before the run had ever trained"
     if not _PORT.search(failure.text) and len(_repeats(state, failure)) + 1 >= _TRIES:
         return f"the same error has come {_TRIES} times at the same step"

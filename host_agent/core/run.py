@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -36,6 +37,43 @@ class Stage(NamedTuple):
     begun_in: int = 0
     cut_off_in: int = 0
     best: str = ""
+    ran_to_its_end: bool = False
+    # When its fit first began, and how many attempts had begun at the fingerprint that stands for it.
+    began_at: str = ""
+    fit_in: int = 0
+    # The checkpoints that it has gone back from, and the latest step at which that was for weights that had diverged.
+    abandoned: Mapping[str, Checkpoint] = {}
+    diverged_at: int | None = None
+
+    @property
+    def sound(self) -> Checkpoint | None:
+        """The newest whose weights are finite."""
+        return next((one for one in reversed([*self.checkpoints.values()]) if not one.diverged), None)
+
+    def after_save(self, saved: Checkpoint) -> Stage:
+        offered = {path: one for path, one in self.checkpoints.items() if path != saved.path}
+        if len(offered) == _OFFERED:
+            del offered[min(offered, key=lambda path: not offered[path].diverged)]
+        abandoned = {path: one for path, one in self.abandoned.items() if path != saved.path}
+        size = saved.size if saved.final else self.final_size
+        offered[saved.path] = saved
+        return self._replace(checkpoints=offered, abandoned=abandoned, newest=saved, final_size=size)
+
+    def after_rewind(self, rewind: r.Rewind) -> Stage:
+        known = {**self.abandoned, **self.checkpoints}
+        target = known.get(rewind.path)
+        # Abandoned ones stay so, though they may be older.
+        kept = {path: one for path, one in self.checkpoints.items() if target and one.time <= target.time}
+        kept = dict(itertools.takewhile(lambda item: item[0] != rewind.path, kept.items()))
+        kept.update({rewind.path: target} if target else {})
+        return self._replace(
+            checkpoints=kept,
+            abandoned=dict([item for item in known.items() if item[0] not in kept][-_OFFERED:]),
+            newest=target,
+            step=target.step if target else None,
+            ran_to_its_end=False,
+            diverged_at=self.diverged_at if rewind.diverged_at is None else rewind.diverged_at,
+        )
 
 
 class Attempt(NamedTuple):
@@ -59,6 +97,8 @@ class Attempt(NamedTuple):
     failures: tuple[r.Failure, ...] = ()
     # Its follow-up was submitted after its end, by the run's owner.
     was_resumed: bool = False
+    # Why its latest save has failed.
+    save_error: str = ""
 
     @property
     def job(self) -> str:
@@ -78,7 +118,8 @@ class Attempt(NamedTuple):
 def _does_again(then: Fit, now: Fit, data_tells: bool) -> bool:
     """Whether `now` is an edit of that fit, or the same fold in a loop that now counts in another way."""
     same_call = then.name == now.name and then.hints.get("lines") == now.hints.get("lines")
-    return same_call and (then.marks.get(LOOP) == now.marks.get(LOOP) or (data_tells and then.data == now.data))
+    same_round = (then.loops, then.marks.get(LOOP)) == (now.loops, now.marks.get(LOOP))
+    return then.family == now.family or (same_call and (same_round or (data_tells and then.data == now.data)))
 
 
 @dataclass(frozen=True)
@@ -90,10 +131,12 @@ class Run:
     fits: dict[str, Fit] = field(default_factory=dict)
     # How long the latest saves took.
     saves: list[float] = field(default_factory=list)
+    # The names of the variables that change between attempts while the fit stays the same.
+    drifting: set[str] = field(default_factory=set)
 
     def after(self, entries: Iterable[r.Record | Attempt]) -> Run:
         """An `Attempt` begins one, and records are the latest one's. Copies once, so that a replay stays linear."""
-        run = Run(self.id, list(self.attempts), dict(self.stages), dict(self.fits), list(self.saves))
+        run = Run(self.id, list(self.attempts), dict(self.stages), dict(self.fits), list(self.saves), {*self.drifting})
         fits = dict(self.attempts[-1].fits) if self.attempts else {}
         for entry in entries:
             if isinstance(entry, Attempt):
@@ -132,11 +175,19 @@ class Run:
         if isinstance(record, r.Best):
             self.stages[record.stage] = self.stage(record.stage)._replace(best=record.path)
         if isinstance(record, r.Done):
-            self.stages[record.stage] = self.stage(record.stage)._replace(cut_off_in=0)
+            self.stages[record.stage] = self.stage(record.stage)._replace(
+                cut_off_in=0, ran_to_its_end=record.ran_to_its_end
+            )
+        if isinstance(record, r.Rewind):
+            self.stages[record.stage] = self.stage(record.stage).after_rewind(record)
+        if isinstance(record, r.Unsaved):
+            return attempt._replace(save_error=record.why)
         if isinstance(record, r.Training):
             stage, now = self.stage(record.stage), len(self.attempts)
             cut_off_in = now if record.end_is_noted else 0
-            self.stages[record.stage] = stage._replace(begun_in=stage.begun_in or now, cut_off_in=cut_off_in)
+            self.stages[record.stage] = stage._replace(
+                begun_in=stage.begun_in or now, cut_off_in=cut_off_in, ran_to_its_end=False
+            )
             return attempt._replace(training={**attempt.training, record.stage: record})
         if isinstance(record, r.Stop):
             return attempt._replace(stop=record, maybe_grace=attempt.maybe_grace or record.maybe_grace)
@@ -155,11 +206,16 @@ class Run:
         return attempt
 
     def _add_fit(self, fit: Fit) -> None:
-        if not self.newest(fit.stage):
-            self.fits[fit.stage] = fit
-        elif fit.stage in self.fits:
-            # The fingerprint stays that of the checkpoint, until this fit has saved one of its own.
-            self.fits[fit.stage] = dataclasses.replace(self.fits[fit.stage], hints=fit.hints)
+        stage = self.stage(fit.stage)
+        self.drifting.update(fit.drifts)
+        self.stages[fit.stage] = stage._replace(began_at=stage.began_at or fit.time)
+        # The fingerprint stays that of the checkpoint until this fit has saved, which a finished one never will.
+        if stage.newest is None or (stage.newest.final and fit.stage in self.fits):
+            self._stands_for_its_stage(fit)
+
+    def _stands_for_its_stage(self, fit: Fit) -> None:
+        self.fits[fit.stage] = fit
+        self.stages[fit.stage] = self.stage(fit.stage)._replace(fit_in=len(self.attempts))
 
     def _add_progress(self, attempt: Attempt, record: Checkpoint | r.Request) -> Attempt:
         name, saved = record.stage, record if isinstance(record, Checkpoint) else None
@@ -173,15 +229,10 @@ class Run:
         if saved is None:
             self.stages[name] = stage._replace(step=step)
         else:
-            offered = dict(stage.checkpoints)
-            if offered.pop(saved.path, None) is None and len(offered) == _OFFERED:
-                del offered[next(iter(offered))]
-            offered[saved.path], size = saved, saved.size if saved.final else stage.final_size
-            self.stages[name] = stage._replace(
-                checkpoints=offered, newest=saved, step=step, saved_in=len(self.attempts), final_size=size
-            )
+            self.stages[name] = stage.after_save(saved)._replace(step=step, saved_in=len(self.attempts))
+            attempt = attempt._replace(save_error="")
             if fit:
-                self.fits[name] = fit
+                self._stands_for_its_stage(fit)
         return attempt._replace(checkpoint=saved or attempt.checkpoint, progressed=attempt.progressed or progressed)
 
     @property
@@ -241,7 +292,25 @@ class Run:
         return bool(saved_in) and any(one.outcome is Outcome.FINISHED for one in self.attempts[saved_in - 1 :])
 
     def last_checkpoint(self) -> Checkpoint | None:
-        return next((attempt.checkpoint for attempt in reversed(self.attempts) if attempt.checkpoint), None)
+        """The newest of the stage that saved last."""
+        saved = (self.newest(attempt.checkpoint.stage) for attempt in reversed(self.attempts) if attempt.checkpoint)
+        return next(filter(None, saved), None)
+
+    def trouble(self) -> str:
+        """What its owner must know of the saves, if anything."""
+        last = self.last_checkpoint()
+        if error := self.save_error():
+            return f"its saves fail: {error}"
+        if last is None or not last.diverged:
+            return ""
+        sound = self.stage(last.stage).sound
+        kept = f"the last sound checkpoint is {sound.path}" if sound else "no checkpoint is sound"
+        return f"its weights are not finite{f' at step {last.step}' * (last.step is not None)}; {kept}"
+
+    def save_error(self) -> str:
+        """Why the latest save has failed, unless the user has taken the run up since."""
+        tried = (one for one in reversed(self.since_restart()) if one.save_error or one.checkpoint)
+        return next((one.save_error for one in tried), "")
 
     def closed_by(self, job: Job, site: Site) -> Attempt | None:
         """The attempt after which this job, which Slurm has started again, has no part in the run."""

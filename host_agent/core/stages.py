@@ -1,18 +1,19 @@
 """Which loop owns each stage. Getting this wrong would load one model's weights into another.
 
-Within an attempt a loop is known by its claim, and from one attempt to the next by its identity. A fit() brings a
-fingerprint, and is known by that.
+Within an attempt a loop is known by its claim, and from one attempt to the next by its fingerprint. A client that
+brings none, as those of earlier releases did, is known by its identity.
 """
 
 from __future__ import annotations
 
 import dataclasses
 
-from bridge_client._protocol.fingerprints import digest
+from bridge_client._protocol.fingerprints import digest, kind_of
 from bridge_client._protocol.match import Match
 from host_agent.core import records
 from host_agent.core.calls import Access, Hello, Poll
-from host_agent.core.fits import Matcher
+from host_agent.core.fits import Matcher, Verdict
+from host_agent.core.run import Run
 from host_agent.core.state import State, Turn
 
 MAX_STAGES = 1000
@@ -29,8 +30,11 @@ def owns(state: State, stage: str, claim: str) -> bool:
 def admit(turn: Turn, call: Poll) -> tuple[Access, Match | None]:
     if not (isinstance(call, Hello) and call.fit and call.claim):
         return _admit_loop(turn, call), None
-    # The call may be repeated, and so may the fit, by the ranks that torchrun restarts.
-    key = call.claim, digest(sorted(call.fit.marks.items()), sorted(call.fit.data.items()))
+    # The call may be repeated.
+    key = (
+        call.claim,
+        digest(sorted(item for part in vars(call.fit).values() if type(part) is dict for item in part.items())),
+    )
     access, match = Access.GRANTED, turn.state.launch.claims.matches.get(key)
     if match is None:
         access, match = _admit_fit(turn, call, dataclasses.replace(call.fit, time=turn.time))
@@ -40,7 +44,8 @@ def admit(turn: Turn, call: Poll) -> tuple[Access, Match | None]:
     run, taken = turn.state.run, turn.state.launch.claims.by_stage
     # One that was cut off must be heard from even without a checkpoint, or the run would count as unfinished.
     waiting = set(run.left_waiting())
-    awaited = {fit.kin for name, fit in run.fits.items() if name not in taken and (run.newest(name) or name in waiting)}
+    free = (fit for name, fit in run.fits.items() if name not in taken and (run.newest(name) or name in waiting))
+    awaited = {fit.kin if fit.command else kind_of(fit.name, fit.marks) for fit in free}
     return access, match._replace(
         saved_stages=sum(bool(stage.checkpoints) for stage in run.stages.values()),
         final_bytes=sum(stage.final_size for stage in run.stages.values()),
@@ -49,15 +54,16 @@ def admit(turn: Turn, call: Poll) -> tuple[Access, Match | None]:
 
 
 def _admit_fit(turn: Turn, call: Hello, fit: records.Fit) -> tuple[Access, Match | None]:
-    run, name, matcher, access = turn.state.run, call.stage, Matcher(turn.state), Access.GRANTED
-    verdict = matcher.verdict(fit, call.has_begun)
+    run, name, access = turn.state.run, call.stage, Access.GRANTED
+    matcher = Matcher(turn.state, call.claim, fit, call.in_format_2)
+    verdict = Verdict() if call.has_begun else matcher.verdict()
     turn.change_claims(said=frozenset(matcher.said))
     match = Match(remarks=verdict.remarks, refusal=verdict.refusal, changes=verdict.changes)
     if verdict.refusal:
         return access, match
     stage, taken = verdict.stage, name in turn.state.launch.claims.by_stage or name in run.fits
     # The ledger has checkpoints under this name, but no fingerprint for them.
-    if stage is None and run.newest(name) and not (taken or call.has_begun):
+    if stage is None and run.newest(name) and not (taken or call.has_begun or _is_another_commands_result(run, call)):
         if (as_a_loop := _admit_loop(turn, call)) is Access.IN_DOUBT:
             return as_a_loop, None
         if as_a_loop is not Access.TAKEN:
@@ -73,12 +79,24 @@ def _admit_fit(turn: Turn, call: Hello, fit: records.Fit) -> tuple[Access, Match
         turn.write(records.Claim(turn.time, stage, call.identity))
     turn.change_claims(by_stage={**turn.state.launch.claims.by_stage, stage: call.claim})
     family = stage if verdict.family is None else verdict.family
-    turn.write(dataclasses.replace(fit, stage=stage, family=family, counts=verdict.counts, twins=verdict.twins))
+    turn.write(
+        dataclasses.replace(
+            fit, stage=stage, family=family, counts=verdict.counts, twins=verdict.twins, drifts=verdict.drifts
+        )
+    )
+    if verdict.rewind:
+        turn.write(records.Rewind(turn.time, stage, verdict.rewind))
     run = turn.state.run
     before = next((one.checkpoint for one in reversed(run.attempts[:-1]) if one.checkpoint), None)
     left_behind = len(run.fits) > 1 and (run.is_finished(stage) or not before or before.stage != stage)
     match = match._replace(stage=stage, left_behind=left_behind, repeats_start=verdict.repeats_start)
     return access, match._replace(run_had_finished=run.finished_since(stage))
+
+
+def _is_another_commands_result(run: Run, call: Hello) -> bool:
+    """In a run that has finished, another command line extends it."""
+    is_another = run.stage(call.stage).owner not in (None, call.identity)
+    return is_another and run.is_finished(call.stage) and not run.finished_since(call.stage)
 
 
 def _admit_loop(turn: Turn, call: Poll) -> Access:

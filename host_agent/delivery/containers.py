@@ -7,8 +7,10 @@ import io
 import json
 import os
 import signal
+import time
 import zlib
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 
 from bridge_client._protocol import environment
@@ -65,6 +67,7 @@ def workload_environ(
         environment.RUN: run.id,
         environment.RUN_BEGAN: run.began,
         environment.ATTEMPT: str(run.attempts[-1].number),
+        environment.ATTEMPT_BEGAN: datetime.fromtimestamp(min(state.job.start, time.time())).astimezone().isoformat(),
         environment.LAUNCH: str(run.attempts[-1].launch),
         environment.REPORTS: str(reports),
         environment.PATIENCE: "auto" if settings.hang_timeout is None else str(settings.hang_timeout),

@@ -33,7 +33,7 @@ class Rehearsal:
         return ""
 
     def requeue(self, *, past_limit: bool = False) -> None:
-        self._job = dataclasses.replace(self._job, restarts=self._job.restarts + 1)
+        self._job = dataclasses.replace(self._job, restarts=self._job.restarts + 1, start=time.time())
 
     def start_in(self, seconds: float) -> None:
         """The next attempt starts at once."""

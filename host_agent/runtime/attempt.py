@@ -21,7 +21,7 @@ from host_agent.core.job import Job, Site
 from host_agent.core.records import time_of
 from host_agent.core.run import Run
 from host_agent.core.state import Setup, State
-from host_agent.errors import OWN_FAILURE, AgentError, Superfluous
+from host_agent.errors import OWN_FAILURE, USAGE, AgentError, Superfluous
 from host_agent.ledger import identity, places
 from host_agent.runtime import batch_script, private
 from host_agent.runtime.alerts import Alerts
@@ -39,7 +39,7 @@ def run_attempt(settings: Settings, scheduler: Scheduler, command: Sequence[str]
         # A controller that is away when the job starts must not cost the job.
         deadline = time.time() + OVERTIME_SECONDS
         try:
-            _check(job := retry(deadline, scheduler.job))
+            _check(job := retry(deadline, scheduler.job), command)
             site, poll_seconds = _site(scheduler), random.uniform(*_POLL_SECONDS)
             setup = Setup(settings, job, site, poll_seconds, script=batch_script.read(command, scheduler, settings))
             finder = identity.Finder(job, site, scheduler, settings.run_id, os.environ)
@@ -99,7 +99,7 @@ def _site(scheduler: Scheduler) -> Site:
     return dataclasses.replace(site, appends_logs=True) if os.environ.get("SLURM_OPEN_MODE", "")[:1] == "a" else site
 
 
-def _check(job: Job) -> None:
+def _check(job: Job, command: Sequence[str]) -> None:
     if job.uid != os.getuid():
         raise AgentError(
             f"job {job.target} belongs to uid {job.uid}, not to this user; run the agent in a job of your own"
@@ -110,3 +110,9 @@ def _check(job: Job) -> None:
         )
     if os.environ.get(environment.SOCKET) and job.ids[0] in os.environ.get(environment.JOB_IDS, "").split(","):
         raise Superfluous(identity.SECOND_AGENT)
+    if batch_script.would_start_the_agent(command):
+        raise AgentError(
+            "the script's first line names no shell to run it, so it would only start the agent again; "
+            "end that line with `-- bash`, or to rehearse such a script, put `bash` before it",
+            USAGE,
+        )

@@ -57,6 +57,15 @@ def read(command: Sequence[str], scheduler: Scheduler, settings: Settings) -> Ba
     return dataclasses.replace(script, digest=digest(words, text), warnings=warnings)
 
 
+def would_start_the_agent(command: Sequence[str]) -> bool:
+    """Whether the command is itself a script with the agent in its first line."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(command[0]):
+            with open(command[0], "rb") as file:
+                return bool(re.match(rb"#!.*\bbridge-agent\s+run\b", file.readline(_MAX_BYTES)))
+    return False
+
+
 def examine(text: str, options: Sequence[str], settings: Settings) -> BatchScript:
     """`options` are the shell's own."""
     commands = list(_commands(text))

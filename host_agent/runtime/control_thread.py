@@ -76,7 +76,8 @@ class ControlThread:
         self._tasks.put(lambda: identity.announce(self._state_dir, state.setup.site.cluster, follow_up, state.run.id))
 
     def close(self) -> None:
-        if self._state().run.attempts[-1].outcome is Outcome.FINISHED:
+        # One whose weights have diverged may yet be taken back.
+        if (run := self._state().run).last.outcome is Outcome.FINISHED and not run.trouble():
             self._tasks.put(self._files.forget_submission)
         self._tasks.put(None)
         for_at_most(_PATIENCE_SECONDS, self._thread.join)

@@ -28,6 +28,7 @@ _MAX_TEXT_BYTES = {
     "identity": 64,
     "stage": MAX_STAGE_BYTES,
     "next_batch": 64,
+    "save_error": 4096,
 }
 _MAX_SECONDS = 7 * 86400
 _REFUSALS = {
@@ -40,6 +41,7 @@ _REFUSALS = {
     Outcome.NOT_CONTINUED: pb.REFUSAL_CANNOT_CONTINUE,
 }
 _CHECKPOINT_FIELDS = [field.name for field in pb.Checkpoint.DESCRIPTOR.fields]
+_FINGERPRINT_MAPS = [field.name for field in pb.Fingerprint.DESCRIPTOR.fields if field.message_type]
 
 
 def check(request: Request, token: str, job_ids: Sequence[str]) -> None:
@@ -72,7 +74,7 @@ def events(request: Request) -> list[calls.Call]:
 def response(reply: calls.Reply, written: bool) -> Any:
     """`written` says that the call's records have reached the disk."""
     if isinstance(reply, calls.Recorded):
-        return pb.RecordCheckpointResponse(written=written)
+        return pb.RecordCheckpointResponse(written=written, goes_back=reply.goes_back)
     if isinstance(reply, calls.RequeueReply):
         refusal = _REFUSALS[reply.refusal] if reply.refusal else None
         return pb.RequestRequeueResponse(accepted=not refusal, refusal=refusal, message=reply.message, written=written)
@@ -91,8 +93,18 @@ def response(reply: calls.Reply, written: bool) -> Any:
         other_command=reply.access is Access.OTHER_COMMAND,
         match=reply.match._asdict() if reply.match else None,
         save_in=reply.save_in,
-        checkpoints=[{name: getattr(one, name) for name in _CHECKPOINT_FIELDS} for one in reply.checkpoints],
+        checkpoints=list(map(_sent, reply.checkpoints)),
+        abandoned=list(map(_sent, reply.abandoned)),
     )
+
+
+def _sent(checkpoint: records.Checkpoint) -> dict[str, Any]:
+    return {name: getattr(checkpoint, name) for name in _CHECKPOINT_FIELDS}
+
+
+def _fit(name: str, told: pb.Fingerprint) -> records.Fit:
+    parts = {part: dict(getattr(told, part)) for part in _FINGERPRINT_MAPS}
+    return records.Fit("", name, kin=kind_of(name, told.marks), samples=told.samples, **parts)  # type: ignore[arg-type]
 
 
 def _status_events(request: pb.GetStatusRequest) -> list[calls.Call]:
@@ -101,12 +113,12 @@ def _status_events(request: pb.GetStatusRequest) -> list[calls.Call]:
     steps, waits = (given.get("first_step"), given.get("last_step")), tuple(request.waits)
     facts: list[calls.Call] = [calls.Stats(stage, claim, *steps, waits, given.get("save_seconds"), request.best)]
     facts += [calls.BatchDigest(stage, claim, request.next_batch)] if request.next_batch else []
+    facts += [calls.SaveFailed(stage, request.save_error)] if request.save_error else []
     poll = stage, claim, request.identity, request.list_checkpoints, request.can_save, request.save_taken
     if request.activity == pb.ACTIVITY_STARTING:
-        marks, data, hints = dict(request.fit.marks), dict(request.fit.data), dict(request.fit.hints)
-        fit = records.Fit("", stage, marks, data, hints, kind_of(stage, marks), request.fit.samples)
+        fit, old = (_fit(stage, given[name]) if name in given else None for name in ("fit", "fit_in_format_2"))
         # A loop's facts count only once it has its stage.
-        return [*signals, calls.Hello(*poll, fit if "fit" in given else None, request.fit.begun), *facts]
+        return [*signals, calls.Hello(*poll, fit, request.fit.begun, old), *facts]
     if request.activity == pb.ACTIVITY_TRAINING:
         return [*signals, *facts, calls.Heartbeat(*poll, has_looped=bool(waits))]
     kind = {pb.ACTIVITY_SAVING: calls.Saving, pb.ACTIVITY_DONE: calls.Goodbye}.get(request.activity, calls.Poll)

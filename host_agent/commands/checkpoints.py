@@ -1,0 +1,85 @@
+"""`bridge-agent checkpoints`, and the choice that `resume --from` makes among them."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from pathlib import Path
+
+from bridge_client._protocol import checkpoints
+from host_agent.commands import disk
+from host_agent.commands.tables import Row, format_bytes, table
+from host_agent.core import records
+from host_agent.core.run import Run
+from host_agent.errors import REFUSED, AgentError
+
+_COLUMNS = ("stage", "step", "age_seconds", "size", "state", "path")
+_NOT_FINITE = "its weights are not finite"
+
+
+def listing(run: Run, as_json: bool) -> str:
+    rows = [_row(run, one) for one in _there(run)]
+    if as_json:
+        return json.dumps(rows, indent=2)
+    shown = [{**row, "size": row["size"] and format_bytes(row["size"]), "state": _state(row)} for row in rows]
+    return table(_COLUMNS, shown) if rows else f"run {run.id} has no checkpoint that can be seen from here"
+
+
+def chosen(run: Run, wanted: str) -> records.Checkpoint:
+    """By its path or its step. Of several at one step, the newest of the stage that saved last."""
+    wanted, there, last = wanted.strip(), _there(run), run.last_checkpoint()
+    if wanted.isdecimal() and len(wanted) < 19:
+        found = [one for one in there if one.step == int(wanted)]
+        found = [one for one in found if last and one.stage == last.stage] or found
+    else:
+        found = [one for one in there if _real(wanted) in (_real(one.path), _real(f"{one.path}/checkpoint-{one.step}"))]
+    look = f"`bridge-agent checkpoints {run.id}` lists them"
+    if not found:
+        raise AgentError(f"run {run.id} has no checkpoint with the step or the path {wanted[:200]}; {look}", REFUSED)
+    if len({one.stage for one in found}) > 1:
+        raise AgentError(f"several stages have a checkpoint of step {wanted}, so give a path; {look}", REFUSED)
+    problems = [(one, _problem(one)) for one in reversed(found)]
+    one, problem = min(problems, key=lambda pair: bool(pair[1]))
+    if problem:
+        raise AgentError(f"cannot go on from {one.path}: {problem}; choose another, as {look}", REFUSED)
+    return one
+
+
+def _there(run: Run) -> list[records.Checkpoint]:
+    """Oldest first. Most that the ledger has were pruned."""
+    known = (one for stage in run.stages.values() for one in (*stage.abandoned.values(), *stage.checkpoints.values()))
+    return sorted(
+        (one for one in known if checkpoints.is_url(one.path) or os.path.exists(one.path)), key=lambda one: one.time
+    )
+
+
+def _real(path: str) -> str:
+    return path.rstrip("/") if checkpoints.is_url(path) else os.path.realpath(checkpoints.locate(path))
+
+
+def _problem(one: records.Checkpoint) -> str | None:
+    """It is read whole, as a resume would. A login node may lack the library and the keys for a URL."""
+    if one.diverged or checkpoints.is_url(one.path):
+        return _NOT_FINITE if one.diverged else None
+    return checkpoints.damage(checkpoints.Checkpoint(one.path, fingerprint=one.fingerprint))
+
+
+def _row(run: Run, one: records.Checkpoint) -> Row:
+    problem, is_url = _problem(one), checkpoints.is_url(one.path)
+    return {
+        "stage": one.stage or "main",
+        "step": one.step,
+        "age_seconds": max(0, round(time.time() - records.seconds(one.time))),
+        "size": None if is_url else disk.size(Path(one.path)),
+        "sound": None if is_url and not problem else not problem,
+        "problem": problem,
+        "final": one.final,
+        "abandoned": one.path in run.stage(one.stage).abandoned,
+        "path": one.path,
+    }
+
+
+def _state(row: Row) -> str:
+    state = row["problem"] or ("sound" if row["sound"] else "not read")
+    return str(state + ", final" * row["final"] + ", gone back from" * row["abandoned"])
