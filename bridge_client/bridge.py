@@ -55,7 +55,7 @@ class Bridge:
         # From `resume_checkpoint` until the loop's first question.
         self._is_before_loop = False
         self._cannot_open: BridgeError | None = None
-        self._save_was_requested = False
+        self._save_was_requested = self._has_weights = False
         # The step at which the loop resumed, and how often it has asked each question since.
         self._step = self._rounds = 0
         self._asked: Counter[str] = Counter()
@@ -105,6 +105,7 @@ class Bridge:
             )
         self._is_before_loop = False
         if self._open():
+            self._weights_are_made()
             self._loop.keep_random_state(generators, self._resumed)
 
     def stop_requested(self) -> bool:
@@ -158,13 +159,17 @@ class Bridge:
 
     def _count(self, question: str) -> None:
         """A loop does not name its steps, so each round of questions stands for one."""
-        if not self._rounds and not (self._resumed and self._resumed.diverged):
-            self._session.weights_are_made()
+        self._weights_are_made()
         self._asked[question] += 1
         if self._asked[question] > self._rounds:
             self._rounds += 1
             self._session.heartbeat.step_begins(self._step + self._rounds - 1, Work.LOOP)
             self._session.heartbeat.step_may_be_the_last()
+
+    def _weights_are_made(self) -> None:
+        if not self._has_weights and not (self._resumed and self._resumed.diverged):
+            self._session.weights_are_made()
+        self._has_weights = True
 
     def _open(self) -> bool:
         if self._cannot_open is not None:

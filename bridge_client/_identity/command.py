@@ -42,11 +42,13 @@ def arguments() -> dict[str, str]:
 def surroundings() -> dict[str, object]:
     """Where it runs, and the environment variables that the user's own code names."""
     program = _words()[0]
-    names = {*start.variables_in(program), *_named_in(tuple(code.paths()))} & os.environ.keys()
+    # Other files often name variables that merely differ between logins.
+    names = {name: f"the variable {name}" for name in _named_in(tuple(code.paths()))}
+    names.update({name: f"${name}" for name in start.variables_in(program)})
     return {
-        "the program's folder": os.path.dirname(os.path.abspath(program)) if os.path.isfile(program) else "",
+        "the program's folder": os.path.dirname(program) if os.path.isfile(program) else "",
         "the working directory": os.getcwd(),
-        **{f"${name}": os.environ[name] for name in names if not _OF_THE_JOB.match(name)},
+        **{label: os.environ.get(name) for name, label in names.items() if not _OF_THE_JOB.match(name)},
     }
 
 

@@ -41,7 +41,8 @@ class Fingerprint:
         self._sizes = dict(sizes or {})
         self._samples = 0
         self._read(CallSite.current())
-        key = digest(os.environ.get(environment.TOKEN), name, self.traits, self._data, self._loops, self._variables)
+        call = self._hints.get("lines"), self._loops, self._variables
+        key = digest(os.environ.get(environment.TOKEN), name, self.traits, self._data, call)
         _order[key] += 1
         self._hints["order"] = str(_order[key])
 
@@ -64,11 +65,13 @@ class Fingerprint:
         return {"fit": {**fit, "hints": self._hints, "samples": self._samples, "begun": has_begun}}
 
     def _read(self, call: CallSite) -> None:
-        if call.site:
-            self.traits[fingerprints.SITE] = ascii(call.site)[1:-1]
-        self._hints.update(lines=digest(call.lines()), sources=digest(call.sources()))
         self._loops, self._variables = call.loops, dict(call.variables)
+        self._add_place(call)
         self._add_trial(call.trial)
+
+    def _add_place(self, call: CallSite) -> None:
+        """A loop of one's own may well resume in another branch than it began in."""
+        self._variables["the calling line"] = digest(call.lines())
 
     def _add_trial(self, trial: Any) -> None:
         if trial is not None:

@@ -33,7 +33,7 @@ _DATES = ("%Y-%m-%d", "%y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y"
 # With a time of day after it, less of a date will do.
 _BEFORE_A_TIME = (*_DATES, "%b-%d", "%d-%b", "%m-%d")
 _TIME_OF_DAY = r"(?P<hour>[012]\d)[-_:.h]?(?P<minute>[0-5]\d)(?:[-_:.m]?(?P<second>[0-5]\d)(?:[-_.,]?\d{6}|\.\d+)?)?"
-_TIME_ALONE = re.compile(r"(?<!\d)(?P<hour>[012]\d)([-_:])(?P<minute>[0-5]\d)\2(?P<second>[0-5]\d)(?!\d)")
+_TIME_ALONE = re.compile(r"(?<!\d)(?P<hour>[012]\d)[-_:h](?P<minute>[0-5]\d)[-_:m](?P<second>[0-5]\d)(?!\d)")
 
 
 class _Span(NamedTuple):

@@ -88,6 +88,11 @@ class ModelFingerprint(Fingerprint, abc.ABC):
         ):
             self._best_effort.run(_TRAIT, part)
 
+    def _add_place(self, call: CallSite) -> None:
+        if call.site:
+            self.traits[fingerprints.SITE] = ascii(call.site)[1:-1]
+        self._hints.update(lines=digest(call.lines()), sources=digest(call.sources()))
+
     def _model(self) -> None:
         parameters = [parameter for parameter in self._module.parameters() if not torch.nn.parameter.is_lazy(parameter)]
         shapes = [tuple(parameter.shape) for parameter in parameters]

@@ -119,7 +119,7 @@ class Session:
 
     def keep_the_random_start(self) -> None:
         """A checkpoint is about to hold the random state, so what was drawn before the loop must be drawn again."""
-        start.running().keep(self._began_at if self.group.rank == 0 else None)
+        start.running().keep()
 
     def will_end_at(self, step: float | None) -> None:
         """For `bridge-agent status`."""
@@ -211,7 +211,7 @@ class Session:
 
     def record(self, checkpoint: Checkpoint, prunes: bool = False) -> None:
         """Until it is safely in the ledger, nothing older may go."""
-        recorded = self._agent.record(self.group, self._catalog.add(self._examined(checkpoint)))
+        recorded = self._agent.record(self.group, self._catalog.add(self._ready(checkpoint)))
         if recorded.goes_back:
             self._interrupt()
         if recorded.written:
@@ -224,7 +224,7 @@ class Session:
     def request_requeue(self, checkpoint: Checkpoint) -> bool:
         """Returns whether the agent accepted. `checkpoint` may have only a step."""
         self._speak_up()
-        accepted, message = self._agent.request(self.group, self._examined(checkpoint))
+        accepted, message = self._agent.request(self.group, self._ready(checkpoint))
         outcome = "requeue accepted" if accepted else f"no requeue: {message}"
         kept = checkpoint.path or self._catalog.newest_path
         self.group.say(f"{outcome}; the checkpoint is {kept}" if kept else f"{outcome}; there is no checkpoint yet")
@@ -277,9 +277,12 @@ class Session:
         self._agent.close(self.group, done=False)
         raise Interrupted
 
-    def _examined(self, checkpoint: Checkpoint) -> Checkpoint:
+    def _ready(self, checkpoint: Checkpoint) -> Checkpoint:
+        """For the agent, which must know whether it has diverged. From here on the loop can resume."""
         if not checkpoint.path:
             return checkpoint
+        if self.group.rank == 0:
+            start.running().keep_those_done_by(self._began_at)
         for known in self.known[:1]:
             # One that is named again holds the weights of the first time.
             if (known.path, known.fingerprint, known.step) == (

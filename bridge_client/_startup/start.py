@@ -7,7 +7,7 @@ So are the generators that NumPy makes without a seed.
 A start is a file in the run's folder. A process takes the start that it had in an earlier launch, or else makes a new
 one; no two processes of a launch get the same. The file's name and its newest `seed` line give the seed, and a process
 adds such a line unless a fit depends on the last. That is so where a loop has saved the random state of the process or
-of one that it started (`kept`), and where the process had ended (`done`) before such a loop began.
+of one that it started (`kept`), and where the process had ended (`done`) before a loop began that has saved.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _PASSED_OVER = (
 )
 # The starts of this process and of those that it was started by.
 _FAMILY = "REQUEUE_BRIDGE_STARTS"
-# A folder beside the starts, with a file for each loop that has saved its random state: its launch and its beginning.
+# A folder beside the starts, with a file for each loop that has saved: its launch and its beginning.
 _LOOPS = "loops"
 _MAX_FILES = 10_000
 _MAX_SCRIPT_BYTES = 1 << 20
@@ -123,19 +123,25 @@ def command() -> list[str]:
     return _command
 
 
-def keep(began: float | None) -> None:
-    """A loop is about to save this process's random state. One of its ranks tells when it `began`."""
+def keep() -> None:
+    """A loop is about to save this process's random state."""
     import contextlib
 
-    with contextlib.suppress(OSError):
-        if began is not None and os.path.isdir(_folder()):
-            os.makedirs(f"{_folder()}/{_LOOPS}", 0o700, exist_ok=True)
-            _create(f"{_folder()}/{_LOOPS}/{_launch()} {began}", "")
     # A job that was submitted from inside another also has names of that one's.
     for name in os.environ.get(_FAMILY, "").split():
         with contextlib.suppress(OSError), open(f"{_folder()}/{name}", "r+") as file:
             if "kept" not in file.read().splitlines():
                 file.write("kept\n")
+
+
+def keep_those_done_by(began: float) -> None:
+    """A loop that began at that time has a checkpoint to resume from."""
+    import contextlib
+
+    with contextlib.suppress(OSError):
+        if os.path.isdir(_folder()):
+            os.makedirs(f"{_folder()}/{_LOOPS}", 0o700, exist_ok=True)
+            _create(f"{_folder()}/{_LOOPS}/{_launch()} {began}", "")
 
 
 def _folder() -> str:

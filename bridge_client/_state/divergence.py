@@ -36,6 +36,9 @@ class Optimizers:
         holders = gc.get_referrers(*kinds) if kinds else []
         self._found = [weakref.ref(one) for one in holders if type(one) in kinds and "param_groups" in vars(one)]
 
+    def __bool__(self) -> bool:
+        return any(found() is not None for found in self._found)
+
     def parameters(self) -> Iterator[tuple[int, Any]]:
         groups = (group for found in self._found if (one := found()) is not None for group in one.param_groups)
         return ((id(parameter), parameter) for group in groups for parameter in group["params"])

@@ -16,13 +16,17 @@ LINES, ORDER = "the calling line", "its turn among identical fits"
 
 
 class Part(enum.Enum):
-    COMMAND = "an argument, or within a submission an environment variable"
+    COMMAND = "an argument, or an environment variable that the program names"
     SETTING = "the model, a hyperparameter, or the function that makes the call"
     SIZE = "how the trainer or the job is set up"
     DATA = "a data set, or a setting that may follow from it"
     LOOP = "a variable of a loop around the call"
     CALL = "the calling line, or the fit's turn"
     VARIABLE = "any other plain value at hand"
+
+
+# Fits that agree in these are twins.
+FIRM = (Part.COMMAND, Part.SETTING)
 
 
 class Role(enum.Enum):
@@ -83,7 +87,7 @@ class Difference(NamedTuple):
         return f"{self.name} was {self.change[0]} and is now {self.change[1]}"
 
 
-def between(then: Fit, now: Fit, is_one_submission: bool) -> list[Difference]:
+def between(then: Fit, now: Fit) -> list[Difference]:
     found = [
         *_of(Part.COMMAND, then.command, now.command),
         # A fit that is loaded from a file has taken nothing over, and a spawned rank may not know its place.
@@ -97,13 +101,10 @@ def between(then: Fit, now: Fit, is_one_submission: bool) -> list[Difference]:
         *_of(Part.LOOP, then.loops, now.loops),
         *_of(Part.CALL, _call(then), _call(now)),
     ]
-    for one in _of(Part.VARIABLE, then.variables, now.variables):
-        is_of_the_environment, is_in_both = one.name.startswith("$"), None not in (one.then, one.now)
-        if is_of_the_environment and is_in_both and is_one_submission:
-            found.append(one._replace(part=Part.COMMAND))
-        # An edit adds variables, and a branch sets some.
-        elif is_of_the_environment or is_in_both:
-            found.append(one)
+    # An edit adds variables, and a branch sets some.
+    for one in (one for one in _of(Part.VARIABLE, then.variables, now.variables) if one.then and one.now):
+        is_given = one.name.startswith("$") and "None" not in one.change
+        found.append(one._replace(part=Part.COMMAND) if is_given else one)
     return _with_roles(found, has_limits=any(_ROLES.get(name) is Role.LIMIT for name in now.sizes))
 
 
@@ -141,7 +142,8 @@ def _call(fit: Fit) -> dict[str, str]:
 def _with_roles(found: list[Difference], has_limits: bool) -> list[Difference]:
     """A value that has changed just as one of the trainer's has is taken to be that one, whatever its name."""
     sizes = [one._replace(role=_role_of_a_size(one.name)) for one in found if one.part is Part.SIZE]
-    roles = {one.change: one.role for one in sizes if None not in (one.then, one.now)}
+    # A folder is often named after what is trained.
+    roles = {one.change: one.role for one in sizes if one.then and one.now and one.role is not Role.LABEL}
     # Small numbers coincide, as where `--seed` and `--epochs` both go from 1 to 2.
     carriers = Counter((one.part, one.change) for one in found)
     seeds = {one.change for one in found if one.name == SEED}

@@ -11,9 +11,9 @@ from collections.abc import Collection
 from typing import Callable, NamedTuple
 
 from bridge_client._protocol import fingerprints
-from bridge_client._protocol.fingerprints import OF_A_DATA_MODULE, OTHER_DATA, START, exact, file_form
+from bridge_client._protocol.fingerprints import OF_A_DATA_MODULE, OF_THE_JOB, OTHER_DATA, START, exact, file_form
 from host_agent.core import differences, records
-from host_agent.core.differences import LINES, Difference, Part, Role
+from host_agent.core.differences import FIRM, LINES, Difference, Part, Role
 from host_agent.core.records import Fit
 from host_agent.core.run import Run
 
@@ -36,7 +36,7 @@ class Comparison:
         self._has_another_script = len({one.start.script for one in launches if one.start}) > 1
         self.had_ended = _has_ended(run, known.stage)
         self.run_had_finished = run.finished_since(known.stage)
-        self.differences = differences.between(self._then, self._now, not self.was_submitted)
+        self.differences = differences.between(self._then, self._now)
 
     @functools.cached_property
     def excuses(self) -> dict[Difference, str]:
@@ -48,8 +48,16 @@ class Comparison:
         return [one for one, reason in self.excuses.items() if not reason]
 
     @functools.cached_property
-    def distance(self) -> int:
-        return sum(not one.masked for one in self.differences)
+    def telling(self) -> list[Difference]:
+        """The differences by which it could be a twin of that fit."""
+        own = (one for one in self.differences if one.part not in FIRM and one.part is not Part.SIZE)
+        return [one for one in own if not (one.masked or self.drifts(one)) and one.role in (Role.NONE, Role.LABEL)]
+
+    @functools.cached_property
+    def distance(self) -> tuple[int, int]:
+        """Of several twins, the closest is meant. Its place and its data count before any number of variables."""
+        is_weak = (one.part is Part.VARIABLE or (one.part is Part.LOOP and self.excuses[one]) for one in self.telling)
+        return sum(not one for one in is_weak), len(self.telling)
 
     # What the rows ask
 
@@ -76,7 +84,9 @@ class Comparison:
         """Those that came after it, were cut off, and have not come back yet. So the script cannot be past it."""
         for launch in reversed(self._run.attempts[:-1]):
             stages = [*launch.fits]
-            cut_off = [name for name in stages if not _has_ended(self._run, name) and self._run.stage(name).cut_off_in]
+            cut_off = [
+                name for name in stages if not _has_ended(self._run, name) and (launch.failures or self._is_open(name))
+            ]
             if cut_off or launch.checkpoint:
                 after = stages[stages.index(self.known.stage) + 1 :] if self.known.stage in stages else []
                 return [launch.fits[name] for name in cut_off if name in after and name not in self._taken]
@@ -99,7 +109,10 @@ class Comparison:
 
     @property
     def job_was_resized(self) -> bool:
-        return any(one.part is Part.SIZE and one.name.startswith(fingerprints.OF_THE_JOB) for one in self.differences)
+        """A script may also try several numbers of ranks in one job, and skip those that it has finished."""
+        names = [one.name for one in self.differences if one.part is Part.SIZE]
+        is_needed = self.later_fits or not self._run.is_finished(self.known.stage)
+        return any(name.startswith(OF_THE_JOB) or (name == "world_size" and is_needed) for name in names)
 
     @property
     def source_was_edited(self) -> bool:
@@ -110,7 +123,7 @@ class Comparison:
         """With two sets changed, the split is drawn anew: it would validate on what it has trained on."""
         names = [one.name for one in self.differences if one.part is Part.DATA and one.name.startswith("the ")]
         of_a_module = sum(name.startswith(OF_A_DATA_MODULE) for name in names)
-        twins = (one for one in self._run.fits.values() if one is not self.known and one.marks == self.known.marks)
+        twins = (one for one in self._run.fits.values() if one is not self.known and one.kin == self.known.kin)
         return max(of_a_module, len(names) - of_a_module) < 2 and not any(twins)
 
     def wrote(self, value: str | None) -> records.Checkpoint | None:
@@ -124,7 +137,7 @@ class Comparison:
     def drifts(self, one: Difference) -> bool:
         """Whether it is known to change by itself. So does a flag, as that a file is there or the attempt the first."""
         is_a_flag = {*one.change} == {"True", "False"} and not self.run_had_finished
-        return one.name in self._run.drifting or is_a_flag
+        return one.part is Part.VARIABLE and (one.name in self._run.drifting or is_a_flag)
 
     def is_shared_with_later_fits(self, one: Difference) -> bool:
         """If so, the variable does not tell them from this one."""
@@ -134,7 +147,11 @@ class Comparison:
     def is_first_again(self, one: Difference) -> bool:
         """A script that leaves out what it has finished counts the rest from the beginning."""
         first = next((fit.loops[one.name] for fit in self._run.fits.values() if one.name in fit.loops), None)
-        return one.change[1] in ("0", "1") and first == one.now
+        return one.change[1] in ("0", "1") and first == one.now and not one.has_risen
+
+    def _is_open(self, name: str) -> bool:
+        """Not where the loop has raised and the script has gone on, as from a trial that is pruned."""
+        return bool(self._run.stage(name).cut_off_in or not self._run.stage(name).begun_in)
 
     @property
     def _has_a_timer(self) -> bool:

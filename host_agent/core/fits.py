@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from bridge_client._protocol.checkpoints import NAME
 from bridge_client._protocol.fingerprints import OTHER_DATA, SHAPES, START, TASK, exact
-from host_agent.core.differences import LINES, ORDER, Difference, Part
+from host_agent.core.differences import FIRM, LINES, ORDER, Difference, Part, Role
 from host_agent.core.excuses import Comparison
 from host_agent.core.records import Checkpoint, Fit, Progress
 from host_agent.core.state import State
 
 _NAME_THEM = "give each fit its own name with REQUEUE_BRIDGE_STAGE or stage="
 _NAMED_DIFFERENCES = 6
-# Fits that agree in these are twins, and the closest is taken.
-_FIRM = (Part.COMMAND, Part.SETTING)
+_NEAREST = 32
+_TRAITS = ("command", "marks", "data", "loops", "variables", "hints")
 
 
 @dataclass
@@ -46,6 +47,10 @@ def _told(found: list[Difference]) -> list[str]:
     return [str(one) for one in ordered if one.part is not Part.VARIABLE or one.change not in said]
 
 
+def _values(fit: Fit) -> dict[str, str]:
+    return {name: exact(value) for name, value in {**fit.data, **fit.variables, **fit.loops}.items()}
+
+
 def _path(compared: Comparison) -> str:
     assert compared.stage.newest is not None
     return compared.stage.newest.path
@@ -63,14 +68,9 @@ class Matcher:
 
     def verdict(self) -> Verdict:
         fit, run = self._fit, self._run
-        compared = [
-            Comparison(run, self._taken, known, fit, self._in_format_2)
-            for known in run.fits.values()
-            # A search leaves thousands that have nothing to give.
-            if known.name == fit.name and (run.newest(known.stage) or (known.kin, known.loops) == (fit.kin, fit.loops))
-        ]
-        alike = [one for one in compared if not any(each.part in _FIRM for each in one.unexplained)]
-        identical = [one for one in alike if not one.distance]
+        compared = [Comparison(run, self._taken, known, fit, self._in_format_2) for known in self._candidates()]
+        alike = [one for one in compared if not any(each.part in FIRM for each in one.unexplained)]
+        identical = [one for one in alike if all(each.masked for each in one.differences)]
         if any(one.known.twins or self._taken.get(one.known.stage) in self._launch.loops.open for one in identical):
             remark = (
                 "warning: this fit cannot be told from another that runs at the same time, so neither can resume, "
@@ -78,7 +78,7 @@ class Matcher:
             )
             return Verdict(counts=Progress.NOTHING, twins=True, remarks=[remark])
         closest = min((one for one in alike if one.known.stage not in self._taken), key=self._remoteness, default=None)
-        rivalled = closest if closest and self._has_a_rival(closest, alike) else None
+        rivalled = closest if closest and any(self._is_a_rival(one, closest) for one in compared) else None
         if closest and not (closest.unexplained or rivalled):
             found = (
                 self._taken_up(closest) if closest.stage.newest else Verdict(closest.known.stage, closest.known.family)
@@ -87,34 +87,59 @@ class Matcher:
             found = self._changed([one for one in compared if one is not rivalled], rivalled)
             found.remarks += self._of_identical_twins(alike)
         if found.stage is None or not run.newest(found.stage):
-            skipped = (one.known for one in compared if one.had_ended and one.known.stage not in self._taken)
+            skipped = (one for stage, one in run.fits.items() if run.is_finished(stage) and stage not in self._taken)
             found.repeats_start = any(
                 known.kin == fit.kin and known.family != found.family and self._starts_alike(known) for known in skipped
             )
         return found
 
+    def _candidates(self) -> list[Fit]:
+        """A search leaves thousands. Of those that are free, and of the others, only the nearest get a close look."""
+        fit, run = self._fit, self._run
+        known = [
+            one
+            for one in run.fits.values()
+            if one.name == fit.name and (run.newest(one.stage) or (one.kin, one.loops) == (fit.kin, fit.loops))
+        ]
+        if len(known) <= _NEAREST:
+            return known
+
+        def unequal(one: Fit) -> int:
+            now = fit if one.command else self._in_format_2 or fit
+            parts = [(vars(one)[part], vars(now)[part]) for part in _TRAITS]
+            return sum(sum(map(operator.ne, map(old.get, new), new.values())) for old, new in parts)
+
+        ordered = sorted(known, key=unequal)
+        free, taken = ([one for one in ordered if (one.stage in self._taken) is side] for side in (False, True))
+        nearest = {one.stage for one in (*free[:_NEAREST], *taken[:_NEAREST])}
+        return [one for one in known if one.stage in nearest]
+
     def _starts_alike(self, known: Fit) -> bool:
         return "weights" in known.hints and known.hints["weights"] == self._fit.hints.get("weights")
 
-    def _remoteness(self, one: Comparison) -> tuple[int, bool, bool, int]:
+    def _remoteness(self, one: Comparison) -> tuple[tuple[int, int], bool, bool, bool, int]:
         """Of versions that are as close, the latest stands for the fit; of twins, the first that is left."""
-        return one.distance, bool(one.unexplained), not self._starts_alike(one.known), -one.stage.fit_in
+        is_resized = any(each.role in (Role.LIMIT, Role.SIZE) for each in one.differences)
+        return one.distance, is_resized, bool(one.unexplained), not self._starts_alike(one.known), -one.stage.fit_in
 
-    def _has_a_rival(self, closest: Comparison, alike: list[Comparison]) -> bool:
-        """Whether it differs in what tells that fit from a twin, and is no further from the twin."""
-        beside = self._run.attempts[closest.stage.fit_in - 1].fits
-        telling = [one for one in closest.differences if one.part in (Part.VARIABLE, Part.LOOP) and not one.masked]
-        return any(
-            exact({**other.known.variables, **other.known.loops}.get(one.name, "")) != one.change[0]
-            for other in alike
-            if other is not closest and other.known.stage in beside and other.distance <= closest.distance
-            for one in telling
-            if one.name not in self._run.drifting
-        )
+    def _is_a_rival(self, other: Comparison, closest: Comparison) -> bool:
+        """Whether the fit may as well be that twin, or a third."""
+        is_a_twin = other is not closest and other.known.kin == closest.known.kin
+        if not (is_a_twin and closest.telling) or other.distance > closest.distance:
+            return False
+        mine, now = _values(closest.known), _values(self._fit)
+        # One that never ran beside it may be an earlier try of the same fit.
+        beside = self._run.attempts[closest.stage.fit_in - 1].fits.get(other.known.stage)
+        theirs = _values(beside or other.known)
+        apart = {name for name in mine.keys() & theirs.keys() if mine[name] != theirs[name]}
+        differing = apart & {one.name for one in closest.telling}
+        if other.known.stage not in self._taken and any(now.get(name) == theirs[name] for name in differing):
+            return True
+        return beside is not None and bool(differing) and not any(now.get(name) == mine[name] for name in apart)
 
     def _taken_up(self, same: Comparison) -> Verdict:
         known, reasons = same.known, defaultdict(list)
-        if self._follows_a_fit_that_was_redone(same) and not self._starts_alike(known):
+        if self._follows_a_fit_that_was_redone(same) and known.hints.get("weights") != self._fit.hints.get("weights"):
             return self._edited(same, ["it begins from other weights, as a fit before it was trained again"])
         for one, reason in same.excuses.items():
             reasons[reason].append(one)

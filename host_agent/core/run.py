@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -62,10 +61,9 @@ class Stage(NamedTuple):
     def after_rewind(self, rewind: r.Rewind) -> Stage:
         known = {**self.abandoned, **self.checkpoints}
         target = known.get(rewind.path)
-        # Abandoned ones stay so, though they may be older.
-        kept = {path: one for path, one in self.checkpoints.items() if target and one.time <= target.time}
-        kept = dict(itertools.takewhile(lambda item: item[0] != rewind.path, kept.items()))
-        kept.update({rewind.path: target} if target else {})
+        # What it had gone back from stays so, though it may be older.
+        paths = [*self.checkpoints, rewind.path]
+        kept = {path: known[path] for path in paths[: paths.index(rewind.path) + 1] if target}
         return self._replace(
             checkpoints=kept,
             abandoned=dict([item for item in known.items() if item[0] not in kept][-_OFFERED:]),
@@ -117,7 +115,7 @@ class Attempt(NamedTuple):
 
 def _does_again(then: Fit, now: Fit, data_tells: bool) -> bool:
     """Whether `now` is an edit of that fit, or the same fold in a loop that now counts in another way."""
-    same_call = then.name == now.name and then.hints.get("lines") == now.hints.get("lines")
+    same_call = then.name == now.name and "lines" in then.hints and then.hints["lines"] == now.hints.get("lines")
     same_round = (then.loops, then.marks.get(LOOP)) == (now.loops, now.marks.get(LOOP))
     return then.family == now.family or (same_call and (same_round or (data_tells and then.data == now.data)))
 

@@ -70,15 +70,17 @@ def test_a_kill_in_mid_save_leaves_the_checkpoint_before(agent):
     code = """if True:
         import os, pathlib, bridge_client
         with bridge_client.Bridge() as bridge:
+            if whole := bridge.resume_checkpoint():
+                print(pathlib.Path(whole.path).read_text(), whole.path)
+                print(bridge.save_checkpoint(lambda path: pathlib.Path(path).write_text("whole"), 2))
+                raise SystemExit
             bridge.save_checkpoint(lambda path: pathlib.Path(path).write_text("whole"), 1)
             bridge.save_checkpoint(lambda path: (pathlib.Path(path).write_text("wh"), os.kill(os.getpid(), 9)), 2)
     """
     assert run(sys.executable, "-c", code, env=agent.environ).returncode == -9
     agent.next_attempt(99)
-    with Bridge() as bridge:
-        whole = Path(bridge.resume_checkpoint().path)
-        assert whole.read_text() == "whole"
-        assert [whole, save(bridge, 2)] == sorted(whole.parent.iterdir())
+    text, *paths = run(sys.executable, "-c", code, env=agent.environ).stdout.split()
+    assert (text, paths) == ("whole", sorted(map(str, Path(paths[0]).parent.iterdir())))
 
 
 def test_runs_and_stages_that_share_a_folder_stay_apart(start_agent, tmp_path):

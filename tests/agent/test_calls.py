@@ -72,9 +72,9 @@ def test_the_mailbox_is_private_shrugs_off_rubbish_and_goes_with_its_launch(agen
     (box / "call-link").symlink_to(outside)
     (box / "call-folder").mkdir()
     os.mkfifo(box / "call-pipe")
-    (box / "call-large").write_bytes(b"\xff" * 1_000_000)
+    (box / "call-large").write_bytes(b"\xff" * 2_000_000)
     (box / "note@..%2Fescaped@node@1").write_text("Cnote")
-    for request, code in [(b"\xff" * 50, Code.INVALID_ARGUMENT), (bytes(40_000), Code.RESOURCE_EXHAUSTED)]:
+    for request, code in [(b"\xff" * 50, Code.INVALID_ARGUMENT), (bytes(600_000), Code.RESOURCE_EXHAUSTED)]:
         with pytest.raises(CallFailed) as failure:
             mail.call(str(box), "GetStatus", request, 60)
         assert failure.value.code == code

@@ -159,12 +159,16 @@ def test_a_checkpoint_that_the_ledger_has_missed_has_its_state(agent):
     code = """if True:
         import os, pathlib, random, bridge_client
         with bridge_client.Bridge() as bridge:
-            bridge.resume_checkpoint(), random.seed(5), bridge.keep_random_state()
+            found, *_ = bridge.resume_checkpoint(), random.seed(5), bridge.keep_random_state()
+            print(found and found.step, random.random(), flush=True)
             bridge._session.record = lambda *_, **__: os._exit(9)
             bridge.save_checkpoint(lambda path: pathlib.Path(path).write_text("whole"), 1)
     """
     assert run(sys.executable, "-c", code, env=agent.environ).returncode == 9
-    assert (resumed(agent), agent.records("checkpoint")) == ((1, random.Random(5).random()), [])
+    agent.next_attempt(99)
+    (seeded := random.Random(5)).random()
+    again = run(sys.executable, "-c", code, env=agent.environ).stdout
+    assert (again, agent.records("checkpoint")) == (f"1 {seeded.random()}\n", [])
 
 
 def test_it_imports_only_what_was_in_use_and_covers_numpys_unseeded_generators(tmp_path):

@@ -103,11 +103,11 @@ def test_a_second_unnamed_fit_is_kept_from_lightnings_own_requeue(agent):
 
 def test_after_a_finished_stage_the_script_sees_the_same(agent, tmp_path):
     seen = []
-    for seed in (0, 1):
-        metrics = Fit(PLAIN, tmp_path, seed).run().trainer.callback_metrics
+    for _ in range(2):
+        metrics = (fit := Fit(PLAIN, tmp_path, 0).run()).trainer.callback_metrics
         seen.append((metrics["val"].item(), torch.rand(()).item()))
         agent.next_attempt(99)
-    assert seen[0] == seen[1]
+    assert seen[0] == seen[1] and fit.model.seen == []
 
 
 @pytest.mark.parametrize("by", ["handler", "callback"])

@@ -1,7 +1,9 @@
 """A fit that has been edited between attempts: what counts as a change, and what --on-change does."""
 
 import argparse
+import shutil
 import time
+from datetime import datetime
 from pathlib import Path
 
 import numpy
@@ -10,7 +12,6 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from bridge_client import BridgeError, Interrupted
-from bridge_client._startup import start
 from tests.lightning.fits import how_it_resumed, trainer
 from tests.workloads.models import At, Model, Rows, loader, pl
 
@@ -58,11 +59,16 @@ def stop(agent, model, at=3, **options):
     [
         (Saves, {"lr": 0.05}, {"lr": 0.01}, "lr was 0.05 and is now 0.01"),
         (Saves, {"size": 8}, {"size": 3}, "the model's shapes was 49 parameters"),
-        (Saves, {"cfg": {"model": {"name": "a"}}}, {"cfg": {"model": {"name": "b"}}}, "cfg.model.name was 'a'"),
-        (Saves, {"backbone": "org/small"}, {"backbone": "org/base"}, "backbone was 'org/small'"),
+        (Saves, {"cfg": {"model": {"name": "a"}}}, {"cfg": {"model": {"name": "b"}}}, "cfg.model.name has changed"),
+        (Saves, {"backbone": "org/small"}, {"backbone": "org/base"}, "backbone has changed"),
         (Saves, {f"x{n}": 0 for n in range(900)}, {f"x{n}": n // 899 for n in range(900)}, "the other settings"),
         (Saves, {"num_diffusion_steps": 1000}, {"num_diffusion_steps": 200}, "num_diffusion_steps was 1000"),
-        (Saves, {"model_checkpoint": "bert-cased"}, {"model_checkpoint": "bert"}, "model_checkpoint was 'bert-cased'"),
+        (Saves, {"model_checkpoint": "bert-cased"}, {"model_checkpoint": "bert"}, "model_checkpoint has changed"),
+        (Saves, {"drop_path": 0.1}, {"drop_path": 0.5}, "drop_path was 0.1 and is now 0.5"),
+        (Saves, {"train_file": "a/x.csv"}, {"train_file": "b/x.csv"}, "train_file has changed"),
+        (Saves, {"seed": "20240101"}, {"seed": "20240102"}, "seed was 20240101"),
+        (Saves, {"strategy": "mean", "version": 1}, {"strategy": "max", "version": 2}, "strategy has changed; version"),
+        (Saves, {"n_steps": 3, "steps": 3}, {"n_steps": 5, "steps": 4}, "n_steps was 3 and is now 5; steps was 3"),
         (
             Saves,
             {"scale": numpy.log1p, "x": None},
@@ -97,27 +103,24 @@ def test_a_named_stage_is_not_given_to_a_trial_with_another_rate(agent, monkeypa
         assert (len(model.seen), fitted.optimizers[0].param_groups[0]["initial_lr"]) == (10, rate)
 
 
-def test_names_paths_ids_times_and_limits_are_no_change(agent, tmp_path, capsys):
+def test_times_names_of_the_run_and_limits_are_no_change(agent, tmp_path, capsys):
     def model(n):
         return Saves(
             run_name=f"tuesday{n}",
-            name=f"experiment {n}",
-            data=f"/scratch/{n}/data",
             output_dir=f"out{n}",
-            cache=Path(f"cache{n}"),
+            cache=Path(f"cache-{time.time()}"),
             job_id=n,
-            save=f"runs/exp{n}",
-            restore=None if n == 1 else "runs/exp1/last.ckpt",
-            strategy=["auto", "ddp"][n - 1],
-            began=time.time() + n,
-            stamp=f"baseline_2026-12-0{n}_10-1{n}-00",
-            max_epochs=n,
-            cfg=argparse.Namespace(batch_size=n, numWorkers=n, logger={"project": str(n)}, apiKey=str(n)),
+            restore=None if n == 1 else agent.records("checkpoint")[0]["path"],
+            began=time.time(),
+            stamp=f"baseline_{datetime.now():%Y-%m-%d_%H-%M-%S.%f}",
+            passes=n + 1,
+            cfg=argparse.Namespace(batch_size=n, num_workers=n),
         )
 
     stop(agent, model(1), default_root_dir=tmp_path / "first")
     fit(again := model(2), default_root_dir=tmp_path / "second", max_epochs=3)
-    assert (len(again.seen), how_it_resumed(capsys.readouterr().err)) == (12, "exactly")
+    assert (len(again.seen), how_it_resumed(said := capsys.readouterr().err)) == (12, "exactly")
+    assert "passes was 2 and is now 3" in said and "run_name has changed" in said
 
 
 def test_each_version_of_a_fit_logs_the_rate_that_it_trained_at(agent):
@@ -214,18 +217,100 @@ def test_fine_tuning_starts_over_when_the_pretraining_has(agent, capsys, passed_
     assert script(0.05, at=0) == (0, 7)
 
 
-def test_other_arguments_are_named_and_another_seed_with_them_is_a_change(agent, capsys, monkeypatch):
-    def model(seed, *words):
-        monkeypatch.setattr(start, "_words", ["train.py", f"--seed={seed}", *words])
-        pl.seed_everything(seed)
-        return Model()
+@pytest.mark.parametrize("through", ["loaders", "a data module"])
+def test_a_fit_never_validates_on_what_it_has_trained_on(agent, capsys, through):
+    class Data(pl.LightningDataModule):
+        def __init__(self):
+            super().__init__()
+            order = numpy.random.default_rng(agent.attempt).permutation(14).tolist()
+            self.train, self.held_out = Subset(Rows(14), order[:10]), Subset(Rows(14), order[10:])
 
-    stop(agent, model(1))
-    stop(agent, model(1, "--smoothing=0.3"))
-    assert "the command's arguments have changed" in (said := capsys.readouterr().err) and "resumed at step 3" in said
-    fit(reseeded := model(2, "--smoothing=0.3"))
-    assert len(reseeded.seen) == 10
-    assert "the seed on its command line was 1 and is now 2" in capsys.readouterr().err
+        def train_dataloader(self):
+            return DataLoader(self.train, 2)
+
+        def val_dataloader(self):
+            return DataLoader(self.held_out, 2)
+
+    def script(*callbacks):
+        data = [Data()] if through == "a data module" else [Data().train_dataloader(), Data().val_dataloader()]
+        trainer(*callbacks, num_sanity_val_steps=0).fit(model := Model(), *data)
+        return len(model.seen)
+
+    with pytest.raises(Interrupted):
+        script(At(3))
+    agent.next_attempt()
+    assert script() == 10 and "It trains afresh" in capsys.readouterr().err
+
+
+def reading(path):
+    (rows := Rows(10)).path = path
+    return {"data": DataLoader(rows, 2)}
+
+
+class Penalised(Model):
+    def training_step(self, batch, batch_idx):
+        return 2 * self.loss(batch)
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda: reading("de/train.csv"), "the training data: path has changed"),
+        (lambda: {"data": loader(14)}, "the training data was 10 samples"),
+        (lambda: {"data": DataLoader(reading("en/train.csv")["data"].dataset, 1)}, "batch_size was 2 and is now 1"),
+        (lambda: {"max_epochs": 1}, "max_epochs was 2 and is now 1"),
+        (lambda: {"precision": "bf16-mixed"}, "precision has changed"),
+        (lambda: {"seed": 1}, "the seed was 0 and is now 1"),
+        (lambda: {"kind": type("Model", (Penalised,), {})}, "the code that trains it has changed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_finished_run_that_is_submitted_with_an_edit_is_trained_again(start_agent, capsys, edit, named):
+    def script(seed=0, kind=Model, **options):
+        pl.seed_everything(seed)
+        fit(model := kind(), **{**reading("en/train.csv"), **options})
+        return len(model.seen)
+
+    agent = start_agent().join()
+    script()
+    agent.submitted_again(start_agent)
+    assert script(**edit()) > 0 and named in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("submitted", "given", "steps"),
+    [
+        (True, "epoch=0-step=5.ckpt", 15),
+        (True, "epoch=1-step=10.ckpt", 7),
+        (False, "epoch=0-step=5.ckpt", 7),
+        (True, "copy", 15),
+    ],
+    ids=["an earlier one", "its own newest", "within a submission", "a copy of an earlier one"],
+)
+def test_a_ckpt_path_wins_where_the_user_has_changed_it_to_an_earlier_one(start_agent, capsys, submitted, given, steps):
+    def script(at, ckpt_path=None):
+        saves = pl.callbacks.ModelCheckpoint("own", save_top_k=-1)
+        trainer(At(at), saves, max_epochs=4, enable_checkpointing=True).fit(
+            model := Model(), loader(), ckpt_path=ckpt_path
+        )
+        return len(model.seen)
+
+    agent = start_agent(*["--max-requeues=0"] * submitted).join()
+    with pytest.raises(Interrupted):
+        script(13)
+    if submitted:
+        agent.finish(75)
+        (agent := start_agent(f"--run-id={agent.records('start')[0]['run']}")).attempt = 2
+        agent.join()
+    else:
+        agent.next_attempt()
+    shutil.copy("own/epoch=0-step=5.ckpt", "own/copy")
+    # It is stopped once more, and then goes on from there.
+    with pytest.raises(Interrupted):
+        script(2, f"own/{given}")
+    assert ("is passed over for the run's newest" in capsys.readouterr().err) == (steps == 7)
+    agent.next_attempt()
+    assert 2 + script(0, f"own/{given}") == steps
 
 
 def test_a_finished_fit_whose_folder_the_script_deleted_trains_again(agent, tmp_path):

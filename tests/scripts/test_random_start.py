@@ -1,4 +1,4 @@
-"""A command draws the same numbers in each attempt of a run, and nothing else draws them."""
+"""A command that a resumed loop depends on draws the same numbers in each attempt, and nothing else draws them."""
 
 import random
 import shlex
@@ -13,9 +13,9 @@ from tests.rig.agent import run
 DRAW = shlex.join([sys.executable, str(tools.CHECKOUT / "tests/workloads/draws.py")])
 
 
-def attempts(folder, first, second=None, env=None):
-    """The lines that each of two attempts prints."""
-    shell = f"if [ $REQUEUE_BRIDGE_ATTEMPT = 1 ]; then {first}; echo; exit 9; fi; {second or first}"
+def attempts(folder, first, second=None, env=None, then=f"{DRAW} saves > /dev/null"):
+    """The lines that each of two attempts prints. In the first, a loop `then` saves."""
+    shell = f"if [ $REQUEUE_BRIDGE_ATTEMPT = 1 ]; then {first}; {then}; echo; exit 9; fi; {second or first}"
     options = ("--finish", "--stop-after=never", "--requeue-on-exit=9")
     done = run("bridge-agent", "rehearse", *options, "--", "bash", "-c", shell, cwd=folder, env=env)
     assert done.returncode == 0, done.stderr
@@ -35,6 +35,33 @@ def test_attempts_agree_while_runs_ranks_and_repeats_do_not(tmp_path):
     assert len(first) == 5 and all_differ(*first, *another_run)
 
 
+@pytest.mark.parametrize(
+    ("command", "repeats"),
+    [
+        (DRAW, [False]),
+        (f"{DRAW} saves", [False]),
+        (f"{DRAW} keeps", [True]),
+        (f"{DRAW}; {DRAW} keeps; {DRAW}", [True, True, False]),
+        (f"({DRAW} killed || true); {DRAW} --other keeps", [False, True]),
+        (f"{DRAW} starts keeps", [True, True]),
+    ],
+    ids=["no loop", "no random state", "a random state", "before and after", "not completed", "its parent"],
+)
+def test_only_what_a_resumed_loop_may_depend_on_draws_the_same_again(tmp_path, command, repeats):
+    first, second = attempts(tmp_path, command, then="true")
+    assert [one == other for one, other in zip(first, second, strict=True)] == repeats
+    assert all_differ(*{*first, *second})
+
+
+def test_a_command_keeps_the_start_that_it_had_when_a_loop_first_saved(tmp_path):
+    shell = f"n=$REQUEUE_BRIDGE_ATTEMPT; {DRAW}; ((n == 1)) || {DRAW} saves > /dev/null; ((n == 4)) || exit 9"
+    options = ("--finish", "--stop-after=never", "--requeue-on-exit=9")
+    first, *later = run(
+        "bridge-agent", "rehearse", *options, "--", "bash", "-c", shell, cwd=tmp_path
+    ).stdout.splitlines()
+    assert len(later) == 3 and len({*later}) == 1 and all_differ(first, later[0])
+
+
 def test_commands_at_the_same_time_do_not_share_a_start(tmp_path):
     first, second = attempts(tmp_path, f"for n in 1 2 3 4 5 6; do {DRAW} > $n & done; wait; cat [1-6]")
     assert sorted(first) == sorted(second) and all_differ(*first)
@@ -45,7 +72,7 @@ def test_commands_at_the_same_time_do_not_share_a_start(tmp_path):
     [
         ("--out runs/2026-12-01/10-00-00", "--out runs/2026-12-02/11-30-00"),
         ("--max-epochs 3 batch_size=2", "--max-epochs 5 batch_size=4"),
-        ("killed --name first", "killed --name second || true"),
+        ("keeps killed --name first", "keeps killed --name second || true"),
     ],
 )
 def test_a_new_name_or_limit_keeps_the_start(tmp_path, before, after):

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from tests.rig import tools
-from tests.rig.agent import run
+from tests.rig.agent import OFFLINE, run
 from tests.rig.selection import full
 
 SCRIPT = tools.CHECKOUT / "tests/workloads/several.py"
@@ -31,16 +31,15 @@ def trained_twice(folder):
     return [step for step, count in Counter((folder / "steps").read_text().splitlines()).items() if count > 1]
 
 
-@pytest.mark.parametrize("way", ["folds", full("folds skip"), "loop skip", "lines skip", "order", "one_model"])
+@pytest.mark.parametrize("way", ["folds", full("folds skip"), "loop skip", "lines skip", "order skip", "one_model"])
 def test_stopped_in_the_second_of_three(tmp_path, way):
     log = rehearse(tmp_path, f"{TRAIN} {way}", STOP_IN="1")
     assert_own_results(tmp_path, 3, log)
     assert trained_twice(tmp_path) == []
     assert "resumed at step 5" in log and "approximate" not in log
-    assert ("only its order tells this fit" in log.partition("attempt 2,")[0]) == (way in ("order", "one_model"))
 
 
-@pytest.mark.parametrize("way", ["folds skip", full("loop skip"), full("lines skip")])
+@pytest.mark.parametrize("way", ["order skip", *map(full, ("folds skip", "loop skip", "lines skip"))])
 def test_killed_between_two_so_that_the_second_is_unknown(tmp_path, way):
     log = rehearse(tmp_path, f"{TRAIN} {way}", DIE_AFTER="0")
     assert_own_results(tmp_path, 3, log)
@@ -65,6 +64,12 @@ def test_a_stopped_fit_that_the_script_skips_leaves_the_run_unfinished(tmp_path,
 
 def test_a_stopped_fold_may_come_back_in_another_place_of_its_loop(tmp_path):
     assert_own_results(tmp_path, 3, rehearse(tmp_path, f"{TRAIN} remaining", STOP_IN="1"))
+    assert trained_twice(tmp_path) == []
+
+
+def test_ranks_that_lightning_spawns_know_the_loop_of_their_parent(tmp_path):
+    log = rehearse(tmp_path, f"{shlex.join(OFFLINE)} {TRAIN} spawned skip", DIE_AFTER="0")
+    assert_own_results(tmp_path, 2, log)
 
 
 def test_two_side_by_side_that_come_back_in_the_other_order(tmp_path):

@@ -7,24 +7,25 @@ import re
 import sys
 import time
 
-from tests.simulation.world import World, broken_by
+from tests.simulation import fits, world
 
 parser = argparse.ArgumentParser(prog="python -m tests.simulation")
 parser.add_argument("--seeds", type=int, default=1_000_000)
 parser.add_argument("--first", type=int, default=0, help="the first seed")
 parser.add_argument("--show", type=int, metavar="SEED")
+parser.add_argument("--fits", action="store_true", help="play scripts of several fits, and not Slurm")
 
 if __name__ == "__main__":
     options = parser.parse_args()
     if options.show is not None:
-        world = World(options.show, say=print)
-        print(world.plan)
-        world.play()
+        played = (fits.Experiment if options.fits else world.World)(options.show, say=print)
+        print(getattr(played, "plan", ""))
+        played.play()
         sys.exit()
     began, broken = time.monotonic(), collections.defaultdict(list)
     seeds = range(options.first, options.first + options.seeds)
     with multiprocessing.Pool() as pool:
-        for seed, promise in zip(seeds, pool.imap(broken_by, seeds, chunksize=500)):
+        for seed, promise in zip(seeds, pool.imap((fits if options.fits else world).broken_by, seeds, chunksize=500)):
             if promise:
                 broken[re.sub(r"time=\S+ ", "", promise)].append(seed)
     for promise, found in sorted(broken.items()):

@@ -8,10 +8,11 @@ import pytest
 from host_agent.core.state import MOVES
 from tests.rig import tools
 from tests.rig.agent import run
+from tests.simulation import fits
 from tests.simulation.test_stories import refused_follow_up, refused_requeue
 from tests.simulation.world import Broken, World
 
-SEEDS = 8000
+SEEDS, EXPERIMENTS = 8000, 800
 
 
 def test_no_seed_breaks_a_promise_and_every_move_is_made():
@@ -22,6 +23,17 @@ def test_no_seed_breaks_a_promise_and_every_move_is_made():
         except Broken as promise:
             pytest.fail(f"{promise}; see `python -m tests.simulation --show {seed}`")
     assert moves >= {(phase, target) for phase, targets in MOVES.items() for target in targets}
+
+
+def test_no_fit_gets_the_state_of_another_and_each_finds_its_own():
+    played = []
+    for seed in range(EXPERIMENTS):
+        try:
+            played.append(fits.Experiment(seed).play())
+        except Broken as promise:
+            pytest.fail(f"{promise}; see `python -m tests.simulation --fits --show {seed}`")
+    tellers = {one.teller for one in played if one.has_resumed and one.has_handed_back and one.members > 1}
+    assert tellers == {*fits.FIRM, *fits.SOFT}
 
 
 def test_a_seed_always_tells_the_same_story():
@@ -92,18 +104,30 @@ FAULTS = {
     ),
     "a field that is not read": ("ledger/jsonl", "found.keys() & ", "found.keys() - {'maybe_grace'} & ", "replay"),
 }
+FAULTS_WITH_FITS = {
+    "a limit excused within a submission": (
+        "core/excuses",
+        "c.was_edited and (c.goes_on or c.later_fits)",
+        "True",
+        "wrong fit",
+    ),
+    "a twin taken for a finished fit": ("core/excuses", "d: c.goes_on or c.resumes_itself,", "d: True,", "wrong fit"),
+    "a loop's variable passed over": ("core/excuses", "not c.had_ended and c.is_first_again(d)", "True", "wrong fit"),
+    "a time taken for a change": ("core/excuses", "return one.masked or next", "return next", "wasteful"),
+}
 FIRST_BROKEN = f"""
-from tests.simulation.world import broken_by
+from tests.simulation.{{}} import broken_by
 print(next(filter(None, map(broken_by, range({SEEDS}))), "nothing was noticed"))
 """
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", [*FAULTS, *FAULTS_WITH_FITS])
 def test_a_planted_fault_is_caught(tmp_path, name):
-    module, right, wrong, promises = FAULTS[name]
+    module, right, wrong, promises = {**FAULTS, **FAULTS_WITH_FITS}[name]
     shutil.copytree(tools.CHECKOUT / "host_agent", tmp_path / "host_agent", ignore=shutil.ignore_patterns("*.pyc"))
     source = (path := tmp_path / f"host_agent/{module}.py").read_text()
     assert source.count(right) == 1
     path.write_text(source.replace(right, wrong))
-    done = run(sys.executable, "-c", FIRST_BROKEN, cwd=tmp_path, env={"PYTHONPATH": str(tools.CHECKOUT)})
+    code = FIRST_BROKEN.format("world" if name in FAULTS else "fits")
+    done = run(sys.executable, "-c", code, cwd=tmp_path, env={"PYTHONPATH": str(tools.CHECKOUT)})
     assert done.stdout.partition(":")[0] in promises.split("|"), done.stdout + done.stderr

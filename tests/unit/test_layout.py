@@ -24,7 +24,7 @@ RULES = {
     place: re.findall(r"`([\w.*]+)`", allowed)
     for place, allowed in re.findall(r"^\| `(host_agent[\w.]*)` \|.*\| (.*) \|$", PAGE, re.M)
 }
-PURE = {"__future__", "collections", "dataclasses", "datetime", "enum", "functools", "math", "re", "typing"}
+PURE = {"__future__", "collections", "dataclasses", "datetime", "enum", "functools", "math", "operator", "re", "typing"}
 MODULES = {
     ".".join(path.relative_to(CHECKOUT).with_suffix("").parts).removesuffix(".__init__"): path
     for package in ("host_agent", "bridge_client")

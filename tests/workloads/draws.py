@@ -1,8 +1,10 @@
-"""Prints what it draws with no seed. It exits with 9 if an argument says so, as if it had been killed."""
+"""Prints what it draws with no seed. Its arguments may have it save as a loop, or exit with 9 as if it were killed."""
 
 import os
 import random
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy
 
@@ -34,5 +36,15 @@ if "torch" in sys.argv:
 if "forks" in sys.argv:
     fork_two()
 print(*draws, flush=True)
+if "starts" in sys.argv:
+    subprocess.run([sys.executable, __file__, *sys.argv[2:]], check=True)
+elif {"saves", "keeps"} & {*sys.argv}:
+    from bridge_client import Bridge
+
+    with Bridge() as bridge:
+        bridge.resume_checkpoint()
+        if "keeps" in sys.argv:
+            bridge.keep_random_state()
+        bridge.save_checkpoint(lambda path: Path(path).write_text("whole"), 1)
 if "killed" in sys.argv:
     os._exit(9)

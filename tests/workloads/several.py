@@ -23,6 +23,13 @@ class Learner(L.LightningModule):
         super().__init__()
         self.value = torch.nn.Parameter(torch.rand(()))
 
+    def __getstate__(self):
+        return {**super().__getstate__(), "current": current}
+
+    def __setstate__(self, state):
+        current.update(state.pop("current"))
+        super().__setstate__(state)
+
     def training_step(self, batch, index):
         with open("steps", "a") as steps:
             print(current["name"], self.global_step, file=steps)
@@ -47,7 +54,7 @@ def meet():
     signal.raise_signal(signal.SIGUSR1)
 
 
-def train(number, data=range(10), model=None, at_fifth_step=warn):
+def train(number, data=range(10), model=None, at_fifth_step=warn, **options):
     result = Path(f"result-{number}")
     if SKIP and result.exists():
         return
@@ -62,7 +69,7 @@ def train(number, data=range(10), model=None, at_fifth_step=warn):
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    L.Trainer(max_epochs=1, **quiet).fit(model, DataLoader(data))
+    L.Trainer(max_epochs=1, **quiet, **options).fit(model, DataLoader(data))
     result.write_text(f"{abs(model.value.item()):.2f}")
     if os.getenv("DIE_AFTER") == str(number) and os.getenv("REQUEUE_BRIDGE_ATTEMPT") == "1":
         os._exit(9)
@@ -82,6 +89,11 @@ def remaining():
 def loop():
     for member in range(3):
         train(member)
+
+
+def spawned():
+    for member in range(2):
+        train(member, strategy="ddp_spawn")
 
 
 def lines():
@@ -115,4 +127,5 @@ def twin():
     train(int(input()), at_fifth_step=meet)
 
 
-globals()[sys.argv[1]]()
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
