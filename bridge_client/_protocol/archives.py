@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import struct
@@ -13,6 +14,8 @@ from typing import IO, Any
 MAGIC = b"PK\x03\x04"
 # A shard of `torch.distributed.checkpoint`, which is many archives end to end.
 SHARD = ".distcp"
+# What `zipfile` raises for damage, besides `BadZipFile`.
+OTHER_DAMAGE = (ValueError, EOFError, RuntimeError, struct.error, zlib.error)
 # The last two records of an archive, and the one before them in a large one.
 _END, _LOCATOR, _LARGE_END_BYTES = struct.Struct("<4s8xII2x"), struct.Struct("<4s4xQ4x"), 56
 
@@ -24,8 +27,17 @@ def check(file: IO[bytes], is_shard: bool) -> None:
     try:
         for one in _archives(file) if is_shard else [file]:
             _check_sums(one)
-    except (ValueError, EOFError, RuntimeError, struct.error, zlib.error) as error:
+    except OTHER_DAMAGE as error:
         raise zipfile.BadZipFile(f"its table of contents is damaged ({error})") from None
+
+
+def table_of_sums(file: IO[bytes]) -> str:
+    """Empty unless the file is one archive, with a CRC for all that it holds."""
+    with contextlib.suppress(zipfile.BadZipFile, *OTHER_DAMAGE), zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        if members and not members[0].header_offset and all(one.CRC or not one.file_size for one in members):
+            return ascii([(one.filename, one.header_offset, one.file_size, one.CRC) for one in members])
+    return ""
 
 
 def _check_sums(file: Any) -> None:

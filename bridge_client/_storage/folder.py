@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import secrets
 import shutil
 import time
@@ -11,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Callable
 
-from bridge_client._protocol import checkpoints, environment
+from bridge_client._protocol import checkpoints, checksums, environment, privacy
 from bridge_client._protocol.checkpoints import NAME, PARTIAL, Checkpoint
 from bridge_client._protocol.errors import BridgeError
 from bridge_client._ranks.group import Group, RankFailed
@@ -61,24 +62,22 @@ class Folder:
 
     def publish(self, group: Group, write: Callable[[str], object], step: int, final: bool) -> tuple[str, str]:
         """Have `write` make a checkpoint, and give it its name once it is whole. Returns path and fingerprint."""
-        path, partial = group.on(0, lambda: self._names(step, final))
+        path, partial = group.on(0, lambda: self._begin(step, final))
         try:
             group.each(lambda: _guarded(lambda: write(partial)) or None)
             return path, shares.read(
                 group,
                 partial,
                 lambda: checkpoints.files_of(partial),
-                _sync if partial != path else lambda _: None,
-                lambda synced: _guarded(lambda: _seal(partial, path, synced)),
+                lambda name: _synced_part(partial, name),
+                lambda parts: _guarded(lambda: self._seal(partial, path, parts, final)),
             )
         except RankFailed:
             raise
         except BridgeError as error:
             if group.rank == 0:
-                _remove(partial)
-            raise BridgeError(
-                f"could not save {path}: {error}. Earlier checkpoints are untouched; check the space and quota there"
-            ) from None
+                _remove(path if partial == path else os.path.dirname(partial))
+            raise _not_saved(path, error) from None
 
     def is_there(self, group: Group) -> bool:
         """Also puts back the link to it. The script may have cleared either."""
@@ -100,7 +99,8 @@ class Folder:
             for path in group.on(0, self._published)
             if (match := NAME.fullmatch(os.path.basename(path))) and path not in known and int(match[1]) > newest
         ]
-        return [Checkpoint(path, step, final) for step, final, path in sorted(found, reverse=True)]
+        noted = group.on(0, lambda: self._noted([path for _, _, path in found])) if found else {}
+        return [Checkpoint(path, step, final, noted.get(path, "")) for step, final, path in sorted(found, reverse=True)]
 
     def spare(self, group: Group, path: str) -> None:
         """From now on `prune` passes it over."""
@@ -108,7 +108,7 @@ class Folder:
 
         def mark() -> None:
             with contextlib.suppress(OSError):
-                Path(_spare_mark(path)).touch()
+                Path(_spare_mark(path)).touch(0o600)
 
         group.on(0, mark)
 
@@ -134,13 +134,51 @@ class Folder:
         # An object store has no atomic rename, so there only the ledger says what is whole.
         return [f"{self.path}/{name}" for name in os.listdir(self.path)] if os.path.isdir(self.path) else []
 
-    def _names(self, step: int, final: bool) -> tuple[str, str]:
+    def _begin(self, step: int, final: bool) -> tuple[str, str]:
+        """Its path, and where to write it: in a private folder, since the writer gives it the script's umask."""
         stem = f"attempt-{int(os.environ[environment.ATTEMPT]):04}-step-{step:08}" + ("-final" if final else "")
         name, copy = f"{stem}.ckpt", 1
         while checkpoints.exists(f"{self.path}/{name}"):
             copy += 1
             name = f"{stem}-{copy}.ckpt"
-        return f"{self.path}/{name}", f"{self.path}/{'' if checkpoints.is_url(self.path) else PARTIAL}{name}"
+        if checkpoints.is_url(path := f"{self.path}/{name}"):
+            return path, path
+        try:
+            _remove(scratch := f"{self.path}/{PARTIAL}{name}")
+            os.mkdir(scratch, privacy.PRIVATE)
+        except OSError as error:
+            raise _not_saved(path, error) from None
+        return path, f"{scratch}/{PARTIAL}{name}"
+
+    def _seal(self, partial: str, path: str, known: Mapping[str, str], final: bool) -> str:
+        names = checkpoints.files_of(partial)
+        found = checkpoints.fingerprint(partial, {one: known.get(one) or _synced_part(partial, one) for one in names})
+        if partial != path:
+            # A hard link has the mode of the script's own file.
+            if not final and (os.path.isdir(partial) or os.stat(partial).st_nlink == 1):
+                privacy.tighten(partial)
+            if os.path.isdir(partial):
+                _sync(partial)
+            self._note(path, found)
+            os.rename(partial, path)
+            _remove(os.path.dirname(partial))
+            # Some network file systems cannot sync a folder.
+            with contextlib.suppress(OSError):
+                _sync(self.path)
+        return found
+
+    def _note(self, path: str, fingerprint: str) -> None:
+        """For when the ledger misses it. The checkpoint is worth more than this line."""
+        with contextlib.suppress(OSError), open(f"{self.path}.sums", "a", opener=privacy.opener) as file:
+            print(f"\n{os.path.basename(path)} {fingerprint} .", end="", file=file, flush=True)
+            os.fsync(file.fileno())
+
+    def _noted(self, paths: list[str]) -> dict[str, str]:
+        """Their fingerprints. A line without its full stop is torn."""
+        with contextlib.suppress(OSError):
+            lines = re.findall(r"^(\S+) (\S+) \.$", Path(f"{self.path}.sums").read_text(errors="replace"), re.MULTILINE)
+            return {path: fingerprint for name, fingerprint in lines if (path := f"{self.path}/{name}") in paths}
+        return {}
 
     def _create(self) -> None:
         if mounts.dies_with_container(self.path):
@@ -152,7 +190,7 @@ class Folder:
                 system.pipe(f"{inner}/{PARTIAL}probe", b"probe")
                 system.rm(f"{inner}/{PARTIAL}probe")
                 return
-            os.makedirs(self.path, exist_ok=True)
+            places.make_stage_folder(Path(self.path))
             self._probe()
             self._sign()
         except (OSError, ImportError, ValueError) as error:
@@ -163,7 +201,7 @@ class Folder:
         places.lead_to(self.path, self._output, self._tail)
 
     def _probe(self) -> None:
-        (probe := Path(f"{self.path}/{PARTIAL}{secrets.token_hex(4)}")).touch()
+        (probe := Path(f"{self.path}/{PARTIAL}{secrets.token_hex(4)}")).touch(0o600)
         try:
             # In a container, and on some file systems, this user's files have another number than the process.
             self._owner = probe.stat().st_uid
@@ -182,7 +220,8 @@ class Folder:
         if signed and signed != began and self._listing():
             raise BridgeError(f"holds another run of this name, begun at {signed} (delete {sign} to take it over)")
         if signed != began:
-            sign.write_text(began)
+            with open(sign, "w", opener=privacy.opener) as file:
+                file.write(began)
 
     def _await_sight(self, rank: int) -> None:
         deadline = time.monotonic() + _VISIBLE_SECONDS
@@ -213,16 +252,18 @@ def _guarded(work: Callable[[], object]) -> str:
     return result if isinstance(result, str) else ""
 
 
-def _seal(partial: str, path: str, synced: Mapping[str, str]) -> str:
-    found = checkpoints.fingerprint(partial, synced)
-    if partial != path:
-        for name in {*checkpoints.files_of(partial), partial} - synced.keys():
-            _sync(name)
-        os.rename(partial, path)
-        # Some network file systems cannot sync a folder.
-        with contextlib.suppress(OSError):
-            _sync(os.path.dirname(path))
-    return found
+def _not_saved(path: str, error: Exception) -> BridgeError:
+    return BridgeError(
+        f"could not save {path}: {error}. Earlier checkpoints are untouched; check the space and quota there"
+    )
+
+
+def _synced_part(path: str, name: str) -> str:
+    """The file is read from the page cache while the storage takes it."""
+    found: list[str] = []
+    syncs = [] if checkpoints.is_url(name) else [lambda: _sync(name)]
+    checksums.at_once([lambda: found.append(checkpoints.part(path, name)), *syncs])
+    return found[0]
 
 
 def _sync(path: str) -> None:

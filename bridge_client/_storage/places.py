@@ -9,17 +9,30 @@ import re
 from pathlib import Path
 from urllib.parse import quote
 
-from bridge_client._protocol import checkpoints, environment
+from bridge_client._protocol import checkpoints, environment, privacy
 from bridge_client._protocol.errors import BridgeError
+from bridge_client._protocol.privacy import USUAL
 from bridge_client._storage import mounts
 
-# Under Lightning's `default_root_dir`.
-USUAL = "requeue-checkpoints"
 _OF_ONE_NODE = re.compile(r"ext\d|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay|fuse\.fuse-overlayfs")
 
 
 def default_place(stage: str) -> str:
     return f"{os.environ[environment.RUN_FOLDER]}/" + (f"stage-{quote(stage, safe='')}" if stage else "main")
+
+
+def private_folder(name: str) -> Path:
+    """Makes one in the run's folder, which the script may have cleared."""
+    privacy.make_run_folder(run_folder := Path(os.environ[environment.RUN_FOLDER]))
+    privacy.make(run_folder / name)
+    return run_folder / name
+
+
+def make_stage_folder(folder: Path) -> None:
+    is_in_the_state_folder = folder.parent == Path(os.environ[environment.RUN_FOLDER])
+    (privacy.make_run_folder if is_in_the_state_folder else privacy.claim_for_stages)(folder.parent)
+    privacy.make(folder, privacy.READABLE)
+    privacy.tighten(folder, privacy.READABLE)
 
 
 def roots(output: str | None, tail: str) -> list[str]:
@@ -47,7 +60,7 @@ def lead_to(folder: str, output: str | None, tail: str) -> None:
         return
     try:
         if not mounts.dies_with_container(str(link.parent)):
-            link.parent.mkdir(parents=True, exist_ok=True)
+            privacy.claim_for_stages(link.parent)
             with contextlib.suppress(FileNotFoundError):
                 link.unlink() if link.is_symlink() else link.rmdir()
             link.symlink_to(folder)

@@ -6,8 +6,10 @@ What goes wrong on another rank, rank 0 tries again itself: that rank may only l
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import sys
+import time
 import zipfile
 from collections.abc import Iterator, Mapping
 from typing import Callable, TypeVar
@@ -16,6 +18,7 @@ from bridge_client._protocol import checkpoints
 from bridge_client._ranks.group import Group
 
 R = TypeVar("R")
+_NUMBER = re.compile(r"[0-9]+")
 
 
 @contextlib.contextmanager
@@ -35,28 +38,44 @@ def read(
     group: Group,
     path: str,
     names: Callable[[], list[str]],
-    also: Callable[[str], None],
+    digest: Callable[[str], str],
     then: Callable[[Mapping[str, str]], R],
 ) -> R:
-    """Rank 0 has the digest of each file that a rank could read, and could do `also` with."""
+    """Rank 0 has the `digest` of each file that a rank could read."""
 
     def listed() -> list[str]:
         try:
             found = names() if group.size > 1 else []
         except OSError:
             return []
-        # Files that differ only by a rank's number are equally large, and so go to different ranks.
-        tails = sorted((name[len(path) :] for name in found), key=lambda tail: re.sub(r"\d+", "", tail))
-        return tails if tails[1:] else []
+        return in_turns([name[len(path) :] for name in found], group.size) if found[1:] else []
 
     def work(tail: str) -> str | None:
         try:
-            also(path + tail)
-            return checkpoints.part(path, path + tail)
+            return digest(path + tail)
         except (OSError, zipfile.BadZipFile):
             return None
 
     return group.share(listed, work, lambda parts: then({path + tail: one for tail, one in parts.items() if one}))
+
+
+def in_turns(names: list[str], ranks: int) -> list[str]:
+    """The order in which to deal files out, so that a rank gets those with its number: its node has them cached.
+
+    Files that differ only by numbers are equally large, so in any case they go to different ranks.
+    """
+    series: dict[str, list[str]] = {}
+    for name in sorted(names, key=lambda name: [int(number) for number in _NUMBER.findall(name)]):
+        series.setdefault(_NUMBER.sub("", name), []).append(name)
+    even: list[str] = []
+    others: list[str] = []
+    for alike in series.values():
+        each, rest = divmod(len(alike), ranks)
+        if rest:
+            others += alike
+        else:
+            even += (name for turn in range(each) for name in alike[turn::each])
+    return even + others
 
 
 def fingerprint(group: Group, path: str) -> str:
@@ -68,4 +87,15 @@ def fingerprint(group: Group, path: str) -> str:
         except OSError:
             return ""
 
-    return read(group, path, lambda: checkpoints.files_of(path), lambda _: None, join)
+    return read(group, path, lambda: checkpoints.files_of(path), functools.partial(checkpoints.part, path), join)
+
+
+def own_fingerprint(group: Group, path: str) -> str:
+    """Of one that a loop has written itself."""
+    return read(
+        group,
+        path,
+        lambda: checkpoints.files_to_record(path),
+        functools.partial(checkpoints.part, path),
+        functools.partial(checkpoints.own_fingerprint, path, began=time.time_ns()),
+    )

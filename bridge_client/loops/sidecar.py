@@ -11,24 +11,25 @@ import hashlib
 import json
 import os
 import zipfile
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from bridge_client._protocol import checkpoints
+from bridge_client._protocol import archives, checkpoints, privacy
 from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._ranks.group import Group
 from bridge_client._state.parts import RANDOM, RankState
 from bridge_client._storage.folder import is_ours
-from bridge_client._storage.places import default_place
+from bridge_client._storage.places import default_place, private_folder
+
+_STATES = "random"
 
 
 class Sidecar:
     def __init__(self, stage: str, group: Group) -> None:
         self._stage, self._group = stage, group
         run_folder, name = os.path.split(default_place(stage))
-        self._folder = Path(run_folder, "random", name)
+        self._folder = Path(run_folder, _STATES, name)
 
     def read(self, checkpoint: Checkpoint) -> list[bytes]:
         """On rank 0: the packed states of all ranks. Raises `OSError`."""
@@ -39,7 +40,7 @@ class Sidecar:
                 if "rank-0.json" in names:
                     return [_of_format_2(archive.read(f"rank-{rank}.json"), ranks) for rank in range(ranks)]
                 return [archive.read(f"rank-{rank}") for rank in range(ranks)]
-        except (zipfile.BadZipFile, zlib.error, KeyError, EOFError) as error:
+        except (zipfile.BadZipFile, KeyError, *archives.OTHER_DAMAGE) as error:
             raise OSError(f"{path} is damaged") from error
 
     def write_before(self, path: str, state: bytes | None) -> None:
@@ -79,8 +80,8 @@ class Sidecar:
             return
         partial = self._folder / "partial"
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with open(partial, "wb") as file:
+            privacy.make(private_folder(_STATES) / self._folder.name)
+            with open(partial, "wb", opener=privacy.opener) as file:
                 with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
                     for rank, state in enumerate(states):
                         archive.writestr(f"rank-{rank}", state)
@@ -100,7 +101,7 @@ def _published_name(path: str) -> str:
 
 
 def _is_unchanged(earlier: Checkpoint, checkpoint: Checkpoint) -> bool:
-    if checkpoint.fingerprint != earlier.fingerprint:
+    if not checkpoints.are_alike(earlier.fingerprint, checkpoint.fingerprint):
         return False
     return bool(checkpoint.fingerprint) if checkpoint.step is None else checkpoint.step == earlier.step
 

@@ -19,8 +19,9 @@ def shared(path):
 
 FINGERPRINTS = {
     "ours": shared,
-    "ours of format 1": checkpoints.fingerprint,
+    "ours, as a release stored it": lambda path: shared(path).partition(";")[0],
     "a loop's own": checkpoints.own_fingerprint,
+    "a loop's own, as a release stored it": lambda path: checkpoints.own_fingerprint(path).partition(";")[0],
     "unrecorded": lambda path: "",
 }
 

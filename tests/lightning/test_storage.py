@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+import zipfile
 from pathlib import Path
 
 import fsspec
@@ -10,9 +11,11 @@ import pytest
 import torch
 
 from bridge_client import BridgeError, Interrupted
+from bridge_client._protocol import checkpoints
 from bridge_client.lightning import RequeueCallback
-from tests.lightning.fits import PLAIN, Killed, interrupt, kill, undisturbed
+from tests.lightning.fits import PLAIN, Killed, interrupt, kill, trainer, undisturbed
 from tests.rig import tools
+from tests.rig.agent import run
 from tests.rig.wait import until
 from tests.workloads.models import QUIET, At, Fit, Model, loader, pl
 
@@ -99,6 +102,36 @@ def test_an_asynchronous_save_is_whole_before_the_request(agent, tmp_path):
     last = Fit(PLAIN, tmp_path / "run", 2, **options()).run()
     assert len(last.model.seen) == 7
     assert last.outcome() == expected
+
+
+@pytest.mark.parametrize("is_asynchronous", [False, True])
+def test_damage_to_a_save_of_the_scripts_own_is_found(agent, tmp_path, monkeypatch, capsys, is_asynchronous):
+    def options():
+        plugin = plugins.AsyncCheckpointIO() if is_asynchronous else None
+        return {"plugins": plugin, "checkpointing": {"every_n_train_steps": 2, "save_top_k": -1}}
+
+    # The model is tiny. And PyTorch can be told to leave out its CRCs, though then no asynchronous save is used.
+    monkeypatch.setattr(checkpoints, "_END_BYTES", 64)
+    if not is_asynchronous:
+        monkeypatch.setattr(torch.serialization, "get_crc32_options", lambda: False)
+    with pytest.raises(Killed):
+        Fit(PLAIN, tmp_path / "run", 0, At(6, kill), **options()).run()
+    agent.next_attempt(99)
+    older, newer = (Path(record["path"]) for record in agent.records("checkpoint")[-2:])
+    until(lambda: zipfile.is_zipfile(newer))
+    weights = max(torch.load(newer, weights_only=False)["state_dict"].values(), key=torch.numel).numpy().tobytes()
+    newer.write_bytes(newer.read_bytes().replace(weights, bytes(len(weights))))
+    Fit(PLAIN, tmp_path / "run", 1, **options()).run()
+    assert f"from {older}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("root", [".", "output"])
+def test_git_sees_neither_the_checkpoints_nor_the_link_to_them(agent, tmp_path, root):
+    trainer(RequeueCallback(), default_root_dir=root).fit(Model(), loader())
+    assert list(tmp_path.glob(f"{root}/requeue-checkpoints/*/main/*-final.ckpt"))
+    for words in (("init",), ("add", ".")):
+        tools.call("git", *words)
+    assert run("git", "ls-files").stdout.split() == ["agent.log", "env-1"]
 
 
 def test_tensorboard_keeps_one_history(agent, tmp_path):
