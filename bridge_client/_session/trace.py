@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-from pathlib import Path
 from typing import Any, Callable
 
 import torch
 
-from bridge_client._protocol import environment
+from bridge_client._protocol import environment, privacy
 from bridge_client._state import digests
 from bridge_client._state.best_effort import BestEffort
+from bridge_client._storage.places import private_folder
 
 _PART = "the notes for the comparison"
 
@@ -31,11 +31,11 @@ class Trace:
         self._best_effort = best_effort
         self._batches: list[str | None] = []
         self._losses: list[float] = []
-        self._path = Path(os.environ[environment.RUN_FOLDER], "compare", f"{os.environ[environment.ATTEMPT]}")
 
     def begin(self) -> None:
         self.running = True
-        self._path.mkdir(parents=True, exist_ok=True)
+        self._path = private_folder("compare") / os.environ[environment.ATTEMPT]
+        privacy.make(self._path)
         self._write(weights=self._weights())
 
     def batch(self, batch: Any) -> None:
@@ -68,7 +68,7 @@ class Trace:
         return {name: _checksum(tensor) for name, tensor in tensors if not torch.nn.parameter.is_lazy(tensor)}
 
     def _write(self, **fields: Any) -> None:
-        with open(self._path / f"{self._rank}.jsonl", "a") as file:
+        with open(self._path / f"{self._rank}.jsonl", "a", opener=privacy.opener) as file:
             print(json.dumps({"stage": self._stage, "step": self._step(), **fields}), file=file)
 
 

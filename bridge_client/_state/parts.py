@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple
 
+from bridge_client._protocol import checkpoints, privacy
 from bridge_client._protocol.errors import BridgeError
 from bridge_client._state.pickling import loads
 
@@ -64,7 +65,11 @@ def refuse_newer(found: int, what: str) -> None:
 
 def write_rank(folder: str, rank: int, packed: bytes | None) -> None:
     """A checkpoint that is a folder has an archive for each rank, for its CRC. An empty one replaces an earlier."""
-    os.makedirs(folder, exist_ok=True)
+    if f"/{checkpoints.PARTIAL}" in folder:
+        # One of ours is private as a whole, unless it is a final model.
+        os.makedirs(folder, exist_ok=True)
+    else:
+        privacy.claim(folder)
     with zipfile.ZipFile(f"{folder}/rank-{rank}.zip", "w") as archive:
         archive.writestr(_MEMBER, packed or b"")
 

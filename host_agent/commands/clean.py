@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Callable
 
+from bridge_client._protocol import privacy
 from bridge_client._protocol.text import printable
 from host_agent.commands import disk
 from host_agent.commands.lookup import Place
@@ -50,6 +51,9 @@ def free_the_disk(
             raise AgentError(f"run {place.run_id} has gone on meanwhile; give the command again", REFUSED)
         for path in paths:
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+        for folder in {path.parent for path in paths} if everything else ():
+            if folder.name == place.run_id or folder.parent == place.state_dir / "jobs":
+                privacy.remove_if_empty(folder)
     if plans:
         show(f"freed {format_bytes(sum(sizes.values()))}")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from bridge_client._protocol import checkpoints
 from bridge_client._protocol.checkpoints import Checkpoint
-from host_agent.core.run import Run, Stage
-from host_agent.ledger import places
+from host_agent.core.run import Run
+from host_agent.ledger import identity, places
 
 # What a launch that was killed leaves in the run's folder.
 _LEFTOVERS = ("reports-[0-9]*-[0-9]*", "mail-[0-9]*-[0-9]*")
@@ -28,15 +28,19 @@ def size(path: Path) -> int:
 
 def folders(state_dir: Path, run: Run) -> list[Path]:
     """All that is the run's, with its ledger last."""
-    return [*checkpoint_folders(state_dir, run), places.run_folder(state_dir, run.id)]
+    return [
+        *checkpoint_folders(state_dir, run),
+        *identity.markers_of(state_dir, run),
+        places.run_folder(state_dir, run.id),
+    ]
 
 
 def checkpoint_folders(state_dir: Path, run: Run) -> list[Path]:
     own = places.checkpoint_folder(state_dir, run.id)
-    stages = {folder for stage in run.stages.values() for folder in _stage_folders(run, stage)}
+    stages = {folder for stage in run.stages.values() for folder in places.stage_folders(run, stage)}
     elsewhere = sorted(folder for folder in stages if not folder.resolve().is_relative_to(own.resolve()))
-    signs = (Path(f"{folder}.run") for folder in elsewhere)
-    return [path for path in (*elsewhere, *signs, own) if os.path.exists(path)]
+    beside = (path for folder in elsewhere for path in places.beside_a_stage(folder))
+    return [path for path in (*elsewhere, *beside, own) if os.path.exists(path)]
 
 
 def superseded(state_dir: Path, run: Run) -> Iterator[Path]:
@@ -44,7 +48,7 @@ def superseded(state_dir: Path, run: Run) -> Iterator[Path]:
     for pattern in _LEFTOVERS:
         yield from places.checkpoint_folder(state_dir, run.id).glob(pattern)
     for stage in run.stages.values():
-        stored = [path for folder in _stage_folders(run, stage) for path in sorted(folder.iterdir())]
+        stored = [path for folder in places.stage_folders(run, stage) for path in sorted(folder.iterdir())]
         yield from (path for path in stored if path.name.startswith(checkpoints.PARTIAL))
         if len(ours := [path for path in stored if checkpoints.NAME.fullmatch(path.name)]) < 2:
             continue
@@ -60,18 +64,3 @@ def superseded(state_dir: Path, run: Run) -> Iterator[Path]:
             needed = {Path(one.path) for one in recorded if one is final or (stage.best and one.step == good.step)}
             older = earlier.union(path for path in ours if path.name < Path(good.path).name) - needed
             yield from (path for path in sorted(older) if not Path(stage.best).is_relative_to(path))
-
-
-def _stage_folders(run: Run, stage: Stage) -> list[Path]:
-    """Those that the client has made, and signed for this run: `--run-id` can give two ledgers the same name."""
-    paths = (Path(path) for path in stage.checkpoints if not checkpoints.is_url(path))
-    found = {
-        path.parent for path in paths if checkpoints.NAME.fullmatch(path.name) and path.parent.parent.name == run.id
-    }
-    return sorted(folder for folder in found if os.path.isdir(folder) and _signature(folder) in ("", run.began))
-
-
-def _signature(folder: Path) -> str:
-    with contextlib.suppress(OSError):
-        return Path(f"{folder}.run").read_text()
-    return ""

@@ -8,23 +8,26 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
 import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import pyxis_hooks
-from bridge_client._protocol import environment
+from bridge_client._protocol import environment, privacy
 from bridge_client._protocol.version import VERSION
 from host_agent.errors import AgentError
-from host_agent.ownership import require_own
+from host_agent.ownership import is_own, require_own
 
 HOOKS = Path(pyxis_hooks.__file__).parent
 ENROOT_HOOK = "90-requeue-bridge.sh"
 _CLIENT = Path(environment.__file__).parents[1]
+_SCRATCH = ".partial-"
+_NAMES = ("[0-9a-f]" * 16, "[0-9a-f]" * 16 + "-*", f"{_SCRATCH}*")
 _ENTRY_POINTS = "".join(
     f"[{package}.callbacks_factory]\nrequeue_bridge = bridge_client.automatic:callbacks\n"
     for package in ("lightning.pytorch", "pytorch_lightning")
@@ -35,12 +38,20 @@ def build(state_dir: Path, environ: Mapping[str, str]) -> Path:
     links = _users_enroot_files(environ)
     sources = sorted(path for top in (_CLIENT, HOOKS) for path in top.rglob("*") if "__pycache__" not in path.parts)
     stamps = [(path, path.stat().st_mtime_ns) for path in sources if path.is_file()]
-    folder = state_dir / "kits" / hashlib.sha256(ascii((os.getuid(), stamps, links)).encode()).hexdigest()[:16]
-    require_own(folder)
+    name = hashlib.sha256(ascii((os.getuid(), stamps, links)).encode()).hexdigest()[:16]
+    kits = state_dir / "kits"
+    if kits.exists() and not is_own(kits):
+        require_own(kits := state_dir / f"kits-{os.getuid()}")
+    privacy.claim(kits, names=_NAMES)
+    # One that is not trusted is left where it is, since a job may be running from it.
+    choices = (kits / (f"{name}-{number}" if number else name) for number in itertools.count())
+    folder = next(place for place in choices if not os.path.lexists(place) or _only_ours(place))
     if folder.exists():
         return folder
-    folder.parent.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
+    with tempfile.TemporaryDirectory(dir=kits, prefix=_SCRATCH) as scratch:
+        # Where the file system has no modes, no other would look any better.
+        if privacy.is_open(scratch, privacy.READABLE) and is_own(kits / name):
+            return kits / name
         _fill(Path(scratch, "bundle"), links)
         try:
             Path(scratch, "bundle").rename(folder)
@@ -84,6 +95,27 @@ def _fill(folder: Path, links: Mapping[str, Path]) -> None:
     for name, destination in links.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).symlink_to(destination)
+    # Python would make these with the script's umask. What it writes into them gets the mode of the source.
+    for source_file in list(folder.rglob("*.py")):
+        privacy.make(source_file.with_name("__pycache__"), privacy.READABLE)
+    # A container sees the bundle without the private folder above it, and may read it under another user's id.
+    for path in _contents(folder):
+        privacy.tighten(path, privacy.READABLE)
+
+
+def _contents(folder: Path) -> Iterator[str]:
+    yield str(folder)
+    yield from (os.path.join(above, name) for above, folders, files in os.walk(folder) for name in (*folders, *files))
+
+
+def _only_ours(folder: Path) -> bool:
+    """Whether no other user can have written any of it."""
+    with contextlib.suppress(OSError):
+        owner = folder.parent.stat().st_uid
+        return not folder.is_symlink() and not any(
+            os.lstat(path).st_uid != owner or privacy.is_open(path, privacy.READABLE) for path in _contents(folder)
+        )
+    return False
 
 
 def _users_enroot_files(environ: Mapping[str, str]) -> dict[str, Path]:

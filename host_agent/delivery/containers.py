@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from bridge_client._protocol import environment
+from bridge_client._protocol import environment, privacy
 from bridge_client._protocol.version import REVISION
 from host_agent.core.job import PathGuard
 from host_agent.core.state import State
@@ -34,7 +34,10 @@ def make_folders(settings: Settings, run_folder: Path) -> Path | None:
     """Where the hooks are on: the run's folder and the client bundle, which is returned."""
     if not settings.hooks:
         return None
-    run_folder.mkdir(parents=True, exist_ok=True)
+    privacy.make_run_folder(run_folder)
+    # The start-up code stands alone, and would make this one with the script's umask.
+    privacy.make(run_folder / "starts")
+    privacy.tighten(run_folder / "starts")
     return bundle.build(run_folder.parents[1], _without_outer_agent(os.environ))
 
 

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from bridge_client._protocol import environment
+from bridge_client._protocol import environment, privacy
 from bridge_client._protocol.fingerprints import digest
 from host_agent import log
 from host_agent.core.job import PathGuard
@@ -42,7 +42,11 @@ def _without_colon(folder: Path, environ: Mapping[str, str]) -> Path:
     data_home = environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
     link = Path(data_home, "requeue-bridge", "kits", digest(str(folder)))
     try:
-        link.parent.mkdir(parents=True, exist_ok=True)
+        for above in (link.parents[1], link.parent):
+            privacy.make_in_home(above)
+        # An earlier release may have let others put one there.
+        if link.is_symlink() and link.readlink() != folder:
+            link.unlink()
         link.symlink_to(folder)
     except FileExistsError:
         pass

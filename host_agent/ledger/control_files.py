@@ -13,6 +13,7 @@ import secrets
 from pathlib import Path
 from typing import Any, TypeVar
 
+from bridge_client._protocol import privacy
 from host_agent.core.events import SaveAnswer
 from host_agent.core.status import RunStatus
 from host_agent.ledger import places
@@ -94,14 +95,14 @@ class ControlFiles:
         return False
 
     def _make(self) -> None:
-        self.folder.mkdir(0o700, exist_ok=True)
+        self.folder.mkdir(privacy.PRIVATE, exist_ok=True)
         if not is_own(self.folder):
             raise PermissionError(f"{self.folder} belongs to another user")
 
     def _write(self, name: str, value: Any) -> None:
         self._make()
         partial = self.folder / f".{name}"
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        with open(partial, "w", opener=privacy.opener) as file:
             json.dump(dataclasses.asdict(value), file)
         partial.replace(self.folder / name)
 

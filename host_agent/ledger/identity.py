@@ -14,12 +14,14 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
+from bridge_client._protocol import privacy
+from bridge_client._protocol.fingerprints import digest
 from host_agent import log
 from host_agent.core.job import LIVE_STATES, Job, Site
 from host_agent.core.records import Outcome, seconds
 from host_agent.core.run import Run
 from host_agent.errors import UNFINISHED, AgentError, Superfluous
-from host_agent.ledger import jsonl, logs, places
+from host_agent.ledger import jsonl, logs, places, tightening
 from host_agent.ownership import require_own
 from host_agent.scheduler import FOLLOWS, RESUMES, Scheduler
 
@@ -56,7 +58,9 @@ class Finder:
         while True:
             try:
                 self._folder = places.choose(state_dir, traces)
-                return self._begin()
+                found = self._begin()
+                tightening.all_runs(self._folder, found.file)
+                return found
             except OSError as error:
                 if error.errno not in _PASSING or state_dir.is_file() or time.monotonic() > deadline:
                     raise
@@ -69,13 +73,14 @@ class Finder:
         run = self._restarted() or self._followed() or self._resumed() or self._named() or self._new()
         self._require_free(run)
         file = jsonl.attempt_file(places.run_folder(self._folder, run.id), run.next_number)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        marker.parent.mkdir(parents=True, exist_ok=True)
+        tightening.one_run(self._folder, run.id)
+        for folder in (file.parent, marker.parent):
+            places.make(self._folder, folder)
         # Of jobs that start together, one makes this file. The others look again, and find the run taken.
-        file.touch(exist_ok=False)
+        file.touch(0o600, exist_ok=False)
         try:
-            with open(marker, "x") as opened:
-                json.dump({"run": run.id, "restarts": job.restarts, "command": job.command}, opened)
+            with open(marker, "x", opener=privacy.opener) as opened:
+                json.dump({"run": run.id, "restarts": job.restarts, "command": digest(job.command)}, opened)
                 opened.flush()
                 os.fsync(opened.fileno())
         except OSError:
@@ -87,8 +92,8 @@ class Finder:
 
     def _load(self, run_id: str) -> Run:
         folder = places.run_folder(self._folder, run_id)
-        files = [path for _, path in jsonl.attempt_files(folder)]
-        require_own(folder, places.checkpoint_folder(self._folder, run_id), *files)
+        require_own(folder, places.checkpoint_folder(self._folder, run_id))
+        require_own(*(path for _, path in jsonl.attempt_files(folder)))
         deadline = time.monotonic() + _FIRST_LINE_SECONDS
         while (run := jsonl.load(self._folder, run_id)).attempts and not run.attempts[-1].start:
             if time.monotonic() > deadline:
@@ -107,8 +112,8 @@ class Finder:
             return None
         require_own(newest)
         last = json.loads(newest.read_text())
-        # Job ids are reused, and a job may be restarted before its agent has ever run.
-        if last["restarts"] >= job.restarts or last["command"] != job.command:
+        # Job ids are reused, and a job may be restarted before its agent has ever run. Old markers have no digest.
+        if last["restarts"] >= job.restarts or last["command"] not in (digest(job.command), job.command):
             return None
         run = self._load(last["run"])
         if own := run.closed_by(job, self._site):
@@ -200,15 +205,26 @@ def _starts(cluster: str, job: str) -> str:
 def announce(state_dir: Path, cluster: str, job: str, run_id: str) -> None:
     """So that a job which will continue a run leads to it while it still waits."""
     with contextlib.suppress(OSError):
-        (folder := state_dir / _starts(cluster or "local", job)).mkdir(parents=True, exist_ok=True)
-        (folder / "continues").write_text(json.dumps({"run": run_id}))
+        places.make(state_dir, folder := state_dir / _starts(cluster or "local", job))
+        with open(folder / "continues", "w", opener=privacy.opener) as file:
+            json.dump({"run": run_id}, file)
 
 
 def marked_runs(state_dir: Path, wanted: Collection[str]) -> Iterator[str]:
     """The runs of these jobs, or of these arrays' tasks."""
-    for name in os.listdir(state_dir / "jobs") if (state_dir / "jobs").is_dir() else []:
+    return (run_id for _, run_id in _markers(state_dir, wanted))
+
+
+def markers_of(state_dir: Path, run: Run) -> list[Path]:
+    """Slurm reuses its ids, so a job's folder may also have those of other runs."""
+    jobs = {job for attempt in run.attempts for job in (attempt.job, attempt.follow_up)}
+    return sorted(marker for marker, run_id in _markers(state_dir, jobs) if run_id == run.id)
+
+
+def _markers(state_dir: Path, wanted: Collection[str]) -> Iterator[tuple[Path, str]]:
+    for name in os.listdir(state_dir / "jobs") if os.access(state_dir / "jobs", os.R_OK | os.X_OK) else []:
         job = re.split("-(?=rehearsal|[0-9_]+$)", name, maxsplit=1)[-1]
         if job in wanted or job.partition("_")[0] in wanted:
             for marker in (state_dir / "jobs" / name).glob("*"):
                 with contextlib.suppress(OSError, ValueError):
-                    yield json.loads(marker.read_text())["run"]
+                    yield marker, json.loads(marker.read_text())["run"]

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from bridge_client._protocol import text
+from bridge_client._protocol import privacy, text
 from host_agent import log
 from host_agent.core.run import Attempt, Run
 
@@ -49,9 +49,8 @@ class Logs:
 
         def copy() -> None:
             for index, link in enumerate(self._links.values()):
-                # No more readable than the log.
-                (target := _copy_of(self._folder, self._attempt, index)).touch(os.stat(link).st_mode & 0o666)
-                target.write_bytes(_end_of(link, 0, _COPY_BYTES))
+                with open(_copy_of(self._folder, self._attempt, index), "wb", opener=privacy.opener) as file:
+                    file.write(_end_of(link, 0, _COPY_BYTES))
 
         log.in_turn(copy)
 
@@ -84,6 +83,9 @@ def bring_back(run: Run, run_folder: Path) -> None:
                 copy = _copy_of(run_folder, attempt.number, index)
                 if os.path.getsize(path) < os.path.getsize(copy) and not os.path.lexists(kept):
                     shutil.move(copy, kept)
+                    # It has the group of the state folder, which may not be the log's.
+                    os.chown(kept, -1, os.stat(path).st_gid)
+                    shutil.copymode(path, kept)
 
 
 def _copy_of(run_folder: Path, attempt: int, index: int) -> Path:

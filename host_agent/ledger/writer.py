@@ -11,9 +11,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Callable
 
+from bridge_client._protocol import privacy
 from host_agent import log
 from host_agent.core.records import Record
-from host_agent.ledger import jsonl
+from host_agent.ledger import jsonl, places
 
 _PATIENCE_SECONDS = 2.0
 _MOST_SMALL_FILES = 1000
@@ -84,13 +85,14 @@ class Writer:
         return not self._failing
 
     def _restore(self) -> None:
+        state_dir = self._path.parents[2]
         for path, packed in self._copies.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(FileExistsError), open(path, "xb") as file:
+            places.make(state_dir, path.parent)
+            with contextlib.suppress(FileExistsError), open(path, "xb", opener=privacy.opener) as file:
                 file.write(zlib.decompress(packed))
         if not os.path.exists(self._path):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            deleted, self._descriptor = self._descriptor, os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+            places.make(state_dir, self._path.parent)
+            deleted, self._descriptor = self._descriptor, privacy.opener(str(self._path), os.O_WRONLY | os.O_CREAT)
             self._unwritten = zlib.decompress(self._packed + self._packer.copy().flush())
             log.say(
                 f"warning: {self._path.parent} was deleted in mid-run; the agent has written it again, but not its "

@@ -14,6 +14,7 @@ from host_agent import log
 from host_agent.core import events as e
 from host_agent.core.run import Attempt
 from host_agent.core.state import Setup
+from host_agent.ledger import places
 from host_agent.ledger.logs import Logs
 from host_agent.runtime import first_error, reports, stacks
 from host_agent.runtime.mailbox import Answer, Mailbox
@@ -70,7 +71,7 @@ class Launcher:
 
     def make_folder(self) -> None:
         with contextlib.suppress(OSError):
-            self.reports.mkdir(parents=True, exist_ok=True)
+            places.make(self._run_folder.parents[1], self.reports)
 
     def examine(self, task: e.Examine) -> dict[str, Any]:
         folder, now = self.reports, time.time()

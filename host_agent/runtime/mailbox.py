@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import IO, Callable
 from urllib.parse import unquote
 
-from bridge_client._protocol import files, letters
+from bridge_client._protocol import files, letters, privacy
 from bridge_client._protocol.codes import CallFailed, Code
 from host_agent.ownership import is_own
 from host_agent.runtime import protocol
@@ -69,7 +69,7 @@ class Mailbox:
 
     def _make(self) -> None:
         with contextlib.suppress(OSError):
-            self._folder.mkdir(0o700)
+            self._folder.mkdir(privacy.PRIVATE)
 
     def _names(self) -> list[str]:
         with contextlib.suppress(OSError):

@@ -1,5 +1,6 @@
 """Who may ask the agent for what, and where the agent refuses to run."""
 
+import json
 import os
 
 from tests.cluster.jobs import COUNT, warned
@@ -50,6 +51,29 @@ def test_a_job_submitted_from_inside_is_a_run_of_its_own(cluster):
     assert job.ending() == ("COMPLETED", 0, 0), job.log
     assert "counted to 0\n" in (job.dir / "inner.log").read_text()
     assert len({record["run"] for record in job.ledger("start")}) == 2
+
+
+def test_under_umask_002_a_colleague_reads_the_final_model_and_nothing_else(cluster):
+    (folder := cluster.folder()).chmod(0o2777)
+    save = "b.save_checkpoint(lambda path: open(path, 'w').write('weights'), 1, final=True)"
+    (folder / "save.py").write_text(f"from bridge_client import Bridge\nwith Bridge() as b: {save}\n")
+    script = f"#!/bin/bash\numask 002\nexec bridge-agent run -- {cluster.venv}/bin/python save.py\n"
+    job = cluster.submit(script, "-o", "/dev/null", args=["--key=hunter2"], cwd=folder)
+    assert job.ending()[0] == "COMPLETED"
+    final = json.loads(cluster.run("bridge-agent", "history", job.id, "--json", cwd=folder).stdout)["final_model"]
+
+    def bob(*words):
+        return cluster.run(*words, user="bob", cwd=folder, check=False)
+
+    assert bob("cat", final).stdout == "weights"
+    assert set(bob("find", ".requeue-bridge", "-type", "f", "-readable", "-printf", "%f ").stdout.split()) == {
+        ".gitignore",
+        os.path.basename(final),
+    }
+    assert bob("find", ".requeue-bridge", "-type", "d", "-writable").stdout == ""
+    assert "belongs to another user" in bob("bridge-agent", "history", job.id).stderr
+    his = cluster.submit(script, cwd=folder, user="bob")
+    assert his.ending()[0] == "COMPLETED" and len(json.loads(bob("bridge-agent", "history", "--json").stdout)) == 1
 
 
 def test_bad_input_gets_one_line(cluster):
