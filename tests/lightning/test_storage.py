@@ -115,7 +115,7 @@ def test_damage_to_a_save_of_the_scripts_own_is_found(agent, tmp_path, monkeypat
     if not is_asynchronous:
         monkeypatch.setattr(torch.serialization, "get_crc32_options", lambda: False)
     with pytest.raises(Killed):
-        Fit(PLAIN, tmp_path / "run", 0, At(6, kill), **options()).run()
+        Fit(PLAIN, tmp_path / "run", 0, At(11, kill), **options()).run()
     agent.next_attempt(99)
     older, newer = (Path(record["path"]) for record in agent.records("checkpoint")[-2:])
     until(lambda: zipfile.is_zipfile(newer))
