@@ -110,12 +110,13 @@ def _contents(folder: Path) -> Iterator[str]:
 
 def _only_ours(folder: Path) -> bool:
     """Whether no other user can have written any of it."""
-    with contextlib.suppress(OSError):
-        owner = folder.parent.stat().st_uid
-        return not folder.is_symlink() and not any(
-            os.lstat(path).st_uid != owner or privacy.is_open(path, privacy.READABLE) for path in _contents(folder)
-        )
-    return False
+    owner = folder.parent.stat().st_uid
+    for path in _contents(folder):
+        # Another job's Python may be writing its caches.
+        with contextlib.suppress(FileNotFoundError):
+            if os.lstat(path).st_uid != owner or privacy.is_open(path, privacy.READABLE):
+                return False
+    return not folder.is_symlink()
 
 
 def _users_enroot_files(environ: Mapping[str, str]) -> dict[str, Path]:
