@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import sys
@@ -13,6 +14,7 @@ from bridge_client import __version__
 from bridge_client._protocol import checkpoints, environment
 from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.errors import BridgeError, Unreachable
+from bridge_client._protocol.fingerprints import digest
 from bridge_client._protocol.text import printable, say
 from bridge_client._storage import mounts
 from bridge_client._transport import calls
@@ -89,7 +91,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"warning: {options.checkpoint} dies with the container; mount a folder of the shared file system there"
             )
         checkpoint = {"path": options.checkpoint, "step": options.step, "final": options.final, "note": options.note}
-        checkpoint["fingerprint"] = options.checkpoint and checkpoints.own_fingerprint(options.checkpoint)
+        if options.checkpoint and not checkpoints.is_url(options.checkpoint):
+            checkpoint["fingerprint"] = checkpoints.own_fingerprint(options.checkpoint)
         if options.action == "record":
             calls.record_checkpoint(options.stage, checkpoint)
             return YES
@@ -154,13 +157,21 @@ def _status(stage: str, as_json: bool) -> int:
 
 
 def _is_good(path: str, fingerprint: str) -> bool:
-    """A script may ask often, so only the ends of a file are read."""
+    """A script may ask often, so after its first question in a launch only the ends of a file are read."""
+    if checkpoints.is_url(path):
+        return True
+    name = f"checked-{digest(path, fingerprint, os.environ.get(environment.LAUNCH))}"
+    checked = os.path.join(os.path.dirname(environment.socket_path()), name)
     try:
-        problem = not checkpoints.is_url(path) and checkpoints.examine(Checkpoint(path, fingerprint=fingerprint), False)
+        problem = checkpoints.examine(Checkpoint(path, fingerprint=fingerprint), not os.path.exists(checked))
     except OSError as error:
         raise BridgeError(f"cannot read the checkpoint {path} ({error.strerror}); try again") from None
     if problem and problem != checkpoints.GONE:
         say(f"warning: cannot resume from {path}: {problem}")
+    if not problem:
+        # Only the job's first node has that folder.
+        with contextlib.suppress(OSError):
+            os.mkdir(checked)
     return not problem
 
 

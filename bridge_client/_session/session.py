@@ -186,11 +186,14 @@ class Session:
 
     def describe(self, path: PathLike, step: int | None, final: bool) -> Checkpoint:
         """One that the script has written in its own way."""
-        return self._catalog.describe(self.group, path, step, final, self._agent.stopped_at)
+        with self.saving():
+            return self._catalog.describe(self.group, path, step, final, self._agent.stopped_at)
 
     def record_theirs(self, path: str, seconds: float | None, final: bool = False, mark: str = "") -> bool:
         """Record what the framework has just saved, and say whether it was there. A `mark` is a text inside it."""
-        if checksum := mark or shares.fingerprint(self.group, path):
+        with self.saving():
+            checksum = mark or shares.fingerprint(self.group, path)
+        if checksum:
             self.record(Checkpoint(path, self._adapter.step, final, checksum, self._adapter.note(), seconds))
         return bool(checksum)
 

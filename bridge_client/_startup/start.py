@@ -117,7 +117,8 @@ def _take_start() -> str:
         return ""
     rank = [os.environ.get(name, "0") for name in _RANKS]
     folder = os.path.join(os.environ["REQUEUE_BRIDGE_RUN_FOLDER"], "starts", _digest(masked(words[0]), rank))
-    os.makedirs(folder, exist_ok=True)
+    os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+    os.makedirs(folder, 0o700, exist_ok=True)
     names = set(os.listdir(folder))
     # Within an attempt the agent may launch the command again, and torchrun its ranks.
     attempt, again = int(os.environ["REQUEUE_BRIDGE_ATTEMPT"]), int(os.environ.get("REQUEUE_BRIDGE_LAUNCH", 1))

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Callable, Union
 
-from bridge_client._protocol import checkpoints, environment
+from bridge_client._protocol import checkpoints, environment, privacy
 from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.errors import BridgeError
 from bridge_client._protocol.fingerprints import OWN
@@ -100,12 +100,14 @@ class Catalog:
         """One that the loop has written itself, in a save that began at the time `since`."""
         # The other ranks may still be writing.
         path = group.collect(None, lambda _: checkpoints.locate(path))
+        if final and is_ours(path, self._stage):
+            group.on(0, lambda: privacy.share(path))
         if self.newest_path == path and not (self.known[0].fingerprint or OWN).startswith(OWN):
             return dataclasses.replace(self.known[0], final=final or self.known[0].final)
         if not group.on(0, lambda: checkpoints.is_url(path) or os.path.exists(path)):
             raise BridgeError(f"the checkpoint {path} does not exist; write it before telling the agent")
+        fingerprint = shares.own_fingerprint(group, path)
         seconds = None if since is None else time.monotonic() - since
-        fingerprint = group.on(0, lambda: checkpoints.own_fingerprint(path))
         return Checkpoint(path, None if step is None else int(step), final, fingerprint, save_seconds=seconds)
 
     def add(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -126,7 +128,7 @@ def _check(group: Group, checkpoint: Checkpoint, pauses: Iterator[float]) -> str
         group,
         checkpoint.path,
         lambda: checkpoints.files_to_check(checkpoint),
-        checkpoints.check_sums,
+        lambda name: checkpoints.check_sums(name, checkpoint),
         lambda passed: _problem(checkpoint, pauses, passed),
     )
 

@@ -26,7 +26,9 @@ class Matches(NamedTuple):
 
 
 def with_runs(state_dirs: Iterable[Path]) -> list[Path]:
-    return [folder for folder in dict.fromkeys(map(Path.resolve, state_dirs)) if os.path.isdir(folder / "runs")]
+    """Another user's are closed."""
+    folders = dict.fromkeys(map(Path.resolve, state_dirs))
+    return [folder for folder in folders if os.path.isdir(folder / "runs") and os.access(folder / "runs", os.R_OK)]
 
 
 def every_run(folders: Iterable[Path]) -> list[Place]:

@@ -205,6 +205,8 @@ class Runs:
             jobs = []
         except SchedulerError as error:
             raise AgentError(f"no run of job {wanted} is known here, and {error}; try again later", REFUSED) from None
+        if not jobs and os.path.isdir(self._given / "runs") and not lookup.with_runs([self._given]):
+            raise AgentError(f"{self._given} belongs to another user, and you have no run or job {wanted}", REFUSED)
         if not jobs:
             raise AgentError(
                 f"{self._given} has no run or job {wanted}, and nor has any other folder that your jobs have used; "

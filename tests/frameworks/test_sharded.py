@@ -42,7 +42,7 @@ def test_stops_and_faults(tmp_path, strategy):
     for story, least_attempts in EXACT.items():
         assert_exact(ranks, story, least_attempts)
 
-    assert re.search("cannot resume from .*step-00000003.*Bad CRC", first["damage"]["said"])
+    assert re.search("cannot resume from .*step-00000003.*it has changed", first["damage"]["said"])
     shares = first["damage"]["share"], second["damage"]["share"]
     assert sum(shares) == pytest.approx(1) and max(shares) < 0.7
     for rank in ranks:

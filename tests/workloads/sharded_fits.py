@@ -236,9 +236,9 @@ def url():
 
 
 def full_disk():
-    """With no room for a byte; and then for a file, with room for the save's folder or without."""
+    """With no room for a byte; and then for a file, with room for both of the save's folders, for one, or for none."""
     found = []
-    for at, limits in enumerate(["size=64k", "nr_inodes=6", "nr_inodes=5"]):
+    for at, limits in enumerate(["size=64k", "nr_inodes=8", "nr_inodes=7", "nr_inodes=6"]):
         (disk := Path(f"disk{at}").absolute()).mkdir(exist_ok=True)
         together(lambda: subprocess.run(["mount", "-t", "tmpfs", "-o", limits, "tmpfs", disk], check=True))  # noqa: B023
         run = Run(f"full{at}", width=256, max_epochs=1)
