@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from typing import Any
 
 from bridge_client._protocol import environment
@@ -22,3 +24,11 @@ def hugging_face() -> None:
         from bridge_client.huggingface import hooks
 
         hooks.install()
+
+
+def exit_called(code: object) -> None:
+    """The bundle's start-up code calls this in a script that has a handler for the warning signal."""
+    from bridge_client._health import exit_record
+
+    if recorder := exit_record.current():
+        recorder.exit_called(code, (frame for frame, _ in traceback.walk_stack(sys._getframe())))

@@ -6,6 +6,10 @@ import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
 
 class _BundledClient:
     """A client that is installed may be of another release than the agent, and the bundle is last on the path."""
@@ -18,5 +22,15 @@ class _BundledClient:
         return PathFinder.find_spec(name, [os.path.dirname(__file__)])
 
 
+def _exit(code: object = None, /) -> NoReturn:
+    """A script's own answer to the warning signal may end it before it has a client, and that is no finish."""
+    signal, name = sys.modules.get("signal"), os.environ.get("REQUEUE_BRIDGE_SIGNAL", "")
+    # A script also sends SIGTERM to helpers that it is done with.
+    if signal and name not in ("", "SIGTERM") and not code and callable(signal.getsignal(signal.Signals[name])):
+        __import__("bridge_client.automatic").automatic.exit_called(code)
+    _pythons_exit(code)  # type: ignore[arg-type]
+
+
+_pythons_exit, sys.exit = sys.exit, _exit
 sys.meta_path.insert(0, _BundledClient)
 __import__("requeue_bridge_start").install({"transformers.trainer": "bridge_client.automatic:hugging_face"})

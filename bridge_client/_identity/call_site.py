@@ -59,7 +59,8 @@ class CallSite:
     def current(cls) -> CallSite:
         """The ranks that Lightning spawns have none of the script's frames."""
         here = cls()
-        return here if here.site or cls._handed_down is None else cls._handed_down
+        has_own = any(os.path.isfile(path) for path, _ in here.places)
+        return here if has_own or cls._handed_down is None else cls._handed_down
 
     def __getstate__(self) -> dict[str, Any]:
         # A value's class may be one that cannot be imported.

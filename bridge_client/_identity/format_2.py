@@ -19,7 +19,7 @@ from bridge_client._state.spelling import text
 
 _AMOUNTS = re.compile(r"(^|_)((num|n)_(train\w*|samples|examples|rows|items|obs)|(dataset|data|train)_(size|len\w*))$")
 _NAMED, _NAME_LENGTH = 64, 80
-_SPELLED_ALIKE = (OF_THE_MODEL, SITE, INHERITED, TASK)
+_SPELLED_ALIKE = (OF_THE_MODEL, INHERITED, TASK)
 
 
 class Format2:
@@ -32,11 +32,13 @@ class Format2:
         self.batch_sizes: list[Any] = []
         self.limits: list[Any] = []
         self.trial: Any = None
-        self._places, self._loops = ([], {}) if call.is_handed_down else (call.places, call.loops)
+        call = CallSite() if call.is_handed_down else call
+        self._site, self._places, self._loops = call.site, call.places, call.loops
 
     def fields(self, fit: dict[str, Any]) -> dict[str, Any]:
         """`fit` is the fingerprint of today's format."""
         marks = {name: value for name, value in fit["marks"].items() if name.startswith(_SPELLED_ALIKE)}
+        marks.update({SITE: self._site} if self._site else {})
         data = {name: value for name, value in fit["data"].items() if re.fullmatch(r"the \w+ data", name)}
         idle = {name: text(value) for name, value in self.idle.items()}
         for name, value, firm in self.settings:

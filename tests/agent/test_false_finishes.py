@@ -149,6 +149,7 @@ def test_a_handler_that_exits_gives_way_to_the_save(tmp_path, leave):
         "train(at_step_3=lambda: (signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0)), warn()))",
         "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0)); train('a'); warn(); train('b')",
         "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0)); Bridge(); warn(); train()",
+        "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0)); warn(); train()",
     ],
 )
 def test_a_handler_that_ends_the_work_in_another_way_has_not_finished_it(tmp_path, code):

@@ -118,3 +118,8 @@ def test_hydras_submitit_launcher_gets_a_save_at_its_own_warning(cluster):
     assert outcome.resume() == "exactly"
     assert [batch["step"] for batch in outcome.batches()] == list(range(60))
     assert list(outcome.result) == ["0.01"]
+
+
+def test_a_first_line_without_a_shell_is_told_so(cluster):
+    job = cluster.submit("#!/usr/bin/env -S bridge-agent run --recover\necho ran\n")
+    assert job.ending()[:2] == ("FAILED", 2) and "end that line with `-- bash`" in job.log

@@ -47,6 +47,15 @@ def test_follow_ups_of_an_array_task_keep_its_index_and_its_log(any_cluster):
     assert len({record["run"] for record in job.ledger("start")}) == 1
 
 
+def test_a_command_with_the_jobs_id_node_and_time_in_it_resumes(cluster):
+    words = '--out "runs/$SLURM_JOB_ID/$(date +%F_%T)" --host "$SLURMD_NODENAME" --data "$(mktemp -d -p .)"'
+    job = cluster.start(f'srun python "$WORKLOADS/week.py" {words}', "--no-requeue")
+    job.wait_for("training from 0")
+    cluster.run("scancel", "--signal=USR1", "--batch", job.id)
+    log = follow_up_of(job).wait_for("training from")
+    assert f"training from {saved_step(job)} " in log and "(the job's id and a time within the attempt)" in log
+
+
 def test_an_sbatch_that_times_out_makes_one_follow_up(cluster):
     head = wrappers(cluster, sbatch='real "$@"; echo "Socket timed out on send/recv operation" >&2; exit 1')
     job = cluster.submit(f"{head}exec bridge-agent run -- srun {COUNT}", "--no-requeue")

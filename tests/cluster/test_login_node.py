@@ -108,6 +108,20 @@ def test_a_run_is_resumed_after_slurm_has_forgotten_it(start_cluster):
         resumed(job).wait_for(f"training from {file.read()}")
 
 
+def test_a_run_is_resumed_from_an_earlier_checkpoint(cluster):
+    job = cluster.start(WEEK)
+    job.wait_for("training from")
+    with open(path := tell(cluster, "save", job.id).stdout.split()[-1]) as file:
+        step = int(file.read())
+    assert "stop" in refusal(cluster, "resume", job.id, "--from", step)
+    until(lambda: status(cluster, job.id)["step"] > step + 2, 60, lambda: job.log)
+    tell(cluster, "stop", job.id)
+    earlier, later = json.loads(tell(cluster, "checkpoints", job.id, "--json").stdout)
+    assert (earlier["path"], earlier["sound"], later["sound"]) == (path, True, True) and later["step"] > step
+    again = cluster.job(tell(cluster, "resume", job.id, "--from", step).stdout.split()[-1], job.dir)
+    again.wait_for(f"training from {step} ")
+
+
 def test_one_task_of_an_array_is_stopped_and_resumed(cluster):
     array = cluster.start(f"srun printenv SLURM_ARRAY_TASK_COUNT SLURM_ARRAY_TASK_MIN | xargs\n{WEEK}", "--array=0-1")
     tasks = [cluster.job(f"{array.id}_{index}", array.dir) for index in range(2)]

@@ -146,6 +146,15 @@ def test_a_run_that_a_release_finished_is_not_trained_again_but_can_be_extended(
     assert outcomes(folder) == ["finished", "finished"]
 
 
+def test_unseeded_folds_that_a_release_began_are_told_apart_and_keep_their_random_start(tmp_path):
+    script = f"{sys.executable} {SCRIPTS / 'folds.py'} --out=runs/$(date +%F_%T)"
+    old, _ = begin(tmp_path, "40f545f", "lightning", "--stop-after=never", *ONLY_ONCE, "sh", "-c", script, status=75)
+    new = finish(tmp_path, "lightning", "sh", "-c", script)
+    assert old.out.splitlines()[0] == new.out.splitlines()[0] and "exactly" in new.log
+    trained = (old.out + new.out).count
+    assert [trained(f"fold {fold}\n") for fold in range(3)] == [6] * 3 and "not trained again" not in new.log
+
+
 def test_a_plain_loop_that_a_release_stopped_goes_on_with_its_random_state(tmp_path):
     walk = (sys.executable, release("40f545f") / "source/examples/loop.py", 80)
     _, saved = begin(tmp_path, "40f545f", "plain", "--stop-after=0.1s", *ONLY_ONCE, *walk)

@@ -31,15 +31,16 @@ def trained_twice(folder):
     return [step for step, count in Counter((folder / "steps").read_text().splitlines()).items() if count > 1]
 
 
-@pytest.mark.parametrize("way", ["folds", full("folds skip"), "loop skip", "lines skip", "order skip", "one_model"])
+@pytest.mark.parametrize("way", ["folds", full("folds skip"), "loop skip", "lines skip", "order", "one_model"])
 def test_stopped_in_the_second_of_three(tmp_path, way):
     log = rehearse(tmp_path, f"{TRAIN} {way}", STOP_IN="1")
     assert_own_results(tmp_path, 3, log)
     assert trained_twice(tmp_path) == []
     assert "resumed at step 5" in log and "approximate" not in log
+    assert ("only its order tells this fit" in log.partition("attempt 2,")[0]) == (way in ("order", "one_model"))
 
 
-@pytest.mark.parametrize("way", ["order skip", *map(full, ("folds skip", "loop skip", "lines skip"))])
+@pytest.mark.parametrize("way", ["parameter skip", "folds skip", full("loop skip"), full("lines skip")])
 def test_killed_between_two_so_that_the_second_is_unknown(tmp_path, way):
     log = rehearse(tmp_path, f"{TRAIN} {way}", DIE_AFTER="0")
     assert_own_results(tmp_path, 3, log)

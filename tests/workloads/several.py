@@ -1,9 +1,10 @@
-"""Ways in which scripts run several fits. Each fit learns a target of its own, which no mark shows unless it says so.
+"""Ways in which scripts run several fits. Each fit learns a target of its own, which only what each way names shows.
 
 `steps` gets a line for each step, and `result-NAME` what the fit learned. In the first attempt, the fit that $STOP_IN
 names stops at its fifth step.
 """
 
+import collections
 import os
 import signal
 import sys
@@ -15,7 +16,8 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 SKIP = "skip" in sys.argv
-current = {}
+# The fingerprint does not look into this.
+current = collections.UserDict()
 
 
 class Learner(L.LightningModule):
@@ -55,13 +57,15 @@ def meet():
 
 
 def train(number, data=range(10), model=None, at_fifth_step=warn, **options):
-    result = Path(f"result-{number}")
-    if SKIP and result.exists():
+    current["result"] = Path(f"result-{number}")
+    if SKIP and current["result"].exists():
         return
     if "hasty" in sys.argv:
         # So the script takes a fit that has only begun for finished.
-        result.touch()
+        current["result"].touch()
     current.update(name=str(number), target=10.0 * number, at_fifth_step=at_fifth_step)
+    if sys.argv[1] != "parameter":
+        del number
     model = model or Learner()
     quiet = {
         "logger": False,
@@ -70,8 +74,8 @@ def train(number, data=range(10), model=None, at_fifth_step=warn, **options):
         "enable_model_summary": False,
     }
     L.Trainer(max_epochs=1, **quiet, **options).fit(model, DataLoader(data))
-    result.write_text(f"{abs(model.value.item()):.2f}")
-    if os.getenv("DIE_AFTER") == str(number) and os.getenv("REQUEUE_BRIDGE_ATTEMPT") == "1":
+    current["result"].write_text(f"{abs(model.value.item()):.2f}")
+    if os.getenv("DIE_AFTER") == current["name"] and os.getenv("REQUEUE_BRIDGE_ATTEMPT") == "1":
         os._exit(9)
 
 
@@ -104,6 +108,9 @@ def lines():
 
 def order():
     list(map(train, range(3)))
+
+
+parameter = order
 
 
 def one_model():
