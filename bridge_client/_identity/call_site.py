@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import copy
 import functools
 import itertools
 import linecache
@@ -23,6 +22,7 @@ from bridge_client._state.code import is_installed, is_plumbing
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _MAX_ITEMS, _MAX_FIELDS, _MAX_DEPTH, _MAX_VARIABLES = 48, 200, 4, 1000
+_MAX_TEXT = 1000
 _NOTHING = object()
 
 
@@ -109,7 +109,7 @@ def _loops(frames: list[FrameType]) -> dict[str, Any]:
     for frame in reversed(frames):
         for name, value in _values(frame, _loop_variables(frame.f_code.co_filename, frame.f_lineno)).items():
             if _is_plain(value):
-                found[name + "'" * sum(other.rstrip("'") == name for other in found)] = value
+                found[name + "'" * sum(other.rstrip("'") == name for other in found)] = _kept(value)
     return found
 
 
@@ -162,8 +162,17 @@ def _telling(value: Any, is_given: bool) -> Any:
         # Nobody has typed so many digits: it is a duration or a loss.
         return _NOTHING
     if _is_plain(value):
-        return copy.deepcopy(value) if type(value) is list else value
+        return _kept(value)
     return len(value) if type(value) in (list, tuple, set) else _NOTHING
+
+
+def _kept(value: Any) -> Any:
+    """A copy that is small, though the variable may hold a whole corpus."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_kept, value))
+    if isinstance(value, (str, bytes)) and len(value) > _MAX_TEXT:
+        return f"{len(value)} {value[:: len(value) // _MAX_TEXT]!r}"
+    return hash(value) if isinstance(value, int) and value.bit_length() > _MAX_TEXT else value
 
 
 def _values(frame: FrameType, wanted: tuple[str, ...]) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from bridge_client._protocol.fingerprints import OF_THE_JOB, digest
 
 _SIZE_OF_THE_JOB = {
     "nodes": "SLURM_JOB_NUM_NODES",
-    "tasks": "SLURM_NTASKS",
     "processors": "SLURM_CPUS_ON_NODE",
     "processors for a task": "SLURM_CPUS_PER_TASK",
     "GPUs": "SLURM_GPUS_ON_NODE",

@@ -59,6 +59,8 @@ def forms(text: str) -> dict[str, str]:
         found[digest(rest, masks)[:12]] = "".join(dict.fromkeys(masks))
     if written_at is not None:
         found.update({file_form(path): FILE for path in (os.path.abspath(text), os.path.realpath(text))})
+    elif "://" in text:
+        found[file_form(text)] = FILE
     return found
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from bridge_client._protocol.checkpoints import NAME
 from bridge_client._protocol.fingerprints import OTHER_DATA, SHAPES, START, TASK, exact
+from host_agent.core.comparison import Comparison
 from host_agent.core.differences import FIRM, LINES, ORDER, Difference, Part, Role
-from host_agent.core.excuses import Comparison
 from host_agent.core.records import Checkpoint, Fit, Progress
 from host_agent.core.state import State
 
@@ -49,6 +49,10 @@ def _told(found: list[Difference]) -> list[str]:
 
 def _values(fit: Fit) -> dict[str, str]:
     return {name: exact(value) for name, value in {**fit.data, **fit.variables, **fit.loops}.items()}
+
+
+def _is_ours(checkpoint: Checkpoint) -> bool:
+    return bool(NAME.fullmatch(checkpoint.path.rpartition("/")[2]))
 
 
 def _path(compared: Comparison) -> str:
@@ -180,11 +184,12 @@ class Matcher:
 
     def _is_earlier(self, same: Comparison, told: Checkpoint | None) -> bool:
         """A script that resumes by itself passes the newest of its own, and knows nothing of ours."""
-        own = [one for one in same.stage.checkpoints.values() if not NAME.fullmatch(one.path.rpartition("/")[2])]
         if told is None:
             return bool(self._fit.hints.get("has_newer"))
-        later = own if told in own else same.stage.checkpoints.values()
-        return told.path in same.stage.abandoned or any((one.step or 0) > (told.step or 0) for one in later)
+        if _is_ours(told):
+            return told is not same.stage.newest and not told.diverged
+        own = (one for one in (*same.stage.checkpoints.values(), *same.stage.abandoned.values()) if not _is_ours(one))
+        return any(one.time > told.time and (one.step or 0) > (told.step or 0) for one in own)
 
     def _changed(self, compared: list[Comparison], rivalled: Comparison | None) -> Verdict:
         """No earlier fit is known to be this one. It is new, or an edit of one that has not come back."""

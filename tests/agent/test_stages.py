@@ -143,6 +143,14 @@ def test_a_value_that_is_new_in_each_attempt_does_not_keep_a_pipeline_from_getti
         assert loop(agent, code=code).stdout == "first\nsecond\n"
 
 
+def test_nor_does_one_that_is_new_for_each_fold_beside_a_whole_corpus(agent):
+    code = "corpus, large = 'word ' * 10**7, 10**5000\nfor fold in range(2):\n"
+    code += "    fold and open('cut', 'w')\n    train(str(fold), os.urandom(4).hex())"
+    for expected in ("None\nNone\n", "0\n1\n"):
+        assert loop(agent, code=code).stdout == expected
+        agent.next_attempt(99)
+
+
 def test_a_new_submission_may_extend_and_resize_but_not_edit(start_agent):
     agent, code = start_agent().join(), "train('it', total_steps=int(sys.argv[1]))"
     loop(agent, 100, "--batch_size=2", "--rate=0.1", code=code)

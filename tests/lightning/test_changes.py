@@ -313,6 +313,14 @@ def test_a_ckpt_path_wins_where_the_user_has_changed_it_to_an_earlier_one(start_
     assert 2 + script(0, f"own/{given}") == steps
 
 
+def test_a_twin_that_asks_for_its_last_checkpoint_does_not_get_a_finished_ones(agent):
+    for seed in range(2):
+        pl.seed_everything(seed)
+        trainer().fit(model := Model(), loader(), ckpt_path="last")
+        assert len(model.seen) == 10
+        agent.next_attempt(99)
+
+
 def test_a_finished_fit_whose_folder_the_script_deleted_trains_again(agent, tmp_path):
     fit(Saves(lr=0.01))
     stop(agent, Saves(lr=0.02))

@@ -113,7 +113,7 @@ FAULTS_WITH_FITS = {
     ),
     "a twin taken for a finished fit": ("core/excuses", "d: c.goes_on or c.resumes_itself,", "d: True,", "wrong fit"),
     "a loop's variable passed over": ("core/excuses", "not c.had_ended and c.is_first_again(d)", "True", "wrong fit"),
-    "a time taken for a change": ("core/excuses", "return one.masked or next", "return next", "wasteful"),
+    "a time taken for a change": ("core/comparison", "return one.masked or next", "return next", "wasteful"),
 }
 FIRST_BROKEN = f"""
 from tests.simulation.{{}} import broken_by
