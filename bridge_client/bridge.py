@@ -160,6 +160,8 @@ class Bridge:
     def _count(self, question: str) -> None:
         """A loop does not name its steps, so each round of questions stands for one."""
         self._weights_are_made()
+        if self._resumed and not self._rounds:
+            self._loop.has_resumed()
         self._asked[question] += 1
         if self._asked[question] > self._rounds:
             self._rounds += 1
@@ -167,7 +169,7 @@ class Bridge:
             self._session.heartbeat.step_may_be_the_last()
 
     def _weights_are_made(self) -> None:
-        if not self._has_weights and not (self._resumed and self._resumed.diverged):
+        if not self._has_weights:
             self._session.weights_are_made()
         self._has_weights = True
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from bridge_client._identity import hyperparameters
 from bridge_client._identity.values import PLAIN
 from bridge_client._protocol import environment
-from bridge_client._protocol.fingerprints import digest
+from bridge_client._protocol.fingerprints import FLAG, digest
 from bridge_client._state.code import is_installed, is_plumbing
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -120,9 +120,16 @@ def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
     values, given = _values(frame, names), code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     if "self" in values:
         values["self"] = getattr(values["self"], "__dict__", {})
+    looped, function = _loop_variables(code.co_filename, frame.f_lineno), code.co_name * _is_function(code)
     for name, value in itertools.islice(_leaves(values), _MAX_VARIABLES):
-        if (told := _telling(value, is_given=name in given)) is not _NOTHING:
-            yield f"{code.co_name}.{name}" if _is_function(code) else name, told
+        variable, is_a_field = name.partition(".")[0], "." in name
+        if (told := _telling(value, is_given=variable in (*given, *looped))) is _NOTHING:
+            continue
+        if variable in given and variable != "self":
+            yield f"{function}({name})", told
+        else:
+            kind = FLAG * (type(told) is bool and not is_a_field)
+            yield kind + (f"{function}.{name}" if function else name), told
 
 
 def _builtin(value: Any) -> Any:

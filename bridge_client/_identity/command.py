@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 from bridge_client._identity.values import spelled
 from bridge_client._startup import start
@@ -44,11 +45,15 @@ def surroundings() -> dict[str, object]:
     program = _words()[0]
     # Other files often name variables that merely differ between logins.
     names = {name: f"the variable {name}" for name in _named_in(tuple(code.paths()))}
-    names.update({name: f"${name}" for name in start.variables_in(program)})
+    names.update({name: f"${name}" for name in start.variables_in(program) if not multiprocessing.parent_process()})
+    # Not what the script has set itself.
+    given = dict(
+        os.fsdecode(entry).partition("=")[::2] for entry in Path("/proc/self/environ").read_bytes().split(b"\0")
+    )
     return {
         "the program's folder": os.path.dirname(program) if os.path.isfile(program) else "",
         "the working directory": os.getcwd(),
-        **{label: os.environ.get(name) for name, label in names.items() if not _OF_THE_JOB.match(name)},
+        **{label: given.get(name) for name, label in names.items() if not _OF_THE_JOB.match(name)},
     }
 
 

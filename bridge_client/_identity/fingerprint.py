@@ -12,8 +12,10 @@ from bridge_client._identity.call_site import CallSite
 from bridge_client._identity.values import bounded, spelled
 from bridge_client._protocol import environment, fingerprints
 from bridge_client._protocol.fingerprints import OF_THE_JOB, digest
+from bridge_client._state import code
 
 _SIZE_OF_THE_JOB = {
+    "id": "SLURM_JOB_ID",
     "nodes": "SLURM_JOB_NUM_NODES",
     "processors": "SLURM_CPUS_ON_NODE",
     "processors for a task": "SLURM_CPUS_PER_TASK",
@@ -31,6 +33,7 @@ class Fingerprint:
     """
 
     def __init__(self, name: str, sizes: dict[str, Any] | None = None) -> None:
+        self._name = name
         self.traits: dict[str, str] = {}
         self._data: dict[str, str] = {}
         self._hints: dict[str, str] = {}
@@ -54,14 +57,23 @@ class Fingerprint:
         sizes = {OF_THE_JOB + name: os.environ.get(variable) for name, variable in _SIZE_OF_THE_JOB.items()}
         sizes = {**sizes, f"{OF_THE_JOB}cores": len(os.sched_getaffinity(0)), "world_size": ranks, **self._sizes}  # type: ignore[dict-item]
         variables = dict(self._variables)
-        # The working directory may be gone.
+        # The working directory may be gone, or a file of the script's.
         with contextlib.suppress(OSError):
             variables.update(command.surroundings())
+            self._hints["code"] = self._code()
         parts = {"marks": traits, "data": self._data, "command": command.arguments()}
         for part, values in (("loops", self._loops), ("variables", variables), ("sizes", sizes)):
             parts[part] = {name: spelled(one) for name, one in values.items() if one is not None or part != "sizes"}
         fit = {part: bounded(values) for part, values in parts.items()}
         return {"fit": {**fit, "hints": self._hints, "samples": self._samples, "begun": has_begun}}
+
+    @property
+    def kind(self) -> str:
+        return fingerprints.kind_of(self._name, bounded(self.traits))
+
+    def _code(self) -> str:
+        """A digest of the code that trains. Of a loop of one's own, that may be any."""
+        return digest(code.sources())
 
     def _read(self, call: CallSite) -> None:
         self._loops, self._variables = call.loops, dict(call.variables)

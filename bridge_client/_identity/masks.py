@@ -27,13 +27,21 @@ _NODE_VARIABLES = ("SLURMD_NODENAME", "SLURM_JOB_NODELIST", "SLURM_LAUNCH_NODE_I
 _TEMPORARY_VARIABLES = ("TMPDIR", "SLURM_TMPDIR", "TMP", "TEMP")
 # As `tempfile` and mktemp(1) name theirs.
 _TEMPORARY_NAME = re.compile(r"(?<![^/])tmp([a-z0-9_]{8}|\.[A-Za-z0-9]{10})(?![A-Za-z0-9])")
+_RANDOM_END = re.compile(r"(?<=[^/])(\.[A-Za-z0-9]{6,}|[\w-]{8})(?![^/])")
 _UUID = re.compile(r"(?<![0-9a-f])[0-9a-f]{8}(-?)[0-9a-f]{4}\1[147][0-9a-f]{3}\1[89ab][0-9a-f]{3}\1[0-9a-f]{12}", re.I)
 _NUMBER = re.compile(r"(?<!\d)(?<!\d\.)\d+(\.\d+)?")
-_DATES = ("%Y-%m-%d", "%y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%Y-%b-%d", "%d-%b-%Y", "%b-%d-%Y")
-# With a time of day after it, less of a date will do.
-_BEFORE_A_TIME = (*_DATES, "%b-%d", "%d-%b", "%m-%d")
-_TIME_OF_DAY = r"(?P<hour>[012]\d)[-_:.h]?(?P<minute>[0-5]\d)(?:[-_:.m]?(?P<second>[0-5]\d)(?:[-_.,]?\d{6}|\.\d+)?)?"
-_TIME_ALONE = re.compile(r"(?<!\d)(?P<hour>[012]\d)[-_:h](?P<minute>[0-5]\d)[-_:m](?P<second>[0-5]\d)(?!\d)")
+_DAYS = ("%m-%d", "%d-%m", "%b-%d", "%d-%b", "%B-%d", "%d-%B")
+# The longest first.
+_DATES = (*(one for year in ("%Y", "%y") for day in _DAYS for one in (f"{year}-{day}", f"{day}-{year}")), *_DAYS)
+_FRACTION, _NOON = r"(?:[-_.,]?\d{3}(?:\d{3}){0,2}|\.\d+)?", r"(?:[-_ ]?(?P<noon>[AP]M))?"
+# After a date, an hour will do. Alone, four digits would be too many things.
+_AFTER_A_DATE = rf"(?P<hour>[012]\d)(?:[-_:.h]?(?P<minute>[0-5]\d)(?:[-_:.m]?(?P<second>[0-5]\d){_FRACTION})?)?{_NOON}"
+_TIME_ALONE = re.compile(
+    rf"(?<![\d.])(?P<hour>[012]\d)(?:[-_:h]|(?=\d{{4}}))(?P<minute>[0-5]\d)(?:[-_:m]?(?P<second>[0-5]\d){_FRACTION})?"
+    rf"{_NOON}(?!\d)"
+)
+# In an attempt of a day, every time of day occurs. So one with no date must be this near to its start, or to now.
+_NEAR = timedelta(minutes=2)
 
 
 class _Span(NamedTuple):
@@ -47,8 +55,8 @@ def forms(text: str) -> dict[str, str]:
     if len(text) > _MAX_TEXT:
         return {}
     found, spans, written_at = {}, [*_temporary(text), *_nodes(text)], written(text)
-    # What was there before the attempt is an input, whatever its name shows.
-    if written_at is None or written_at >= _began().timestamp():
+    # What was there before the attempt is an input, whatever its name shows. A copy may have kept its mtime.
+    if written_at is None or os.stat(text).st_ctime >= _began().timestamp():
         spans += [*(_Span(*one.span(), UUID) for one in _UUID.finditer(text)), *_times(text), *_numbers(text)]
     spans = _apart(spans)[:_MAX_SPANS]
     # One of them may be a constant that only happens to fit this attempt, as today's date.
@@ -106,11 +114,13 @@ def _temporary(text: str) -> Iterator[_Span]:
     roots = {"/tmp", *(os.environ.get(name, "").rstrip("/") for name in _TEMPORARY_VARIABLES)}
     for root in (root for root in roots if root and f"{text}/".startswith(f"{root}/")):
         yield _Span(0, len(root), TEMPORARY)
-        # `mkdtemp(prefix=...)` adds eight characters, and lets nobody else in.
-        if made := re.match(rf"{re.escape(root)}/[^/]*([a-z0-9_]{{8}})(?![^/])", text):
-            with contextlib.suppress(OSError, ValueError):
-                if os.stat(made[0]).st_mode & 0o170777 == stat.S_IFDIR | 0o700:
-                    yield _Span(*made.span(1), TEMPORARY)
+    # With a prefix of the script's choice, one shows by letting nobody else in; unless no new folder does.
+    for found in _RANDOM_END.finditer(text):
+        with contextlib.suppress(OSError, ValueError):
+            made = os.stat(text[: found.end()])
+            is_private = made.st_mode & 0o170777 == stat.S_IFDIR | 0o700 and made.st_ctime >= _began().timestamp()
+            if is_private and not re.search(r"^Umask:\s+\d\d77$", Path("/proc/self/status").read_text(), re.M):
+                yield _Span(*found.span(), TEMPORARY)
 
 
 def _numbers(text: str) -> Iterator[_Span]:
@@ -150,22 +160,31 @@ def _times(text: str) -> Iterator[_Span]:
         for days in range((last.date() - first.date()).days + 1):
             day = first.replace(hour=0, minute=0, second=0, microsecond=0) + timedelta(days)
             dated, alone = _patterns(day)
-            stamps = [*dated.finditer(text), *_TIME_ALONE.finditer(text)]
-            for one in stamps:
-                at = day + timedelta(
-                    hours=int(one["hour"]), minutes=int(one["minute"]), seconds=int(one["second"] or 0)
-                )
-                if first - timedelta(seconds=1 if one["second"] else 60) <= at <= last:
-                    yield _Span(*one.span(), TIME)
+            yield from (_Span(*one.span(), TIME) for one in dated.finditer(text) if _is_within(day, one, first, last))
             yield from (_Span(*one.span(), TIME) for one in alone.finditer(text))
+            for one in _TIME_ALONE.finditer(text):
+                starts = (first, last - _NEAR, last - timedelta(seconds=_age()) - _NEAR / 2)
+                if any(_is_within(day, one, max(first, start), start + _NEAR) for start in starts):
+                    yield _Span(*one.span(), TIME)
+
+
+def _is_within(day: datetime, stamp: re.Match[str], first: datetime, last: datetime) -> bool:
+    hour = int(stamp["hour"]) % 12 + 12 * (stamp["noon"].upper() == "PM") if stamp["noon"] else int(stamp["hour"])
+    at = day + timedelta(hours=hour, minutes=int(stamp["minute"] or 0), seconds=int(stamp["second"] or 0))
+    return first - timedelta(seconds=1 if stamp["second"] else 60 if stamp["minute"] else 3600) <= at <= last
+
+
+def _age() -> float:
+    """Of this process, in seconds."""
+    ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
 
 
 @functools.lru_cache(maxsize=64)
 def _patterns(day: datetime) -> tuple[re.Pattern[str], re.Pattern[str]]:
     """For that day with a time, and without."""
-
-    def any_of(formats: tuple[str, ...]) -> str:
-        return "|".join(day.strftime(one).replace("-", "[-_/. ]?") for one in formats)
-
-    dated = rf"(?<!\d)(?:{any_of(_BEFORE_A_TIME)})[-_/T .]{{0,2}}{_TIME_OF_DAY}(?!\d)"
-    return re.compile(dated, re.I), re.compile(rf"(?<!\d)(?:{any_of(_DATES)})(?!\d)", re.I)
+    dates = "|".join(day.strftime(one).replace("-", "[-_/. ]?") for one in _DATES)
+    date = rf"(?:(?:{day:%A|%a})[-_, ]{{1,2}})?(?<!\d)(?:{dates})"
+    return re.compile(rf"{date}(?:[-_/T .]{{0,2}}|[-_ ]at[-_ ]){_AFTER_A_DATE}(?!\d)", re.I), re.compile(
+        rf"{date}(?!\d)", re.I
+    )

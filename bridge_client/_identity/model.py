@@ -5,9 +5,7 @@ from __future__ import annotations
 import abc
 import glob
 import os
-import random
 import re
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,7 +19,6 @@ from bridge_client._identity.format_2 import Format2
 from bridge_client._identity.values import spelled
 from bridge_client._protocol import checkpoints, environment, fingerprints
 from bridge_client._protocol.fingerprints import OF_THE_MODEL, digest
-from bridge_client._ranks.group import Group
 from bridge_client._startup import start
 from bridge_client._state import code, digests
 from bridge_client._state.best_effort import BestEffort
@@ -47,7 +44,6 @@ class ModelFingerprint(Fingerprint, abc.ABC):
         super().__init__(name)
 
     def fields(self, ranks: int, has_begun: bool) -> dict[str, Any]:
-        self._hints["code"] = self._best_effort.run(code.PART, lambda: code.of_training(self._actors())) or ""
         fields = super().fields(ranks, has_begun)
         # Only a run that has been launched before can have fits of an earlier release.
         if not (has_begun or environment.is_first_launch()):
@@ -87,6 +83,9 @@ class ModelFingerprint(Fingerprint, abc.ABC):
             lambda: self._circumstances(call),
         ):
             self._best_effort.run(_TRAIT, part)
+
+    def _code(self) -> str:
+        return self._best_effort.run(code.PART, lambda: code.of_training(self._actors())) or ""
 
     def _add_place(self, call: CallSite) -> None:
         if call.site:
@@ -161,19 +160,11 @@ def _is_unseeded() -> bool:
     return torch.initial_seed() >= _CHOSEN_SEEDS
 
 
-def draw_anew(group: Group, key: str) -> None:
-    """Leave the random start for one that is the same in each attempt, and that no other fit has."""
-    if not _is_unseeded():
-        return
-    seed = int(digest(torch.initial_seed(), key)[:8], 16)
-    torch.manual_seed(seed + _CHOSEN_SEEDS)
-    random.seed(seed)
-    if numpy := sys.modules.get("numpy.random"):
-        numpy.seed(seed)
-    group.say(
-        "warning: this fit begins from the same weights as a finished one that the script has skipped; "
-        "if they are random, and the fits must be independent, seed each"
-    )
+def draw_anew(key: str) -> bool:
+    """In a script with no seed, leave the random start for the one of this `key`. Returns whether it has."""
+    if is_needed := _is_unseeded() and bool(start.running().given):
+        start.running().renew(key)
+    return is_needed
 
 
 def length(data: Any) -> int:

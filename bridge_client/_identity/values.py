@@ -4,24 +4,36 @@ from __future__ import annotations
 
 import datetime
 import enum
+import functools
 import os
 import re
 import sys
 import uuid
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 from bridge_client._identity import masks
 from bridge_client._protocol.fingerprints import FILE, HIDDEN, TIME, digest, encoded, exact, forms
 
-PLAIN = (type(None), bool, int, float, complex, str, bytes, os.PathLike, enum.Enum, datetime.date, uuid.UUID)
+# Not any `PathLike`: one for a cloud downloads its file when it is asked for its path.
+PLAIN = (type(None), bool, int, float, complex, str, bytes, PurePath, enum.Enum, datetime.date, uuid.UUID)
 _NUMBER = re.compile(r"-?(\d{1,9}|\d{0,9}\.\d{1,24}|inf)([eE][-+]?\d{1,3})?|nan")
+_WORDS = re.compile(r"(?=.{1,24}$)[A-Z]*[a-z]*([A-Z][a-z]+){0,3}(\d{1,3}[a-zA-Z]{0,5})?")
 _MAX_ITEMS = 48
 # The log can name this many traits of each part. The rest share one digest, so that a request stays small.
 _NAMED, _NAME_LENGTH = 400, 80
 
 
 def spelled(value: Any) -> str:
+    try:
+        return _spelled(value)
+    except Exception:
+        # The script's own class may raise anything, and its loop must still run.
+        return "unknown"
+
+
+def _spelled(value: Any) -> str:
     if hasattr(type(value), "item") and getattr(value, "shape", None) == ():
         value = value.item()
     if value is None or isinstance(value, (bool, enum.Enum)):
@@ -30,7 +42,7 @@ def spelled(value: Any) -> str:
         # 1 and 1.0 are one value.
         value = int(value)
     if isinstance(value, PLAIN):
-        text = os.fsdecode(value) if isinstance(value, (bytes, os.PathLike)) else str(value)
+        text = os.fsdecode(value) if isinstance(value, bytes) else str(value)
         found = masks.forms(text)
         if isinstance(value, float) and value > 1 and len(text) > 12 and masks.is_a_clocks_reading(value):
             found["clock"] = TIME
@@ -54,11 +66,18 @@ def spelled(value: Any) -> str:
 def bounded(traits: Mapping[str, str]) -> dict[str, str]:
     # Those that the agent knows by name come first, and then those at the top of a configuration.
     ordered = sorted(traits, key=lambda name: (not name.startswith(("the ", "what ")), name.count("."), name))
-    named = {ascii(name)[1:-1][-_NAME_LENGTH:]: traits[name] for name in ordered[:_NAMED]}
+    named = {_harmless(name): traits[name] for name in ordered[:_NAMED]}
     if len(named) == len(ordered):
         return named
     rest = [name for name in ordered if name not in named]
     return {**named, "one of the other settings": _joined([*rest, *(traits[name] for name in rest)])}
+
+
+@functools.lru_cache(maxsize=4096)
+def _harmless(name: str) -> str:
+    """A name may come from a mapping, and be a key too. Of its letters and digits, only what reads as words is kept."""
+    kept = re.sub(r"[A-Za-z0-9]+", lambda run: run[0] if _WORDS.fullmatch(run[0]) else _hidden(run[0])[:7], name)
+    return ascii(kept)[1:-1][-_NAME_LENGTH:]
 
 
 def _hidden(text: object) -> str:

@@ -19,6 +19,9 @@ START = "the checkpoint that it is told to begin from"
 SEED = "the seed"
 # These begin the names of others.
 OF_THE_MODEL, OF_THE_JOB, OF_A_DATA_MODULE = "the model's ", "the job's ", "the data module's "
+# A variable of its own that is true or false; not one that a caller gives, nor a field of a configuration.
+FLAG = "the flag "
+JOB_ID = f"{OF_THE_JOB}id"
 # In format 2, one trait held all the loop variables.
 LOOP = "the loop around the call"
 

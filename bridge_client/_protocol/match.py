@@ -18,3 +18,4 @@ class Match(NamedTuple):
     saved_stages: int = 0
     final_bytes: int = 0
     awaited: Sequence[str] = ()
+    then_draws: str = ""

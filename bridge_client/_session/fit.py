@@ -26,7 +26,6 @@ from bridge_client._identity.model import ModelFingerprint, draw_anew
 from bridge_client._protocol import checkpoints, environment
 from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.errors import BridgeError
-from bridge_client._protocol.fingerprints import kind_of
 from bridge_client._protocol.match import Match
 from bridge_client._protocol.work import Work
 from bridge_client._ranks.group import Group, RankFailed
@@ -69,7 +68,7 @@ class Fit(Session):
         self._fingerprint = self._adapter.fingerprint(self.stage, self.best_effort)
         self.state = FitState(self._adapter, group.size, self.best_effort, group.say)
         self._batches = BatchCheck(self._agent, group, self.best_effort)
-        is_awaited = self._search.awaits(kind_of(self.stage, self._fingerprint.traits))
+        is_awaited = self._search.awaits(self._fingerprint.kind)
         self.weights_are_made()
         self.begin(group, self._fingerprint, may_be_silent=not is_awaited)
 
@@ -87,8 +86,11 @@ class Fit(Session):
         only_theirs = self.is_recognised and not any(is_ours(one.path, self.stage) for one in self.known)
         if (found := self.find(may_be_gone=match.left_behind or only_theirs)) is not None:
             return Resume(found, list(match.changes), self.state.parts, self.group, self.best_effort)
-        if match.repeats_start:
-            draw_anew(self.group, self.stage)
+        if match.repeats_start and draw_anew(self.stage):
+            self.group.say(
+                "warning: this fit begins from the same weights as a finished one that the script has skipped; "
+                "if they are random, and the fits must be independent, seed each"
+            )
         return None
 
     def hooks_begin(self) -> None:
@@ -159,6 +161,8 @@ class Fit(Session):
         """The script gets what the fit left the first time."""
         finished.require_its_weights(self._adapter, resume)
         self._restore_rest(resume)
+        if self._match.then_draws:
+            draw_anew(self._match.then_draws)
 
     # Training
 

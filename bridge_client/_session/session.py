@@ -26,6 +26,7 @@ from bridge_client._state import divergence, generators
 from bridge_client._state.best_effort import BestEffort
 from bridge_client._storage import shares
 from bridge_client._storage.catalog import Catalog, PathLike
+from bridge_client._storage.folder import is_ours
 
 # Gives this rank's packed state.
 Capture = Callable[[], "bytes | None"]
@@ -213,14 +214,14 @@ class Session:
         return bool(checksum)
 
     def record(self, checkpoint: Checkpoint, prunes: bool = False) -> None:
-        """Until it is safely in the ledger, nothing older may go."""
-        recorded = self._agent.record(self.group, self._catalog.add(self._ready(checkpoint)))
-        if recorded.goes_back:
-            self._interrupt()
-        if recorded.written:
-            if prunes:
-                self._catalog.prune(self.group)
-            self._adapter.pruned()
+        self._record(self._ready(checkpoint), prunes)
+
+    def rescue_the_sound_one(self) -> None:
+        """The framework is about to save, and then to overwrite or delete its last checkpoint."""
+        last = next(iter(self.known), None)
+        if last and not (last.diverged or is_ours(last.path, self.stage)) and self._has_diverged():
+            with self._only_warning(f"{last.path} has the last finite weights, and cannot be copied"), self.saving():
+                self._record(self._catalog.copy(self.group, last))
 
     # The end
 
@@ -294,8 +295,23 @@ class Session:
                 checkpoint.step,
             ):
                 return dataclasses.replace(checkpoint, diverged=known.diverged)
-        mine = self.best_effort.run(divergence.PART, lambda: self._divergence.has_come(self._adapter.parameters()))
-        return dataclasses.replace(checkpoint, diverged=self.group.any(mine))
+        return dataclasses.replace(checkpoint, diverged=self._has_diverged())
+
+    def _has_diverged(self) -> bool:
+        weights, before = self._adapter.parameters, any(one.diverged for one in self.offered)
+        return self.group.any(
+            self.best_effort.run(divergence.PART, lambda: self._divergence.has_come(weights(), before))
+        )
+
+    def _record(self, checkpoint: Checkpoint, prunes: bool = False) -> None:
+        """Until it is safely in the ledger, nothing older may go."""
+        recorded = self._agent.record(self.group, self._catalog.add(checkpoint))
+        if recorded.goes_back:
+            self._interrupt()
+        if recorded.written:
+            if prunes:
+                self._catalog.prune(self.group)
+            self._adapter.pruned()
 
     @contextlib.contextmanager
     def _telling_of_failure(self) -> Iterator[None]:

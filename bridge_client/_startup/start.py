@@ -62,7 +62,7 @@ _after_import: dict[str, str] = {}
 _words: list[str] | None = None
 _command: list[str] | None = None
 _start: str | None = None
-_salt = ""
+_salt = _renewed = ""
 _process = os.getpid()
 
 
@@ -293,6 +293,14 @@ def _seed(name: str) -> None:
         given.pop(name, None)
 
 
+def renew(key: str) -> None:
+    """Leave the numbers of this start for others, which the same `key` gives again."""
+    global _renewed
+    _renewed = key
+    for name, number in given.items():
+        getattr(sys.modules[name], _SEEDERS[name])(int(_digest(number, key)[: 8 if "numpy" in name else 15], 16))
+
+
 def _seed_new_generators(module: Any, seed: str) -> None:
     """`default_rng()` and `RandomState()` ask this module for the system's entropy, and libraries split with those."""
     from_the_system = module.randbits
@@ -303,7 +311,7 @@ def _seed_new_generators(module: Any, seed: str) -> None:
             return from_the_system(count)
         asker = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
         asked[asker] = asked.get(asker, 0) + 1
-        return int("".join(_digest(seed, asker, asked[asker], part) for part in range(2)), 16) % (1 << count)
+        return int("".join(_digest(seed + _renewed, asker, asked[asker], part) for part in range(2)), 16) % (1 << count)
 
     module.randbits = randbits
 

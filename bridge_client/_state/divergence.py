@@ -20,8 +20,10 @@ class Divergence:
     def __init__(self, parameters: Named = ()) -> None:
         self._at_first = {name: kind for name, one in parameters if (kind := _kind(one))}
 
-    def has_come(self, parameters: Named) -> bool:
-        return any(one.requires_grad and _kind(one) > self._at_first.get(name, _FINITE) for name, one in parameters)
+    def has_come(self, parameters: Named, had_come: bool) -> bool:
+        """Where it `had_come` in an earlier launch, the NaN that were there at first may have been loaded."""
+        allowed = {name: min(kind, _INFINITE) if had_come else kind for name, kind in self._at_first.items()}
+        return any(one.requires_grad and _kind(one) > allowed.get(name, _FINITE) for name, one in parameters)
 
 
 class Optimizers:

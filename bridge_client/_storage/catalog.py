@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Callable, Union
@@ -115,6 +116,24 @@ class Catalog:
         fingerprint = shares.own_fingerprint(group, path)
         seconds = None if since is None else time.monotonic() - since
         return Checkpoint(path, None if step is None else int(step), final, fingerprint, save_seconds=seconds)
+
+    def copy(self, group: Group, theirs: Checkpoint) -> Checkpoint:
+        """Of one that the script has saved, into a place of ours that is never pruned."""
+        place = f"{self.folder(group).path}/sound-{theirs.step}"
+        path = f"{place}/{os.path.basename(theirs.path)}"
+
+        def copy() -> None:
+            if checkpoints.is_url(place) or checkpoints.is_url(theirs.path):
+                raise BridgeError("one of the two is at a URL")
+            try:
+                shutil.rmtree(place, ignore_errors=True)
+                privacy.make(place)
+                shutil.copytree(theirs.path, path) if os.path.isdir(theirs.path) else shutil.copy(theirs.path, path)
+            except OSError as error:
+                raise BridgeError(str(error)) from None
+
+        group.on(0, copy)
+        return dataclasses.replace(theirs, path=path, save_seconds=None)
 
     def add(self, checkpoint: Checkpoint) -> Checkpoint:
         older = (one for one in self.known if one.path != checkpoint.path)

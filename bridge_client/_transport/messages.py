@@ -48,6 +48,7 @@ class Match(Message):
     saved_stages: int
     final_bytes: int
     awaited: list[str]
+    then_draws: str
 
 
 class Activity(enum.IntEnum):

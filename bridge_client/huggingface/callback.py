@@ -101,8 +101,7 @@ class RequeueCallback(TrainerCallback, hooks.Options):  # type: ignore[misc]
         if not self._is_alone:
             return
         self._saved_step, self._adapter.model = state.global_step, more.get("model")
-        if not (self._found and self._found.diverged):
-            self._session.weights_are_made()
+        self._session.weights_are_made()
         # The trainer's own checkpoints hold the random state.
         self._session.keep_the_random_start()
         if self._found and state.global_step != self._found.step:
@@ -140,6 +139,8 @@ class RequeueCallback(TrainerCallback, hooks.Options):  # type: ignore[misc]
             self._step_ended = time.monotonic()
             self._stopping = not control.should_training_stop and self._session.stop_is_due()
             control.should_save |= self._stopping or control.should_training_stop
+            if control.should_save:
+                self._session.rescue_the_sound_one()
             if control.should_save or control.should_evaluate:
                 self._session.heartbeat.beat(Work.SAVE)
 

@@ -210,6 +210,8 @@ class Steps:
         trainer, place = self._trainer, self._batches.place
         self._progress.loss_is(loss)
         self._save_seconds, self._follows_a_step = None, True
+        if trainer.control.should_save:
+            self._fit.rescue_the_sound_one()
         with self._may_end_training("after"):
             work(loss, *arguments, **keywords)
         self._fit.best_is(trainer.state.best_model_checkpoint)

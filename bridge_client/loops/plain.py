@@ -12,6 +12,7 @@ from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.fingerprints import digest
 from bridge_client._session.adapter import Adapter
 from bridge_client._session.session import Session
+from bridge_client._startup import start
 from bridge_client._state import generators
 from bridge_client._state.divergence import Optimizers
 from bridge_client._state.generators import MADE, Snapshot
@@ -78,6 +79,13 @@ class PlainLoop(Adapter):
         if resumed is not None:
             self._restore(self._sidecar, resumed)
         self._sidecar.prune([*self.session.known, *self.session.offered])
+
+    def has_resumed(self) -> None:
+        if self._sidecar is None and start.running().given:
+            self.session.group.say(
+                "this loop does not call keep_random_state(), so a script with no seed has drawn new random numbers, "
+                "also for any split of its data"
+            )
 
     def _capture(self) -> bytes | None:
         if self._sidecar is None:

@@ -140,7 +140,7 @@ class Fingerprint(_message.Message):
     def __init__(self, marks: _Optional[_Mapping[str, str]] = ..., data: _Optional[_Mapping[str, str]] = ..., hints: _Optional[_Mapping[str, str]] = ..., begun: bool = ..., samples: _Optional[int] = ..., command: _Optional[_Mapping[str, str]] = ..., loops: _Optional[_Mapping[str, str]] = ..., variables: _Optional[_Mapping[str, str]] = ..., sizes: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Match(_message.Message):
-    __slots__ = ("stage", "remarks", "refusal", "changes", "unmarked", "run_had_finished", "left_behind", "repeats_start", "saved_stages", "final_bytes", "awaited")
+    __slots__ = ("stage", "remarks", "refusal", "changes", "unmarked", "run_had_finished", "left_behind", "repeats_start", "saved_stages", "final_bytes", "awaited", "then_draws")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     REMARKS_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +152,7 @@ class Match(_message.Message):
     SAVED_STAGES_FIELD_NUMBER: _ClassVar[int]
     FINAL_BYTES_FIELD_NUMBER: _ClassVar[int]
     AWAITED_FIELD_NUMBER: _ClassVar[int]
+    THEN_DRAWS_FIELD_NUMBER: _ClassVar[int]
     stage: str
     remarks: _containers.RepeatedScalarFieldContainer[str]
     refusal: str
@@ -163,7 +164,8 @@ class Match(_message.Message):
     saved_stages: int
     final_bytes: int
     awaited: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, stage: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., changes: _Optional[_Iterable[str]] = ..., unmarked: bool = ..., run_had_finished: bool = ..., left_behind: bool = ..., repeats_start: bool = ..., saved_stages: _Optional[int] = ..., final_bytes: _Optional[int] = ..., awaited: _Optional[_Iterable[str]] = ...) -> None: ...
+    then_draws: str
+    def __init__(self, stage: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., changes: _Optional[_Iterable[str]] = ..., unmarked: bool = ..., run_had_finished: bool = ..., left_behind: bool = ..., repeats_start: bool = ..., saved_stages: _Optional[int] = ..., final_bytes: _Optional[int] = ..., awaited: _Optional[_Iterable[str]] = ..., then_draws: _Optional[str] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ("caller", "stage", "activity", "signal_seen", "signal_is_warning", "claim", "first_step", "save_seconds", "list_checkpoints", "identity", "fit", "next_batch", "waits", "can_save", "save_taken", "last_step", "best", "fit_in_format_2", "save_error")

@@ -23,14 +23,15 @@ class Comparison:
         self._then, self._now = known, fit
         if not known.command:
             self._then, self._now = differences.of_format_2(known), differences.of_format_2(in_format_2 or fit)
-        self._hints, self.start = fit.hints, fit.marks.get(START)
+        self._hints = fit.hints
+        self.start: str | None = fit.marks.get(START)
         launches = run.attempts[max(self.stage.fit_in - 1, 0) :]
         jobs = [(one, following) for one, following in zip(launches, launches[1:]) if one.start is not following.start]
         # With `sbatch`, as opposed to `bridge-agent resume`, which repeats the submission.
         self.was_submitted = any(following.job not in (one.job, one.follow_up) for one, following in jobs)
         self.was_taken_up = self.was_submitted or any(one.end and one.end.final for one, _ in jobs)
         self._has_another_script = len({one.start.script for one in launches if one.start}) > 1
-        self.had_ended = _has_ended(run, known.stage)
+        self.had_ended: bool = _has_ended(run, known.stage)
         self.run_had_finished = run.finished_since(known.stage)
         self.differences = differences.between(self._then, self._now)
 
@@ -47,7 +48,11 @@ class Comparison:
     def telling(self) -> list[Difference]:
         """The differences by which it could be a twin of that fit."""
         own = (one for one in self.differences if one.part not in FIRM and one.part is not Part.SIZE)
-        return [one for one in own if not (one.masked or self.drifts(one)) and one.role in (Role.NONE, Role.LABEL)]
+        return [
+            one
+            for one in own
+            if not (one.masked or self.drifts(one)) and one.role in (Role.NONE, Role.LABEL, Role.FOLDER)
+        ]
 
     @functools.cached_property
     def distance(self) -> tuple[int, int]:
@@ -117,6 +122,10 @@ class Comparison:
         is_needed = bool(self.later_fits) or not self._run.is_finished(self.known.stage)
         return bool(names & {f"{OF_THE_JOB}nodes", f"{OF_THE_JOB}GPUs"}) or ("world_size" in names and is_needed)
 
+    def is_the_jobs(self, one: Difference) -> bool:
+        """Whether the job's own id or size has changed in the same way."""
+        return any(other.name.startswith(OF_THE_JOB) and other.change == one.change for other in self.differences)
+
     @property
     def source_was_edited(self) -> bool:
         return self._then.hints.get("sources") != self._hints.get("sources")
@@ -139,14 +148,14 @@ class Comparison:
 
     def drifts(self, one: Difference) -> bool:
         """Whether it is known to change by itself. So does a flag, as that a file is there or the attempt the first."""
-        is_a_flag = {*one.change} == {"True", "False"} and not self.run_had_finished
+        is_a_flag = one.name.startswith(fingerprints.FLAG) and not self.run_had_finished
         return one.part is Part.VARIABLE and (one.name in self._run.drifting or is_a_flag)
 
     def comes_before_later_fits(self, one: Difference) -> bool:
         """Whether they show that this is the finished fit again, whatever the variable says."""
         then, now = one.change
         # A number that differs in a new submission is an edit. A text is more often an id.
-        if not self.later_fits or (self.was_submitted and not now.startswith(fingerprints.HIDDEN)):
+        if not self.later_fits or (self.was_submitted and not one.is_text):
             return False
         # The variable must not be what tells them from this one.
         values = ((exact(later.variables.get(one.name, then)), later) for later in self.later_fits)

@@ -9,7 +9,18 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from bridge_client._protocol import fingerprints
-from bridge_client._protocol.fingerprints import HIDDEN, INHERITED, LOOP, MASKS, OF_THE_JOB, SEED, SITE, digest, exact
+from bridge_client._protocol.fingerprints import (
+    HIDDEN,
+    INHERITED,
+    JOB_ID,
+    LOOP,
+    MASKS,
+    OF_THE_JOB,
+    SEED,
+    SITE,
+    digest,
+    exact,
+)
 from host_agent.core.records import Fit
 
 LINES, ORDER = "the calling line", "its turn among identical fits"
@@ -34,7 +45,8 @@ class Role(enum.Enum):
     JOB = "it describes the job"
     LIMIT = "it says how long to train"
     SIZE = "it says how much goes into a step"
-    LABEL = "it names the run, or its folder"
+    LABEL = "it names the run"
+    FOLDER = "it is the run's folder"
     WATCH = "it says how the fit is fed, logged or saved"
     RESUME = "it asks the script to resume"
     AMOUNT = "it is the size of a data set"
@@ -42,12 +54,12 @@ class Role(enum.Enum):
 
 # The only names that mean anything to us. Of `--trainer.max-epochs`, that is `max_epochs`.
 _NAMES = {
-    Role.JOB: "job_id slurm_job_id attempt restart_count max_time",
+    Role.JOB: "attempt restart_count max_time",
     Role.LIMIT: "max_epochs max_steps max_iters num_train_epochs num_epochs n_epochs epochs steps",
     Role.SIZE: "batch_size per_device_train_batch_size accumulate_grad_batches gradient_accumulation_steps "
     "limit_train_batches steps_per_epoch total_steps num_training_steps devices num_nodes world_size",
-    Role.LABEL: "run_name run_id exp_name experiment_name wandb_id output_dir out_dir save_dir log_dir "
-    "logging_dir default_root_dir",
+    Role.LABEL: "run_name run_id exp_name experiment_name wandb_id job_id slurm_job_id",
+    Role.FOLDER: "output_dir out_dir save_dir log_dir logging_dir default_root_dir",
     Role.WATCH: "num_workers",
     Role.RESUME: "resume resume_from_checkpoint",
 }
@@ -72,6 +84,10 @@ class Difference(NamedTuple):
     def change(self) -> tuple[str, str]:
         then, now = ("not set" if value is None else exact(value) for value in (self.then, self.now))
         return then, now
+
+    @property
+    def is_text(self) -> bool:
+        return all(value.startswith(HIDDEN) for value in self.change)
 
     @property
     def has_risen(self) -> bool:
@@ -142,8 +158,10 @@ def _call(fit: Fit) -> dict[str, str]:
 def _with_roles(found: list[Difference], has_limits: bool) -> list[Difference]:
     """A value that has changed just as one of the trainer's has is taken to be that one, whatever its name."""
     sizes = [one._replace(role=_role_of_a_size(one.name)) for one in found if one.part is Part.SIZE]
-    # A folder is often named after what is trained.
-    roles = {one.change: one.role for one in sizes if one.then and one.now and one.role is not Role.LABEL}
+    # A folder is often named after what is trained, and on a new cluster a job's id is as small as a fold's number.
+    sources = (one for one in sizes if one.role not in (Role.LABEL, Role.FOLDER) and one.name != JOB_ID)
+    roles = {one.change: one.role for one in sources if one.then and one.now}
+    ids = {one.change for one in sizes if one.name == JOB_ID}
     # Small numbers coincide, as where `--seed` and `--epochs` both go from 1 to 2.
     carriers = Counter((one.part, one.change) for one in found)
     seeds = {one.change for one in found if one.name == SEED}
@@ -153,6 +171,8 @@ def _with_roles(found: list[Difference], has_limits: bool) -> list[Difference]:
     def role(one: Difference) -> Role:
         name = _last_word(one.name)
         named = _ROLES.get(name) or next((size.role for size in sizes if size.name == name), Role.NONE)
+        if named is Role.LABEL and one.change in ids:
+            return Role.JOB
         if named is not Role.NONE:
             return named if named is not Role.LIMIT or limits_count else Role.NONE
         is_the_only = one.part is Part.VARIABLE or carriers[one.part, one.change] == 1

@@ -128,7 +128,7 @@ def _warn_of_lost_work(turn: Turn, plan: Conclusion | Recovery) -> None:
     stages = [name for name, claim in launch.claims.by_stage.items() if claim in loops.open]
     stages += [*launch.claims.by_stage][-1:] if loops.state is LoopState.BROKEN else []
     unsaved = launch.asked is Asked.NO and not all(map(turn.state.run.is_finished, stages))
-    if unsaved and lost and getattr(plan, "outcome", None) not in (Outcome.FINISHED, Outcome.CANCELLED):
+    if unsaved and lost > 0 and getattr(plan, "outcome", None) not in (Outcome.FINISHED, Outcome.CANCELLED):
         remedy = turn.state.run.trouble() if turn.state.run.save_error() else "a shorter --save-every would lose less"
         turn.say(f"warning: a loop ended without a save, so up to {format_duration(lost)} of work was lost; {remedy}")
     for name in turn.state.run.left_waiting() if getattr(plan, "outcome", None) is Outcome.FINISHED else ():

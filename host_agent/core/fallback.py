@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from host_agent.core import alerts, records
 from host_agent.core.records import Checkpoint, Failure, Fault
 from host_agent.core.run import Run
 from host_agent.core.state import Turn
+from host_agent.settings import format_duration
 
 # The third try at one step is the last, so that one is from the checkpoint before.
 _FAILED_STARTS = 2
@@ -28,7 +31,9 @@ def diverged(turn: Turn, name: str) -> None:
         return
     step, sound = run.stage(name).step, run.stage(name).sound
     _go_back(turn, name)
-    turn.change_saves(unsaved_since=max(state.launch.began_at, records.seconds(sound.time) if sound else 0.0))
+    lost = turn.now - max(state.launch.began_at, records.seconds(sound.time) if sound else 0.0)
+    turn.say(f"that loses up to {format_duration(lost)} of training; a shorter --save-every would notice it sooner")
+    turn.change_saves(unsaved_since=math.inf)
     turn.change_launch(failure=Failure("", Fault.EXCEPTION, _DIVERGED, step=step))
 
 

@@ -121,10 +121,12 @@ class Matcher:
     def _starts_alike(self, known: Fit) -> bool:
         return "weights" in known.hints and known.hints["weights"] == self._fit.hints.get("weights")
 
-    def _remoteness(self, one: Comparison) -> tuple[tuple[int, int], bool, bool, bool, int]:
+    def _remoteness(self, one: Comparison) -> tuple[int, ...]:
         """Of versions that are as close, the latest stands for the fit; of twins, the first that is left."""
         is_resized = any(each.role in (Role.LIMIT, Role.SIZE) for each in one.differences)
-        return one.distance, is_resized, bool(one.unexplained), not self._starts_alike(one.known), -one.stage.fit_in
+        in_the_command = sum(each.part is Part.COMMAND for each in one.differences)
+        ties = bool(one.unexplained), in_the_command, len(one.differences), not self._starts_alike(one.known)
+        return *one.distance, is_resized, *ties, -one.stage.fit_in
 
     def _is_a_rival(self, other: Comparison, closest: Comparison) -> bool:
         """Whether the fit may as well be that twin, or a third."""
@@ -134,6 +136,8 @@ class Matcher:
         mine, now = _values(closest.known), _values(self._fit)
         # One that never ran beside it may be an earlier try of the same fit.
         beside = self._run.attempts[closest.stage.fit_in - 1].fits.get(other.known.stage)
+        if beside and not other.same_command:
+            return False
         theirs = _values(beside or other.known)
         apart = {name for name in mine.keys() & theirs.keys() if mine[name] != theirs[name]}
         differing = apart & {one.name for one in closest.telling}
@@ -245,7 +249,9 @@ class Matcher:
         state, changes = "finished" if one.had_ended else "unfinished", _listed(_told(one.unexplained))
         remark = f"this fit is new, and trains afresh; the {state} one of {_path(one)} differs: {changes}"
         if one.had_ended or one.same_command:
-            return Verdict(remarks=self._once(state, remark))
+            # A variable that is new in each attempt would have a finished fit trained again until the last requeue.
+            is_alike = all(each.part is Part.VARIABLE for each in one.unexplained) and not self._run.last.fits
+            return Verdict(counts=Progress.NOTHING if is_alike else Progress.STEPS, remarks=self._once(state, remark))
         # An argument that is new in each attempt would have the run start over until its last requeue.
         advice = "If they are one fit, keep its command the same in each attempt: $REQUEUE_BRIDGE_RUN can name it"
         return Verdict(counts=Progress.END, remarks=self._once("command", f"warning: {remark}. {advice}"))

@@ -136,6 +136,8 @@ class Fit(Record):
     sizes: Mapping[str, str] = field(default_factory=dict)
     # The variables that had changed by themselves when it resumed.
     drifts: list[str] = field(default_factory=list)
+    # As in the protocol's Match.
+    then_draws: str = ""
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ class Stage(NamedTuple):
     # When its fit first began, and how many attempts had begun at the fingerprint that stands for it.
     began_at: str = ""
     fit_in: int = 0
+    # The time of its first checkpoint, and how many attempts had begun then.
+    first_saved: tuple[str, int] | None = None
     # The checkpoints that it has gone back from, and the latest step at which that was for weights that had diverged.
     abandoned: Mapping[str, Checkpoint] = {}
     diverged_at: int | None = None
@@ -227,7 +229,9 @@ class Run:
         if saved is None:
             self.stages[name] = stage._replace(step=step)
         else:
-            self.stages[name] = stage.after_save(saved)._replace(step=step, saved_in=len(self.attempts))
+            now = len(self.attempts)
+            first = stage.first_saved or (saved.time, now)
+            self.stages[name] = stage.after_save(saved)._replace(step=step, saved_in=now, first_saved=first)
             attempt = attempt._replace(save_error="")
             if fit:
                 self._stands_for_its_stage(fit)

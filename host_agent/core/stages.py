@@ -78,19 +78,28 @@ def _admit_fit(turn: Turn, call: Hello, fit: records.Fit) -> tuple[Access, Match
         # For a loop without a fingerprint that asks for this stage in a later attempt.
         turn.write(records.Claim(turn.time, stage, call.identity))
     turn.change_claims(by_stage={**turn.state.launch.claims.by_stage, stage: call.claim})
+    then_draws = _draws_after(run, stage)
     family = stage if verdict.family is None else verdict.family
-    turn.write(
-        dataclasses.replace(
-            fit, stage=stage, family=family, counts=verdict.counts, twins=verdict.twins, drifts=verdict.drifts
-        )
-    )
+    fit = dataclasses.replace(fit, stage=stage, family=family, counts=verdict.counts, twins=verdict.twins)
+    turn.write(dataclasses.replace(fit, drifts=verdict.drifts, then_draws=then_draws))
     if verdict.rewind:
         turn.write(records.Rewind(turn.time, stage, verdict.rewind))
     run = turn.state.run
     before = next((one.checkpoint for one in reversed(run.attempts[:-1]) if one.checkpoint), None)
     left_behind = len(run.fits) > 1 and (run.is_finished(stage) or not before or before.stage != stage)
     match = match._replace(stage=stage, left_behind=left_behind, repeats_start=verdict.repeats_start)
-    return access, match._replace(run_had_finished=run.finished_since(stage))
+    return access, match._replace(run_had_finished=run.finished_since(stage), then_draws=then_draws)
+
+
+def _draws_after(run: Run, name: str) -> str:
+    """What comes after a finished fit may resume by itself, and needs new numbers; unless a loop has saved since."""
+    if (final := run.newest(name)) is None or not final.final:
+        return ""
+    later = (one.first_saved for one in run.stages.values() if one.first_saved and one.first_saved[0] > final.time)
+    if (first := min(later, default=None)) is None:
+        return f"{name} {len(run.attempts)}"
+    then = run.attempts[first[1] - 1].fits.get(name)
+    return then.then_draws if then else ""
 
 
 def _is_another_commands_result(run: Run, call: Hello) -> bool:

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 import uuid
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -61,7 +61,8 @@ def test_within_a_submission_any_other_argument_is_another_loop(agent, cut):
         *(ids := [f"{uuid.uuid4()}" for _ in "ab"]),
     ):
         Path(name).touch()
-        os.utime(name, (0, 0))
+    # Those files were there before the attempt.
+    env = {"REQUEUE_BRIDGE_ATTEMPT_BEGAN": (datetime.now().astimezone() + timedelta(seconds=5.1)).isoformat()}
     pairs = [
         ("--task_name a", "--task_name b"),
         ("--data 2024.csv", "--data 2025.csv"),
@@ -73,10 +74,11 @@ def test_within_a_submission_any_other_argument_is_another_loop(agent, cut):
         ("--epochs 3", "--epochs 5"),
         ("--batch_size=2", "--batch_size=4"),
         ("--output_dir out/a", "--output_dir out/b"),
+        ("--job_id 0", "--job_id 1"),
         ("hydra.version=1", "hydra.version=2"),
     ]
     for side in range(2):
-        assert {loop(agent, *pair[side].split(), cut=cut).stdout for pair in pairs} == {"None\n"}
+        assert {loop(agent, *pair[side].split(), cut=cut, env=env).stdout for pair in pairs} == {"None\n"}
         agent.next_attempt(99)
 
 
@@ -105,6 +107,44 @@ def test_what_belongs_to_the_attempt_is_excused_by_its_value_and_named(agent, tm
         "a UUID",
     ):
         assert excuse in said[1].stderr
+
+
+def test_an_exact_match_wins_over_an_excused_one(agent):
+    first, second = (uuid.uuid4().hex for _ in range(2))
+    loop(agent, first), loop(agent, second, cut=True)
+    agent.next_attempt(99)
+    assert loop(agent, second).stdout == f"{second}\n"
+
+
+@pytest.mark.parametrize("values", ["[True, False]", "[0.1 ** (1 / 3), 0.1 ** (2 / 3)]"])
+def test_a_field_of_a_loops_configuration_tells_twins_apart(agent, values):
+    code = f"for options in [{{'x': x}} for x in {values}][int(sys.stdin.read()):][:1]:\n    train('it')"
+    for skipped in "01":
+        assert loop(agent, code=code, before=("sh", "-c", f'echo {skipped} | "$@"', "-")).stdout == "None\n"
+        agent.next_attempt(99)
+
+
+def test_what_the_script_sets_or_merely_holds_is_no_part_of_its_command(agent):
+    code = "os.environ['CACHE'] = run_id = os.urandom(4).hex()\n"
+    code += "cloud = type('Cloud', (), {'__fspath__': lambda _: os._exit(3)})()\ntrain('it')"
+    for expected in ("None\n", "it\n"):
+        assert loop(agent, code=code).stdout == expected
+        agent.next_attempt(99)
+
+
+def test_a_finished_loop_whose_code_is_edited_trains_again(start_agent):
+    agent = start_agent().join()
+    for body, expected in ((1, "None\n"), (1, "it\n"), (2, "None\n")):
+        assert loop(agent, code=f"def loss(): return {body}\ntrain('it')").stdout == expected
+        agent = agent.submitted_again(start_agent)
+
+
+def test_a_finished_loop_that_is_trained_again_in_each_attempt_stalls_the_run(start_agent):
+    agent = start_agent("--requeue-on-exit=99", "--max-stalled-attempts=2").join()
+    for attempt in range(3):
+        said = loop(agent, code="mine = os.urandom(4).hex()\ntrain('it')").stderr
+        agent.next_attempt(99) if attempt < 2 else agent.finish(99)
+    assert "mine has changed" in said and agent.records("end")[-1]["outcome"] == "stalled"
 
 
 def test_a_command_that_names_its_own_checkpoint_resumes(agent):
@@ -177,7 +217,7 @@ def test_an_argument_that_is_new_in_each_attempt_ends_the_run_with_that_cause(st
 
 def test_no_text_of_a_script_reaches_the_ledger_the_log_or_an_alert(start_agent):
     agent, said = start_agent("--on-change=fail", "--alert=cat >> alerts").join(), ""
-    code = "db_pass = sys.argv[2]; options = {'aws': os.environ['AWS']}; train('it')"
+    code = "db_pass = sys.argv[2]; options = {'aws': os.environ['AWS'], 'sk-' + 'AKIA7X9Q2LM4': 1}; train('it')"
     for key in ("swordfish", "hunter2"):
         said += loop(agent, "--db", key, f"-p{key}", f"{key}x==", f"x={key}", code=code, env={"AWS": key}).stderr
         agent = agent.submitted_again(start_agent, "--on-change=fail", "--alert=cat >> alerts") if not said else agent
@@ -185,7 +225,7 @@ def test_no_text_of_a_script_reaches_the_ledger_the_log_or_an_alert(start_agent)
     agent.finish(1)
     stored = (path.read_bytes() for path in Path(".requeue-bridge").glob("[rc]*/**/*") if path.is_file())
     everything = b"".join([*stored, said.encode(), agent.log.encode(), Path("alerts").read_bytes()])
-    assert b"swordfish" not in everything and b"hunter2" not in everything
+    assert b"swordfish" not in everything and b"hunter2" not in everything and b"AKIA7X9Q2LM4" not in everything
 
 
 def test_two_of_one_command_at_once_load_nothing(agent):

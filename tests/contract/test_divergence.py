@@ -65,3 +65,16 @@ def test_infinities_that_are_there_by_design_are_no_alarm(agent, always_due, run
 
     run(Masked(before={2: observe, 5: lambda *both: poison(*both, math.inf)}))
     assert [one["step"] for one in agent.records("checkpoint") if not one.get("diverged")] == [1, 2, 3, 4, 5]
+
+
+def test_weights_that_the_script_loads_diverged_are_not_taken_for_its_design(agent, always_due, run):
+    class Loads(Script):
+        def network(self):
+            poison(network := super().network(), None)
+            return network
+
+    with pytest.raises(Killed):
+        run(Script(before={0: poison, 3: kill}))
+    agent.next_attempt(99)
+    run(Loads())
+    assert all(one.get("diverged") for one in agent.records("checkpoint")[-3:])

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from bridge_client import BridgeError, Interrupted
-from tests.lightning.fits import how_it_resumed, trainer
+from tests.lightning.fits import Killed, alone, how_it_resumed, kill, trainer
 from tests.workloads.models import At, Model, Rows, loader, pl
 
 
@@ -319,6 +319,21 @@ def test_a_twin_that_asks_for_its_last_checkpoint_does_not_get_a_finished_ones(a
         trainer().fit(model := Model(), loader(), ckpt_path="last")
         assert len(model.seen) == 10
         agent.next_attempt(99)
+
+
+def test_the_last_finite_weights_outlive_a_checkpointer_that_keeps_only_its_newest(agent, capsys):
+    def script(*callbacks):
+        pl.seed_everything(0)
+        saves = pl.callbacks.ModelCheckpoint("own", save_last=True)
+        fit(model := Model(), saves, *(one(model) for one in callbacks), max_epochs=5, enable_checkpointing=True)
+        return model.net[0].weight.tolist(), len(model.seen)
+
+    with alone():
+        expected, _ = script()
+    with pytest.raises(Killed):
+        script(lambda model: At(12, lambda: model.net[2].bias.data.fill_(float("nan"))), lambda _: At(23, kill))
+    agent.next_attempt(99)
+    assert script() == (expected, 15) and how_it_resumed(capsys.readouterr().err) == "exactly"
 
 
 def test_a_finished_fit_whose_folder_the_script_deleted_trains_again(agent, tmp_path):

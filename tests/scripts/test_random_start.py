@@ -118,3 +118,11 @@ def test_the_sitecustomize_that_the_bundle_hides_still_runs(tmp_path):
 def test_a_folder_that_cannot_be_written_breaks_nothing(tmp_path):
     first, second = attempts(tmp_path, f"REQUEUE_BRIDGE_RUN_FOLDER=/proc/none {DRAW} 2>&1")
     assert len(first) == 1 and all_differ(*first, *second)
+
+
+def test_after_a_finished_fit_come_new_numbers_until_a_later_loop_depends_on_them(tmp_path):
+    options = ("--finish", "--stop-after=never", "--requeue-on-exit=9")
+    script = tools.CHECKOUT / "tests/workloads/samples_after_a_fit.py"
+    done = run("bridge-agent", "rehearse", *options, "--", sys.executable, script, cwd=tmp_path)
+    first, second, third = done.stdout.splitlines()
+    assert all_differ(first, second) and second == third and done.stderr.count("not trained again") == 2, done.stderr

@@ -158,7 +158,7 @@ class Experiment:
         marks.update(n_steps=str(self.edits["n_steps"] + 70), **{one: tells.get(one, "0") for one in FIRM[-4:-2]})
         variables = {f"args.{name[2:]}": value for name, value in command.items() if name.startswith("--")}
         variables.update({"$MEMBER": tells.get("$MEMBER", "0"), SEED: tells.get("seed", "0")})
-        variables["train.member"] = tells.get("parameter", "0")
+        variables["train(member)"] = tells.get("parameter", "0")
         variables["train.output_dir"] = sizes["default_root_dir"] = tells.get("folder", "0")
         self._add_noise(command, marks, variables)
         loops = {"member": str(member)} if self.teller == "loop" else {}
@@ -177,7 +177,7 @@ class Experiment:
         if "name" in self.noise:
             marks["run_name"] = hidden(self.draw.random())
         if "flag" in self.noise:
-            variables["is_first"] = str(not self.run.attempts)
+            variables[f"{fingerprints.FLAG}is_first"] = str(not self.run.attempts)
         if "id" in self.noise:
             variables["train.id"] = hidden(self.draw.random())
 

@@ -1,5 +1,6 @@
 """Which parts of a value belong to the attempt."""
 
+import os
 import time
 from datetime import datetime, timedelta, timezone
 
@@ -21,19 +22,37 @@ def excuse(then, now):
     return Difference(Part.COMMAND, "", spelled(then), spelled(now)).masked
 
 
-@pytest.mark.parametrize(
-    "form",
-    ["%Y%m%d", "%Y-%m-%d_%H-%M-%S", "out/%Y-%m-%d/%H-%M-%S", "%y%m%d%H%M", "%b%d_%H-%M-%S_x", "%d.%m.%Y %H:%M",
-     "%H:%M:%S",
-     "%Y-%m-%dT%H:%M:%S.%f", "%Y%m%d%H%M%S%f", "run%m%d_%H%M%S", "%Y_%m_%d-%H_%M_%S", "%Hh%Mm%Ss-%Y%m%d"],
-)  # fmt: skip
+DATED = "%Y%m%d %Y-%m-%d_%H-%M-%S out/%Y-%m-%d/%H-%M-%S %y%m%d%H%M %b%d_%H-%M-%S_x %d.%m.%Y_%H:%M %Y-%m-%dT%H:%M:%S.%f"
+DATED += " %Y%m%d%H%M%S%f %Y%m%d_%H%M%S_123 %Y%m%d%H %Y_%m_%d-%I_%M_%S_%p %a_%d_%B_%Y_at_%H-%M"
+
+
+@pytest.mark.parametrize("form", ["exp_%H%M%S", "%H:%M", "%Y-%m-%d/exp/%H%M%S", "%Hh%Mm%Ss-%m%d"])
+def test_a_time_with_no_date_counts_only_near_the_attempts_start_or_now(form):
+    now = datetime.now(ZONE)
+    assert excuse((now - timedelta(days=2, seconds=-61)).strftime(form), now.strftime(form))
+    assert not excuse((now - timedelta(hours=3, minutes=7)).strftime(form), now.strftime(form))
+
+
+def test_a_private_folder_is_temporary_only_where_new_folders_are_not(tmp_path):
+    def is_excused(umask, *names):
+        before = os.umask(umask)
+        try:
+            for name in names:
+                (tmp_path / name).mkdir(0o700)
+            return excuse(*(tmp_path / name / "data" for name in names))
+        finally:
+            os.umask(before)
+
+    assert is_excused(0o022, "job.aB3dE9", "job.Zx81Qq") and not is_excused(0o077, "my-cifar100", "my-imagenet")
+
+
+@pytest.mark.parametrize("form", DATED.split())
 @pytest.mark.parametrize("zone", [ZONE, timezone.utc], ids=["the script's zone", "UTC"])
 def test_a_time_counts_only_within_the_attempt(form, zone):
     now = datetime.now(zone)
     earlier, long_ago = now - timedelta(hours=25, minutes=7), now - timedelta(days=400, minutes=7)
     assert excuse(earlier.strftime(form), now.strftime(form)) == "a time within the attempt"
-    # A time of day alone is within any attempt of two days.
-    assert not excuse(long_ago.strftime(form), now.strftime(form)) or form == "%H:%M:%S"
+    assert not excuse(long_ago.strftime(form), now.strftime(form))
 
 
 def test_so_do_the_clocks_own_numbers():
