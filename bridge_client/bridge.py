@@ -133,6 +133,7 @@ class Bridge:
         """
         if not self._open():
             return None
+        self._weights_are_made()
         periodic = self._save_was_requested and not final and not self._session.is_stopping
         self._save_was_requested = False
         saved = self._loop.save_with(write, step, final, periodic)
@@ -141,6 +142,7 @@ class Bridge:
     def record_checkpoint(self, checkpoint: PathLike, step: int | None = None, *, final: bool = False) -> None:
         """Tell the agent of a checkpoint that the loop has written itself."""
         if self._open():
+            self._weights_are_made()
             self._session.record(self._loop.describe(checkpoint, step, final))
 
     def request_requeue(self, checkpoint: PathLike | None = None, step: int | None = None) -> bool:
@@ -169,6 +171,7 @@ class Bridge:
             self._session.heartbeat.step_may_be_the_last()
 
     def _weights_are_made(self) -> None:
+        """The process may still hold those of an earlier loop, which had diverged."""
         if not self._has_weights:
             self._session.weights_are_made()
         self._has_weights = True

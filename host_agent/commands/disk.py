@@ -62,5 +62,6 @@ def superseded(state_dir: Path, run: Run) -> Iterator[Path]:
             earlier = {Path(one.path) for one in recorded[recorded.index(good) + 1 :]}
             # Where the final one has the best weights, a longer run goes on from the other of its step.
             needed = {Path(one.path) for one in recorded if one is final or (stage.best and one.step == good.step)}
+            needed |= {Path(stage.sound.path)} if stage.sound and good.diverged else set()
             older = earlier.union(path for path in ours if path.name < Path(good.path).name) - needed
             yield from (path for path in sorted(older) if not Path(stage.best).is_relative_to(path))

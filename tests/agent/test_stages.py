@@ -217,7 +217,7 @@ def test_an_argument_that_is_new_in_each_attempt_ends_the_run_with_that_cause(st
 
 def test_no_text_of_a_script_reaches_the_ledger_the_log_or_an_alert(start_agent):
     agent, said = start_agent("--on-change=fail", "--alert=cat >> alerts").join(), ""
-    code = "db_pass = sys.argv[2]; options = {'aws': os.environ['AWS'], 'sk-' + 'AKIA7X9Q2LM4': 1}; train('it')"
+    code = "db_pass = sys.argv[2]; options = {'aws': os.environ['AWS'], '4ML2Q9X7AIKA'[::-1]: 1}; train('it')"
     for key in ("swordfish", "hunter2"):
         said += loop(agent, "--db", key, f"-p{key}", f"{key}x==", f"x={key}", code=code, env={"AWS": key}).stderr
         agent = agent.submitted_again(start_agent, "--on-change=fail", "--alert=cat >> alerts") if not said else agent

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from bridge_client import Interrupted
+from host_agent.commands import disk
+from host_agent.ledger import jsonl
 from tests.contract.acts import Killed, kill, undisturbed
 from tests.contract.scripts import ADAPTERS, Script
 from tests.rig import agent as rig
@@ -37,6 +39,8 @@ def test_the_last_sound_checkpoint_stays_and_the_next_attempt_goes_back_to_it(st
     assert sound in rig.run("bridge-agent", "status", "nan").stdout.splitlines()[0] and agent.log.count(sound) == 1
     [alert] = rig.until(lambda: Path("alerts").exists() and Path("alerts").read_text().splitlines())
     assert json.loads(alert)["event"] == "diverged" and sound in alert
+    doomed = disk.superseded(Path(".requeue-bridge"), jsonl.load(Path(".requeue-bridge"), "nan"))
+    assert list(map(str, doomed)) == [listed[1]["path"]]
     agent.next_attempt(99)
     assert run(second := Script()) == undisturbed(run) and second.trained == [2, 3, 4, 5, 6, 7]
 
