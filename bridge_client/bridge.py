@@ -50,7 +50,8 @@ class Bridge:
         self._loop = PlainLoop(stage, signal, Catalog(dirpath, keep), self._uses_torch)
         self._session = self._loop.session
         self._session.will_end_at(total_steps)
-        self._fingerprint = Fingerprint(self._session.stage, {"max_steps": total_steps}) if self.active else None
+        stage, best_effort = self._session.stage, self._session.best_effort
+        self._fingerprint = Fingerprint(stage, best_effort, {"max_steps": total_steps}) if self.active else None
         self._resumed: Checkpoint | None = None
         # From `resume_checkpoint` until the loop's first question.
         self._is_before_loop = False

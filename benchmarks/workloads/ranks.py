@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from bridge_client import Interrupted
 from bridge_client._health.motion import _tcp_bytes
+from bridge_client._identity.fingerprint import Fingerprint
 from bridge_client._protocol import checkpoints, environment
 from bridge_client._protocol.fingerprints import digest
 from bridge_client._ranks.group import Group
@@ -63,8 +64,9 @@ class Rank(Adapter):
 
 def begin(connection, rank, ranks):
     session, group = (one := Rank()).session, Group(connection, rank, SIZE)
+    fingerprint = Fingerprint(session.stage, session.best_effort)
     session._catalog.folder(group)
-    session.begin(group)
+    session.begin(group, fingerprint)
     assert session.is_open
     ranks.append(one)
 

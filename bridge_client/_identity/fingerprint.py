@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections import Counter
 from typing import Any
@@ -13,7 +12,9 @@ from bridge_client._identity.values import bounded, spelled
 from bridge_client._protocol import environment, fingerprints
 from bridge_client._protocol.fingerprints import OF_THE_JOB, digest
 from bridge_client._state import code
+from bridge_client._state.best_effort import BestEffort
 
+TRAIT = "a trait by which the fit is recognised"
 _SIZE_OF_THE_JOB = {
     "id": "SLURM_JOB_ID",
     "nodes": "SLURM_JOB_NUM_NODES",
@@ -32,8 +33,8 @@ class Fingerprint:
     It is made within that call, before the loop has changed anything.
     """
 
-    def __init__(self, name: str, sizes: dict[str, Any] | None = None) -> None:
-        self._name = name
+    def __init__(self, name: str, best_effort: BestEffort, sizes: dict[str, Any] | None = None) -> None:
+        self._name, self._best_effort = name, best_effort
         self.traits: dict[str, str] = {}
         self._data: dict[str, str] = {}
         self._hints: dict[str, str] = {}
@@ -56,11 +57,8 @@ class Fingerprint:
             traits[fingerprints.TASK] = "/".join(task)
         sizes = {OF_THE_JOB + name: os.environ.get(variable) for name, variable in _SIZE_OF_THE_JOB.items()}
         sizes = {**sizes, f"{OF_THE_JOB}cores": len(os.sched_getaffinity(0)), "world_size": ranks, **self._sizes}  # type: ignore[dict-item]
-        variables = dict(self._variables)
-        # The working directory may be gone, or a file of the script's.
-        with contextlib.suppress(OSError):
-            variables.update(command.surroundings())
-            self._hints["code"] = self._code()
+        variables = {**self._variables, **(self._best_effort.run(TRAIT, command.surroundings) or {})}
+        self._hints["code"] = self._best_effort.run(code.PART, self._code) or ""
         parts = {"marks": traits, "data": self._data, "command": command.arguments()}
         for part, values in (("loops", self._loops), ("variables", variables), ("sizes", sizes)):
             parts[part] = {name: spelled(one) for name, one in values.items() if one is not None or part != "sizes"}

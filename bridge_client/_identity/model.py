@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 
 from bridge_client._identity import hyperparameters, masks
 from bridge_client._identity.call_site import CallSite
-from bridge_client._identity.fingerprint import Fingerprint
+from bridge_client._identity.fingerprint import TRAIT, Fingerprint
 from bridge_client._identity.format_2 import Format2
 from bridge_client._identity.values import spelled
 from bridge_client._protocol import checkpoints, environment, fingerprints
@@ -23,7 +23,6 @@ from bridge_client._startup import start
 from bridge_client._state import code, digests
 from bridge_client._state.best_effort import BestEffort
 
-_TRAIT = "a trait by which the fit is recognised"
 _TRAINED = 64
 # A seed that a script chooses has 32 bits. Those of the system and of the random start have more.
 _CHOSEN_SEEDS = 1 << 32
@@ -36,18 +35,18 @@ class ModelFingerprint(Fingerprint, abc.ABC):
     """A trait that cannot be read is left out."""
 
     def __init__(self, module: Any, name: str, best_effort: BestEffort) -> None:
-        self._module, self._best_effort = module, best_effort
+        self._module = module
         self._token = os.environ.get(environment.TOKEN, "")
         self._weights: list[str] = []
         # Whether the script has asked to go on from a checkpoint.
         self.has_ckpt_path = False
-        super().__init__(name)
+        super().__init__(name, best_effort)
 
     def fields(self, ranks: int, has_begun: bool) -> dict[str, Any]:
         fields = super().fields(ranks, has_begun)
         # Only a run that has been launched before can have fits of an earlier release.
         if not (has_begun or environment.is_first_launch()):
-            fields["fit_in_format_2"] = self._best_effort.run(_TRAIT, lambda: self._format_2.fields(fields["fit"]))
+            fields["fit_in_format_2"] = self._best_effort.run(TRAIT, lambda: self._format_2.fields(fields["fit"]))
         return fields
 
     def fit_ended(self) -> None:
@@ -82,10 +81,10 @@ class ModelFingerprint(Fingerprint, abc.ABC):
             self._data_sets,
             lambda: self._circumstances(call),
         ):
-            self._best_effort.run(_TRAIT, part)
+            self._best_effort.run(TRAIT, part)
 
     def _code(self) -> str:
-        return self._best_effort.run(code.PART, lambda: code.of_training(self._actors())) or ""
+        return code.of_training(self._actors())
 
     def _add_place(self, call: CallSite) -> None:
         if call.site:

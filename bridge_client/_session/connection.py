@@ -166,6 +166,11 @@ class Connection:
 
         return Stop(*self._tell_with(group, self.listen().seen, talk) or ())
 
+    def report_unsaved(self, why: str) -> None:
+        """With no exchange: other ranks may still be in the save, even in a collective that will never end."""
+        if stops := self._stops:
+            self._lead(lambda link: link.report("UNSPECIFIED", **stops.news(self.listen().seen), save_error=why))
+
     def record(self, group: Group, checkpoint: Checkpoint) -> Recorded:
         self._has_final = checkpoint.final
         if checkpoint.final:

@@ -319,9 +319,8 @@ class Session:
         try:
             yield
         except BridgeError as error:
-            # All ranks have any other.
             if not isinstance(error, RankFailed):
-                self._agent.report(self.group, "UNSPECIFIED", save_error=printable(error)[:_MAX_ERROR_CHARACTERS])
+                self._agent.report_unsaved(printable(error)[:_MAX_ERROR_CHARACTERS])
             raise
 
     @contextlib.contextmanager

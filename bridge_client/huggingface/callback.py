@@ -68,7 +68,7 @@ class RequeueCallback(TrainerCallback, hooks.Options):  # type: ignore[misc]
         self._step_ended = 0.0
         self._saved_step = self._epoch_began_at = 0
         self.stage, self.signal = self._session.stage, signal
-        self._fingerprint = Fingerprint(self.stage) if self._session.is_active else None
+        self._fingerprint = Fingerprint(self.stage, self._session.best_effort) if self._session.is_active else None
         if self._session.is_active:
             hooks.install()
 

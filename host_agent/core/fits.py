@@ -33,6 +33,8 @@ class Verdict:
     drifts: list[str] = field(default_factory=list)
     # The checkpoint that the script has asked to go back to.
     rewind: str = ""
+    # Those of the known fit that stay in its record.
+    hints: dict[str, str] = field(default_factory=dict)
 
 
 def _listed(changes: list[str]) -> str:
@@ -152,6 +154,9 @@ class Matcher:
         for one, reason in same.excuses.items():
             reasons[reason].append(one)
         verdict = Verdict(known.stage, known.family)
+        if not same.goes_on and "code" in known.hints:
+            # It is only loaded, so its weights remain those of the code that trained it.
+            verdict.hints["code"] = known.hints["code"]
         if data := _told([one for one in reasons.pop(OTHER_DATA, []) if one.part is not Part.SIZE]):
             verdict.changes.append(OTHER_DATA)
             verdict.remarks.append(f"warning: {OTHER_DATA} since the checkpoint ({_listed(data)}); the fit resumes")

@@ -81,7 +81,8 @@ def _admit_fit(turn: Turn, call: Hello, fit: records.Fit) -> tuple[Access, Match
     then_draws = _draws_after(run, stage)
     family = stage if verdict.family is None else verdict.family
     fit = dataclasses.replace(fit, stage=stage, family=family, counts=verdict.counts, twins=verdict.twins)
-    turn.write(dataclasses.replace(fit, drifts=verdict.drifts, then_draws=then_draws))
+    hints = {**fit.hints, **verdict.hints}
+    turn.write(dataclasses.replace(fit, hints=hints, drifts=verdict.drifts, then_draws=then_draws))
     if verdict.rewind:
         turn.write(records.Rewind(turn.time, stage, verdict.rewind))
     run = turn.state.run

@@ -138,7 +138,7 @@ def test_a_port_that_another_program_holds_is_waited_for(tmp_path, expected):
 
 def test_an_unseeded_script_has_the_same_random_start_in_each_launch(tmp_path):
     draw = f"{sys.executable} -c 'import random; print(\"result\", random.random())'"
-    night = Night(tmp_path, RECOVER, "bash", "-ec", f"{draw}; {SHELL} kill --at=3,4 > /dev/null")
+    night = Night(tmp_path, RECOVER, "bash", "-ec", f"{draw}; {SHELL} kill --at=15,16 --step-seconds=0.15 > /dev/null")
     assert (night.launches, night.out.count("result"), len(night.results)) == (3, 3, 1)
 
 

@@ -112,7 +112,7 @@ def test_run_id_continues_a_run_once_its_job_is_gone(cluster):
     stranger = cluster.start(f"{COUNT} --attempts 1", cwd=first.dir)
     assert "counted to 0\n" in stranger.wait_for("counted to")
     later = cluster.start(
-        COUNT, f"--dependency=afterany:{first.id}", env={"REQUEUE_BRIDGE_RUN_ID": "mine"}, cwd=first.dir
+        f"{COUNT} --periodic", f"--dependency=afterany:{first.id}", env={"REQUEUE_BRIDGE_RUN_ID": "mine"}, cwd=first.dir
     )
     first.cancel()
     assert later.ending() == ("COMPLETED", 0, 0)

@@ -8,7 +8,7 @@ from tests.rig.wait import until
 
 
 def test_each_task_of_an_array_keeps_a_random_start_of_its_own(cluster, runtime):
-    draw = f'srun --label {cluster.container(runtime, "plain")} python3 "$WORKLOADS/draws.py" torch'
+    draw = f'srun --label {cluster.container(runtime, "plain")} python3 "$WORKLOADS/draws.py" torch keeps'
     body = (
         f"{draw} | sort > draws-$SLURM_ARRAY_TASK_ID-$REQUEUE_BRIDGE_ATTEMPT\n[ $REQUEUE_BRIDGE_ATTEMPT = 2 ] || exit 9"
     )

@@ -10,7 +10,6 @@ from tests.lightning.fits import PLAIN
 from tests.rig import tools
 from tests.rig.agent import OFFLINE, TORCHRUN, run
 from tests.rig.selection import full
-from tests.workloads.models import Fit
 
 SCRIPT = tools.CHECKOUT / "tests/workloads/two_ranks.py"
 # Each rank has half of the batches, and these are the starts of a training or validation batch in all.
@@ -41,7 +40,7 @@ def test_steps_do_not_wait_for_a_broadcast(start_agent):
 
 
 @pytest.mark.parametrize("places", [SOME_STOPS, full(EVERY_STOP)], ids=["some stops", "every stop"])
-def test_two_ranks(start_agent, tmp_path, capsys, places):
+def test_two_ranks(start_agent, tmp_path, places):
     agents = []
 
     def case(name=PLAIN, **more):
@@ -70,6 +69,7 @@ def test_two_ranks(start_agent, tmp_path, capsys, places):
             assert first["seen"] + second["seen"] == whole["seen"], one
             assert second["outcome"] == whole["outcome"], one
 
-    agent = agents[len(stops)].join()
-    assert Fit(PLAIN, agent.folder, 5).run().trainer.current_epoch == 2
-    assert "the number of ranks has changed" in capsys.readouterr().err
+    Path("plan").write_text(json.dumps([{**shrinks, "stop": 0, "environ": agents[len(stops)].environ}]))
+    shrunk = run(*OFFLINE, *TORCHRUN, "--nproc-per-node=1", SCRIPT, "plan", check=True)
+    assert "the number of ranks has changed" in shrunk.stderr
+    assert agents[len(stops)].records("checkpoint")[-1]["final"]

@@ -19,6 +19,7 @@ mishaps.say(f"rank {rank} drew {random.random()}")
 try:
     with DistributedBridge() as bridge:
         found = bridge.resume_checkpoint()
+        bridge.keep_random_state()
         mishaps.say(f"training from {(first := found.step if found else 0)}")
         for step in range(first, mishaps.options.steps):
             if bridge.save_requested():

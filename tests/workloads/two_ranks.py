@@ -42,7 +42,7 @@ class KeepsAMean(Model):
 CONFIGURATIONS["own buffers"] = lambda: {"train": loader(), "model": KeepsAMean()}
 torch.set_num_threads(1)
 torch.distributed.broadcast = broadcast = mock.Mock(wraps=torch.distributed.broadcast)
-rank, results = int(os.environ["RANK"]), []
+rank, ranks, results = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), []
 for case in json.loads(Path(sys.argv[1]).read_text()):
     os.environ.update(case["environ"])
     if rank in case.get("blind", []):
@@ -54,7 +54,7 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
         strategy = pl.strategies.DDPStrategy(broadcast_buffers=False)
     at = At(case.get("stop", 0), rank=case.get("signalled", 0))
     fit = Fit(
-        case["name"], case["folder"], case["seed"] + rank, at, devices=2, strategy=strategy, num_sanity_val_steps=0
+        case["name"], case["folder"], case["seed"] + rank, at, devices=ranks, strategy=strategy, num_sanity_val_steps=0
     )
     broadcast.reset_mock()
     try:
