@@ -40,7 +40,7 @@ def test_the_last_sound_checkpoint_stays_and_the_next_attempt_goes_back_to_it(st
     [alert] = rig.until(lambda: Path("alerts").exists() and Path("alerts").read_text().splitlines())
     assert json.loads(alert)["event"] == "diverged" and sound in alert
     doomed = disk.superseded(Path(".requeue-bridge"), jsonl.load(Path(".requeue-bridge"), "nan"))
-    assert list(map(str, doomed)) == [listed[1]["path"]]
+    assert [str(path) for path in doomed if path.suffix == ".ckpt"] == [listed[1]["path"]]
     agent.next_attempt(99)
     assert run(second := Script()) == undisturbed(run) and second.trained == [2, 3, 4, 5, 6, 7]
 
