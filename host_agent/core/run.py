@@ -51,14 +51,23 @@ class Stage(NamedTuple):
         """The newest whose weights are finite."""
         return next((one for one in reversed([*self.checkpoints.values()]) if not one.diverged), None)
 
-    def after_save(self, saved: Checkpoint) -> Stage:
-        offered = {path: one for path, one in self.checkpoints.items() if path != saved.path}
-        if len(offered) == _OFFERED:
-            del offered[min(offered, key=lambda path: not offered[path].diverged)]
-        abandoned = {path: one for path, one in self.abandoned.items() if path != saved.path}
-        size = saved.size if saved.final else self.final_size
+    def after_save(self, saved: Checkpoint, step: int | None, attempts: int) -> Stage:
+        """A replay spends most of its time here."""
+        offered, abandoned = dict(self.checkpoints), dict(self.abandoned)
+        if offered.pop(saved.path, None) is None and len(offered) == _OFFERED:
+            diverged = [path for path, one in offered.items() if one.diverged]
+            del offered[next(iter(diverged or offered))]
         offered[saved.path] = saved
-        return self._replace(checkpoints=offered, abandoned=abandoned, newest=saved, final_size=size)
+        abandoned.pop(saved.path, None)
+        return self._replace(
+            checkpoints=offered,
+            abandoned=abandoned,
+            newest=saved,
+            step=step,
+            saved_in=attempts,
+            first_saved=self.first_saved or (saved.time, attempts),
+            final_size=saved.size if saved.final else self.final_size,
+        )
 
     def after_rewind(self, rewind: r.Rewind) -> Stage:
         known = {**self.abandoned, **self.checkpoints}
@@ -229,10 +238,9 @@ class Run:
         if saved is None:
             self.stages[name] = stage._replace(step=step)
         else:
-            now = len(self.attempts)
-            first = stage.first_saved or (saved.time, now)
-            self.stages[name] = stage.after_save(saved)._replace(step=step, saved_in=now, first_saved=first)
-            attempt = attempt._replace(save_error="")
+            self.stages[name] = stage.after_save(saved, step, len(self.attempts))
+            if attempt.save_error:
+                attempt = attempt._replace(save_error="")
             if fit:
                 self._stands_for_its_stage(fit)
         return attempt._replace(checkpoint=saved or attempt.checkpoint, progressed=attempt.progressed or progressed)
