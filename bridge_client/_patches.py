@@ -14,6 +14,8 @@ from typing import Any, Callable
 PATCHES = {
     # Any loop of PyTorch's
     "worker start": "BaseProcess.start: a signal to the whole job would kill a loader's workers before the save.",
+    "loader's workers": "A loader's `_get_iterator`: only its queues can carry each worker's state, and bring it back.",
+    "index sampler": "A resumed loader skips ahead by index, without loading. Only while its iterator is made.",
     # Lightning's base
     "callbacks": "Ours goes first and alone, so that the others' setup() sees the loggers where they were.",
     "config overwrite": "LightningCLI refuses to start where it finds the config.yaml of the attempt before.",
@@ -33,7 +35,7 @@ PATCHES = {
     "load data": "`train_dataloader()` may draw random numbers, and no hook comes before it.",
     "loader ready": "The loaders must be tracked before their first iterator is made.",
     "combined loader": "Its class: Python looks up `__iter__` there, and the user's loaders must stay the trainer's.",
-    "index sampler": "A resumed loader skips ahead by index, without loading. Only while its iterator is made.",
+    "validation data": "Persistent workers must be known before they start, which may be in the sanity check.",
     "loader states": "A loader whose state cannot be taken would fail Lightning's save too.",
     "train batch": "The safe point lies before the fetch, and the first hook comes after it.",
     "batch fetched": "The check of the next batch needs it before any hook has changed it.",
@@ -50,6 +52,7 @@ PATCHES = {
     "optimizer as made": "An edited rate shows only before the checkpoint's is loaded over it.",
     "around the hooks": "We come before and after all callbacks, and a resume passes over the hooks that have run.",
     "step's batches": "The safe point lies before the fetch, and a resume brings its own iterator.",
+    "evaluation's loader": "Persistent workers must be known before they start.",
     "after a step": "No hook comes before an evaluation, or after the last callback has dealt with a save.",
     "own resume": "The trainer's finds its place from the step, replaces callbacks, and times only the last attempt.",
     "step's loss": "`rehearse --compare` notes each loss.",

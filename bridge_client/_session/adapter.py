@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from bridge_client._state.best_effort import BestEffort
 from bridge_client._state.parts import Part
@@ -12,6 +12,7 @@ from bridge_client._state.parts import Part
 if TYPE_CHECKING:
     from bridge_client._identity.model import ModelFingerprint
     from bridge_client._state.attribute_state import Owner
+    from bridge_client._state.loaders import Tracked
 
 
 class Adapter:
@@ -47,15 +48,6 @@ class Adapter:
 
     def wind_down(self) -> None:
         """The loop is about to be interrupted, and no rank has exited yet."""
-
-
-class DataOrder(NamedTuple):
-    """What a resume says of the data's order, where the first batch does not prove it."""
-
-    # There was no batch to compare with. Empty where the order is trusted all the same.
-    unchecked: str = ""
-    # The batches differ, and this is the likely cause.
-    suspect: str = ""
 
 
 class FitAdapter(Adapter, abc.ABC):
@@ -114,7 +106,16 @@ class FitAdapter(Adapter, abc.ABC):
         """The next training batch, or None. Training need not go on after this."""
 
     @abc.abstractmethod
-    def data_order(self) -> DataOrder: ...
+    def loaders(self) -> list[Tracked]:
+        """Those that it trains on."""
+
+    @abc.abstractmethod
+    def epoch_is_over(self) -> bool:
+        """Whether the next batch is the first of a new pass."""
+
+    @abc.abstractmethod
+    def go_back(self, replays: bool) -> None:
+        """Take the loaders to the resume's place once more: by loading the skipped batches, or by the short cut."""
 
     # Its end
 

@@ -18,7 +18,7 @@ import functools
 import os
 import time
 from collections.abc import Iterator
-from typing import Any, Callable, NoReturn
+from typing import Any, Callable, NoReturn, TypeVar
 
 import torch
 
@@ -29,23 +29,28 @@ from bridge_client._protocol.errors import BridgeError
 from bridge_client._protocol.match import Match
 from bridge_client._protocol.work import Work
 from bridge_client._ranks.group import Group, RankFailed
-from bridge_client._session import batch_check, finished
-from bridge_client._session.adapter import DataOrder, FitAdapter
+from bridge_client._session import finished
+from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.batch_check import BatchCheck
 from bridge_client._session.fit_state import OTHER_WEIGHTS, WEIGHTS_DIGEST, FitState
+from bridge_client._session.replay import IN_VAIN, Missed, Replay
 from bridge_client._session.resume import Resume
 from bridge_client._session.session import Capture, Session
 from bridge_client._session.trace import Trace
+from bridge_client._state import generators
 from bridge_client._state.best_effort import PLACE, say_once
 from bridge_client._state.parts import WEIGHTS, RankState
 from bridge_client._storage import mounts
 from bridge_client._storage.folder import is_ours
+
+T = TypeVar("T")
 
 
 class Fit(Session):
     _adapter: FitAdapter
     # These are made as it begins.
     state: FitState
+    replay: Replay
     _batches: BatchCheck
     _fingerprint: ModelFingerprint
 
@@ -63,11 +68,13 @@ class Fit(Session):
 
     # The beginning
 
-    def meet(self, group: Group) -> None:
+    def meet(self, group: Group, replays: bool | None = None) -> None:
+        """`replays` is the user's wish that a resume load the skipped batches, whatever that costs."""
         self.best_effort.speaks = group.rank == 0
         self._fingerprint = self._adapter.fingerprint(self.stage, self.best_effort)
         self.state = FitState(self._adapter, group.size, self.best_effort, group.say)
-        self._batches = BatchCheck(self._agent, group, self.best_effort)
+        self.replay = Replay(group, environment.switch(environment.REPLAY, False) if replays is None else replays)
+        self._batches = BatchCheck(self._adapter, self._agent, group, self.best_effort, self.replay)
         is_awaited = self._search.awaits(self._fingerprint.kind)
         self.weights_are_made()
         self.begin(group, self._fingerprint, may_be_silent=not is_awaited)
@@ -81,7 +88,7 @@ class Fit(Session):
         """None for a fit that trains from its start. The adapter loads the checkpoint, and has it `read` the state."""
         if not (self.is_open and self._can_be_kept()):
             return None
-        match = self._match
+        match, self.replay.seconds_left = self._match, self._agent.welcome.seconds_left
         # The framework's own checkpoints are the script's to delete.
         only_theirs = self.is_recognised and not any(is_ours(one.path, self.stage) for one in self.known)
         if (found := self.find(may_be_gone=match.left_behind or only_theirs)) is not None:
@@ -108,11 +115,13 @@ class Fit(Session):
         """A safe point while skipped batches are loaded: a stream may take long to get to its place."""
         self.heartbeat.beat(Work.STARTING)
         if self.trace is None and self.stop_is_due():
+            # There is nothing to say yet of how the resume went.
+            self._batches.resume = None
             self.leave(self._adapter.step)
 
     def training_begins(self, resume: Resume | None) -> None:
         """The adapter has gone back to its place, and has restored the parts whose order matters to it."""
-        adapter, group = self._adapter, self.group
+        adapter = self._adapter
         self._agent.training_begins(adapter.step)
         if resume is None:
             return
@@ -121,9 +130,8 @@ class Fit(Session):
             resume.reports[WEIGHTS] = ["the hooks at the end of the fit had changed the weights"]
         if resume.facts.get("limits", limits := adapter.limits()) != limits and adapter.schedule_follows_limits():
             resume.report("schedule", "the steps so far followed the schedule of the earlier limits")
-        if group.size > 2:
-            resume.report("gradients", "with over two ranks, gradients may be summed in another order")
-        self._batches.awaits(resume, self._data_order())
+        self.state.facts[IN_VAIN] = self.replay.was_in_vain
+        self._batches.awaits(resume)
 
     # A fit that had finished
 
@@ -182,11 +190,26 @@ class Fit(Session):
     def wants_the_batch(self) -> bool:
         return self._batches.wants_a_batch or self.trace is not None
 
+    def fetch(self, fetch: Callable[[], T]) -> T:
+        """Where it `wants_the_batch`, this runs what calls `batch_fetched`; and again, if a resume missed its place."""
+        resume = self._batches.resume
+        before = resume and self.best_effort.run(PLACE, generators.take)
+        while resume is not None:
+            try:
+                return fetch()
+            except Missed as missed:
+                replays = missed.replays
+            self._adapter.go_back(replays)
+            generators.put(before or {})
+            self._batches.awaits(resume)
+        return fetch()
+
     def batch_fetched(self, batch: Any) -> None:
         """Before any hook has seen it."""
+        self._batches.check(batch)
+        self.state.facts[IN_VAIN] = self.replay.was_in_vain
         if self.trace is not None and self.trace.running:
             self.trace.batch(batch)
-        self._batches.check(batch, in_turn=True)
 
     def stop_was_set(self, place: str) -> None:
         """A hook has just ended training, maybe as its answer to a warning, and then maybe on one rank alone."""
@@ -345,15 +368,12 @@ class Fit(Session):
         if self._is_unsaved:
             self.save(capture)
         # After the save, which a slow or broken loader must not cost.
-        if self._batches.wants_a_batch and (in_turn or self.group.any(self._data_order().unchecked)):
-            self._batches.check(self.best_effort.run(PLACE, adapter.peek), in_turn)
+        if self._batches.wants_a_batch and (in_turn or self.group.any(self._batches.data_order().unchecked)):
+            self._batches.check(self.best_effort.run(PLACE, adapter.peek), in_turn, is_trained=False)
         self.leave(adapter.step)
 
     def _stop_in_evaluation(self) -> NoReturn:
         self._stop(lambda: self._before_evaluation, in_turn=False)
-
-    def _data_order(self) -> DataOrder:
-        return self.best_effort.run(batch_check.PART, self._adapter.data_order) or DataOrder()
 
     def _follow(self, trace: Trace, facts: dict[str, Any]) -> None:
         if trace.running:

@@ -31,6 +31,8 @@ class FitState:
 
     def __init__(self, adapter: FitAdapter, ranks: int, best_effort: BestEffort, say: Callable[[str], None]) -> None:
         self.attributes: AttributeState | None = None
+        # The fit's own, for each capture.
+        self.facts: dict[str, Any] = {}
         self._adapter, self._ranks, self._best_effort, self._say = adapter, ranks, best_effort, say
         self._settings: optimizers.Settings | None = None
         # The processor's seconds that copying attributes has taken since then, and which attribute was the largest.
@@ -88,7 +90,7 @@ class FitState:
             end.update(converged=adapter.has_converged(), continued=adapter.continues_by_itself())
             kept = {name: one for name, one in parts.items() if one is not None}
             lost = list(self._best_effort.lost.values())
-            return RankState(self._ranks, kept, lost, {**end, **adapter.facts(), **facts}).packed()
+            return RankState(self._ranks, kept, lost, {**end, **self.facts, **adapter.facts(), **facts}).packed()
 
         return run(STATE, pack)
 

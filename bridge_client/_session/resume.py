@@ -6,12 +6,11 @@ The word needs two things: no part is lost on any rank, and the first batch is t
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.fingerprints import OTHER_DATA
 from bridge_client._ranks.group import Group
-from bridge_client._session.adapter import DataOrder
 from bridge_client._state.best_effort import BestEffort
 from bridge_client._state.parts import Part, RankState
 from bridge_client._state.pickling import loads
@@ -20,6 +19,15 @@ from bridge_client._state.pickling import loads
 OUT_OF_TURN = "?"
 RESIZED = "the batch size or the number of ranks has changed, so the place in the epoch is an estimate"
 STATE = "the state for an exact resume"
+
+
+class DataOrder(NamedTuple):
+    """What a resume says of the data's order, where the first batch does not prove it."""
+
+    # There was no batch to compare with. Empty where the order is trusted all the same.
+    unchecked: str = ""
+    # The batches differ, and this is the likely cause.
+    suspect: str = ""
 
 
 class Resume:

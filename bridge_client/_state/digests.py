@@ -27,7 +27,7 @@ _MAX_OBJECTS = 2000
 _MAX_DEPTH = 8
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
 # What these hold belongs to the process, and not to the data.
-_LIVE = ("threading", "_thread", "multiprocessing", "concurrent", "logging", "socket", "queue", "random", "tqdm")
+LIVE = ("threading", "_thread", "multiprocessing", "concurrent", "logging", "socket", "queue", "random", "tqdm")
 
 
 def spread(count: int, most: int = _ITEMS) -> list[int]:
@@ -135,7 +135,7 @@ class Digester:
             return len(value)
         if home.startswith("pandas") and hasattr(value, "to_numpy"):
             return len(value), of_array(getattr(value, "iloc", value)[spread(len(value))].to_numpy())
-        if isinstance(value, torch.nn.Module) or names.extends_lightning(kind) or home.partition(".")[0] in _LIVE:
+        if isinstance(value, torch.nn.Module) or names.extends_lightning(kind) or home.partition(".")[0] in LIVE:
             return kind.__name__
         fields = getattr(value, "__dict__", {})
         return kind.__name__, self._of_fields(

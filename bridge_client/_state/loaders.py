@@ -1,100 +1,360 @@
-"""Where a loader is in its epoch, and taking a new one to the same place."""
+"""Where a loader is in its pass, and taking a new one to the same place.
+
+There are three ways back. The short cut skips indices, or gives the loader its own saved state, and hands each worker
+the state that it had. A replay loads the pass's earlier batches and drops them. And where an iterator runs on from one
+pass to the next, only a replay of all passes gets it there.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import dataclasses
 import itertools
-from collections.abc import Iterator
-from typing import Any
+import pickle
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, Callable
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from bridge_client import _patches
-from bridge_client._state import generators
+from bridge_client._state import generators, reach
 from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client._state.digests import is_from
 from bridge_client._state.generators import Snapshot
 from bridge_client._state.order import Order, Saved, is_stateful, parts
+from bridge_client._state.pickling import loads
+from bridge_client._state.worker_process import Filler
+from bridge_client._state.workers import Workers, is_unknown, with_indices
 
 Position = dict[str, Any]
+_MAX_HISTORY_BYTES = 4 << 20
 
 
-def _keeps_its_place(loader: Any, replay: bool) -> bool:
-    dataset = getattr(loader, "dataset", None)
-    if replay and is_from("datasets", dataset):
-        # The state of a Hugging Face stream leaves out its shuffle buffer.
-        return False
-    # The sampler that Lightning adds for DDP hides the state of the one inside, and the loader would reshuffle.
-    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
-    hidden = isinstance(sampler, DistributedSampler) and not (is_stateful(sampler) or is_stateful(dataset))
-    return is_stateful(loader) and not hidden
+@dataclasses.dataclass
+class _Pass:
+    """A loader's order is drawn when its iterator is made, or at its first fetch. The fields' names are stored."""
 
-
-def unvouched(loader: Any) -> list[str]:
-    """The parts of a stateful loader whose own state no test has shown to be complete."""
-    if type(loader).__name__ == "StreamingDataLoader" and type(loader.dataset).__name__ == "StreamingDataset":
-        return []
-    keeping = (type(part) for _, part in parts(loader) if is_stateful(part))
-    return [kind.__name__ for kind in keeping if not kind.__module__.startswith("torchdata.")][:1]
-
-
-def has_persistent_workers(loader: object) -> bool:
-    return bool(getattr(loader, "persistent_workers", False) and getattr(loader, "num_workers", 0))
+    count: int = 0
+    is_exhausted: bool = False
+    # The random state at those two moments; at the first of them in the first pass; and before the latest fetch.
+    made: Snapshot | None = None
+    first: Snapshot | None = None
+    born: Snapshot | None = None
+    latest: Snapshot | None = None
+    # What the samplers and data sets held at the two moments, and in the first pass.
+    order: tuple[Saved, Saved] = dataclasses.field(default_factory=lambda: ({}, {}))
+    born_order: Saved = dataclasses.field(default_factory=dict)
+    # As it began: a stateful loader's own state, and by path the persistent workers of an earlier pass.
+    first_state: Any = None
+    waiting: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # The earlier passes, for as long as they could be needed; and how long loading them has taken.
+    history: tuple[bytes, ...] | None = ()
+    history_seconds: float = 0.0
+    # Of this pass, in earlier processes.
+    seconds: float = 0.0
 
 
 class Tracked:
-    """Stands in for a loader where Lightning iterates over it.
+    """Stands in for a loader, and counts its batches.
 
-    A loader's order is drawn when its iterator is made, or at its first fetch. With the random state of
-    both moments and a count, the place can be found again.
+    A wrapper may lie between: `iterate` makes its iterator for so many passes ago, and it fetches `ahead` batches
+    before it gives one. That is None where its batches are not the loader's, one for one.
     """
 
-    def __init__(self, loader: Any, replay: bool, order: Order, best_effort: BestEffort) -> None:
+    def __init__(
+        self,
+        loader: Any,
+        order: Order,
+        best_effort: BestEffort,
+        iterate: Callable[[int], Iterator[Any]] | None = None,
+        ahead: int | None = 0,
+    ) -> None:
         self.loader = loader
-        self.stateful = bool(best_effort.run(PLACE, lambda: _keeps_its_place(loader, replay)))
-        self._replay = replay
-        self._order = order
-        self._best_effort = best_effort
+        self.stateful = ahead == 0 and bool(best_effort.run(PLACE, lambda: _keeps_its_place(loader)))
+        # Called for each batch that is loaded and dropped.
+        self.dropped: Callable[[], None] = _patches.nothing
         # Generators that the loader drew from while it skipped ahead.
         self.drew_from: set[str] = set()
-        self.skipped_by_index = False
+        # Where the way back was a short cut: how long a replay would take.
+        self.replay_seconds: float | None = None
+        self._order, self._best_effort, self._ahead = order, best_effort, ahead
+        self._iterate = iterate or (lambda _: iter(loader))
+        self._workers = best_effort.run(PLACE, lambda: Workers.within(loader)) or {}
+        self._patches = contextlib.ExitStack()
+        for workers in self._workers.values():
+            self._patches.enter_context(workers.attached())
+        # A wrapper that fetches ahead has drawn for the next batch before the last step. The last are loaded again.
+        self._reloads = ahead + (not self._workers) if ahead else 0
+        self._pass = _Pass()
         self._iterator: Iterator[Any] = iter(())
-        self._ready = False
-        self._count = 0
-        # Persistent workers draw their seed once, in their first epoch.
-        self._born: Snapshot | None = None
-        self._made: Snapshot | None = None
-        self._first: Snapshot | None = None
-        # What the samplers and data sets held at those two moments.
-        self._order_made: Saved = {}
-        self._order_first: Saved = {}
-        self._resumed = False
+        self._owned: dict[str, Any] = {}
+        self._running: set[tuple[str, int]] = set()
+        # Which batch of the pass the workers' first is.
+        self._offset = 0
+        self._waited = 0.0
+        self._ready = self._resumed = self._replays = self._has_replayed_all = False
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._workers)
+
+    def release(self) -> None:
+        # Left to the garbage collector, each worker would take five seconds to end.
+        self.stand_by()
+        self._patches.close()
+
+    # Training
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Tracked:
-        if self._ready:
-            self._ready = False
-            return self
-        (self._made, self._order_made), self._first, self._count = self._moment(), None, 0
-        self._born = self._born or self._made
-        self._forget_the_resume()
-        self._iterator = iter(self.loader)
+        if not self._ready:
+            self.pass_begins()
+            self.follow(self._iterate(0))
+        self._ready = False
         return self
 
     def __next__(self) -> Any:
-        if self._first is None:
-            self._first, self._order_first = self._moment()
-        batch = next(self._iterator)
-        self._count += 1
+        now, began = self._pass, time.monotonic()
+        if now.first is None:
+            now.first, order = self._moment()
+            now.order = now.order[0], order
+        latest = self._random() if self._ahead != 0 and not self._workers else None
+        try:
+            batch = next(self._iterator)
+        except StopIteration:
+            now.is_exhausted = True
+            raise
+        now.count, now.latest, self._waited = now.count + 1, latest, self._waited + time.monotonic() - began
+        for workers in self._workers.values():
+            workers.is_held = workers.loader is self.loader
         return batch
 
+    def pass_begins(self) -> None:
+        """Its iterator is about to be made, and then goes to `follow`."""
+        self._forget_the_resume()
+        self._pass = self._best_effort.run(PLACE, self._next_pass) or _Pass(history=None)
+        self._offset, self._waited, self.replay_seconds = 0, 0.0, None
+        for workers in self._workers.values():
+            workers.is_held = False
+
+    def follow(self, iterator: Iterator[Any]) -> None:
+        self._iterator, self._ready = iterator, False
+        self._pass.first_state = self._best_effort.run(PLACE, self._state)
+
+    def begins_at(self, count: int) -> None:
+        """As `pass_begins`, where the framework skips so many batches in its own way."""
+        self.pass_begins()
+        self._pass.count = self._offset = count
+
+    def start_over(self) -> None:
+        """Make the next iteration an ordinary one."""
+        self._ready = False
+
+    def stand_by(self) -> None:
+        """Make the next iteration an empty one, which starts no worker and loads nothing."""
+        self._iterator, self._ready = iter(()), True
+
+    # Its place
+
     def position(self) -> Position:
-        state = copy.deepcopy(self.loader.state_dict()) if self.stateful else None
-        moments = {"born": self._born, "made": self._made, "first": self._first}
-        return {"count": self._count, **moments, "state": state, "order": (self._order_made, self._order_first)}
+        """Cheap enough for each step. A save `completes` it."""
+        own = self._workers.get("")
+        count = None if self.stateful else self._pass.count - self._reloads - self._offset
+        workers = {"count": self.loader.num_workers, "states": own.after(count)} if own else None
+        return {**vars(self._pass), "seconds": self._seconds(), "state": self._state(), "workers": workers}
+
+    def completes(self, position: Position, is_over: bool) -> Position:
+        """`is_over` says that training takes no further batch of this pass."""
+        now = self._running_now()
+        runs_on = now if is_over and not self._pass.history else now & self._running
+        more: Position = {"runs_on": sorted({path for path, _ in runs_on}) if not self.stateful else []}
+        if is_over:
+            more.update(next=self._waiting(), count=self._pass.count, is_exhausted=self._pass.is_exhausted)
+        return {**position, **more}
+
+    def unproven(self, is_over: bool) -> list[str]:
+        """The classes that restore their own state, or run in workers, and that only a check could vouch for."""
+        keeping = [type(part) for _, part in parts(self.loader) if self.stateful and is_stateful(part)]
+        names = [kind.__name__ for kind in keeping if not kind.__module__.startswith("torchdata.")][:1]
+        if self._workers and not is_over and self._pass.count:
+            names.append(f"{type(getattr(self.loader, 'dataset', self.loader)).__name__} in its workers")
+        return names
+
+    # The way back
+
+    def wake(self, position: Position, replays: bool, replays_all: bool = False) -> None:
+        """What was there before the pass. Call it before the script's hooks change the data set, as they did later."""
+        now = self._pass = _read(position)
+        self._replays, self._has_replayed_all = replays, replays_all and is_replayable(position)
+        if self._has_replayed_all:
+            return self._replay_history(now)
+        now.history = None if position.get("runs_on") else now.history
+        for path, workers in self._workers.items():
+            waiting = position.get("next", now.waiting).get(path)
+            if waiting is None and "waiting" not in position and workers.loader.persistent_workers:
+                # Formats 1 and 2.
+                waiting = {"states": {}} if now.born is not now.made else None
+            if waiting is None:
+                workers.stop()
+            elif not self.stateful:
+                has_a_short_cut = "next" not in position and not replays and self._hands_out_turns()
+                states = self._states(position) if has_a_short_cut else None
+                self._put(now.born, now.born_order)
+                workers.revive({**waiting, "states": states} if states else waiting)
+
+    def go_to(self, position: Position, is_over: bool) -> list[str]:
+        """After `wake`: make the next iteration go on from there. Changes the random state. Returns what is lost."""
+        now, loader, own, replays = self._pass, self.loader, self._workers.get(""), self._replays
+        self.stand_by()
+        self._offset, self._waited, self.replay_seconds, self.drew_from = 0, 0.0, None, set()
+        if position["state"] is not None and self.stateful:
+            self._load(position, replays and not is_over and now.count > 0 and now.first_state is not None)
+        elif not is_over or self._has_replayed_all:
+            skips = not (replays or self._has_replayed_all) and self._skips_by_index()
+            self._find(position, max(now.count - self._reloads, 0) if skips else 0, is_over)
+        elif own and loader.persistent_workers and not own.are_waiting:
+            own.revive({"states": {}})
+        self._running, self._owned = self._running_now(), reach.owned_generators(reach.walk(loader))
+        now.seconds = 0.0 if self.replay_seconds is None else now.seconds
+        waiting = position.get("next", now.waiting).values()
+        is_lost = any(map(is_unknown, waiting)) and not self._has_replayed_all
+        return ["what a loader's persistent workers draw starts afresh"] * is_lost
+
+    def _find(self, position: Position, skipped: int, is_over: bool) -> None:
+        """Make the pass's iterator again, leave out so many indices, and load the rest of the way."""
+        now, own = self._pass, self._workers.get("")
+        fillers = skipped % self.loader.num_workers if own and self._hands_out_turns() else 0
+        skipping = _Skipping(self.loader, skipped, fillers, self._drop) if skipped else None
+        if own and skipped and self._hands_out_turns() and not own.are_waiting:
+            own.expect(self._states(position) or {})
+        self._offset, self.replay_seconds = skipped - fillers, now.seconds if skipped else None
+        self._put(now.made, now.order[0])
+        with skipping.in_place(own) if skipping else contextlib.nullcontext():
+            self._iterator = iterator = self._iterate(0)
+            generators.put(now.first or {}, self.loader)
+            # With workers, the sampler has gone ahead by now, unless a wrapper has yet to start it.
+            if not (own and self._ahead == 0):
+                self._order.put(now.order[1], self.loader, self.stateful)
+            if skipping and self._ahead == 0:
+                skipping.skip()
+            next(itertools.islice(iterator, fillers, fillers), None)
+            rest = now.count - skipped + (is_over and now.is_exhausted)
+            if rest and now.latest:
+                self._drop(self._noted(iterator), rest - 1)
+                generators.put(now.latest, self.loader, reach.owned_generators(reach.walk(self.loader)))
+                rest = 1
+            if rest:
+                self._drop(self._noted(iterator), rest)
+        if is_over:
+            self.stand_by()
+
+    def _load(self, position: Position, replays: bool) -> None:
+        """Give a stateful loader its state: that of its place, or that of the pass's start."""
+        now, loader, own = self._pass, self.loader, self._workers.get("")
+        self._put(now.made, now.order[0])
+        if own:
+            waiting = position.get("next", now.waiting if replays else {}).get("")
+            own.expect((waiting["states"] if waiting else None if replays else self._states(position)) or {})
+        loader.load_state_dict(copy.deepcopy(now.first_state if replays else position["state"]))
+        self._resumed = True
+        if not now.count:
+            self._forget_the_resume()
+        self._iterator = iter(loader)
+        if now.count and is_from("litdata", loader) and loader.generator is None:
+            self._iterator = self._seeded_as_at_first(self._iterator)
+        if replays:
+            generators.put(now.first or {}, loader)
+            self._drop(self._noted(self._iterator), now.count)
+        elif now.count and now.first_state is not None:
+            self.replay_seconds = now.seconds
+
+    def _replay_history(self, now: _Pass) -> None:
+        self._put(now.born, now.born_order)
+        for ago, packed in zip(range(len(now.history or ()), 0, -1), now.history or ()):
+            made, first, fetches = loads(zlib.decompress(packed))
+            generators.put(made, self.loader)
+            iterator = self._iterate(ago)
+            generators.put(first or {}, self.loader)
+            self._drop(self._noted(iterator), fetches)
+
+    def _drop(self, iterator: Iterator[Any], count: int) -> None:
+        next(itertools.islice(iterator, min(count, 1)), None)
+        before = generators.take()
+        for _ in itertools.islice(iterator, max(count - 1, 0)):
+            pass
+        self.drew_from = generators.differences(before, generators.take())
+
+    def _noted(self, batches: Iterator[Any]) -> Iterator[Any]:
+        began = time.monotonic()
+        # Not a `for`, which would ask the iterator to begin.
+        while (batch := next(batches, self)) is not self:
+            self._waited += time.monotonic() - began
+            self.dropped()
+            yield batch
+            began = time.monotonic()
+
+    def _skips_by_index(self) -> bool:
+        loader = self.loader
+        return (
+            self._ahead is not None
+            and isinstance(loader, DataLoader)
+            and type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
+            and not isinstance(loader.dataset, IterableDataset)
+        )
+
+    def _hands_out_turns(self) -> bool:
+        """Whether each worker can be given the very batches that it would have had."""
+        is_stock = getattr(type(self.loader), "_get_iterator", None) is DataLoader._get_iterator
+        return self._skips_by_index() and is_stock and getattr(self.loader, "in_order", True)
+
+    def _states(self, position: Position) -> dict[int, bytes] | None:
+        saved = position.get("workers")
+        return saved["states"] if saved and saved["count"] == self.loader.num_workers else None
+
+    def _put(self, snapshot: Snapshot | None, order: Saved) -> None:
+        generators.put(snapshot or {}, self.loader)
+        self._order.put(order, self.loader, self.stateful)
+
+    def _next_pass(self) -> _Pass:
+        last, waiting, (made, order) = self._pass, self._waiting(), self._moment()
+        reached = reach.walk(self.loader)
+        self._running, self._owned = self._running_now(reached), reach.owned_generators(reached)
+        begun = _Pass(made=made, born=made, order=(order, {}), born_order=order, waiting=waiting)
+        if last.made is None:
+            return begun
+        history = None
+        if self._running and last.history is not None and sum(map(len, last.history)) < _MAX_HISTORY_BYTES:
+            fetches = last.count + last.is_exhausted
+            history = (*last.history, zlib.compress(pickle.dumps((last.made, last.first, fetches)), 1))
+        return dataclasses.replace(
+            begun,
+            born=last.born,
+            born_order=last.born_order,
+            history=history,
+            history_seconds=last.history_seconds + self._seconds(),
+        )
+
+    def _running_now(self, reached: Iterable[tuple[str, Any]] = ()) -> set[tuple[str, int]]:
+        held = {(path, id(one)) for path, one in reached or reach.walk(self.loader) if reach.is_running(one)}
+        return held | {(path, id(one.loader._iterator)) for path, one in self._workers.items() if one.are_unheard}
+
+    def _waiting(self) -> dict[str, Any]:
+        return {path: workers.between_passes() for path, workers in self._workers.items()}
+
+    def _seconds(self) -> float:
+        return self._pass.seconds + max([self._waited, *(workers.seconds for workers in self._workers.values())])
+
+    def _state(self) -> Any:
+        return copy.deepcopy(self.loader.state_dict()) if self.stateful else None
+
+    def _random(self) -> Snapshot | None:
+        return self._best_effort.run(PLACE, lambda: generators.take(self.loader, self._owned))
 
     def _moment(self) -> tuple[Snapshot, Saved]:
         taken = self._best_effort.run(
@@ -112,7 +372,7 @@ class Tracked:
 
     def _seeded_as_at_first(self, batches: Iterator[Any]) -> Iterator[Any]:
         """litdata's iterator draws its workers' seed at its first batch, which the model's generator must not feel."""
-        self.loader.generator = torch.Generator().set_state((self._first or {})["torch"])
+        self.loader.generator = torch.Generator().set_state((self._pass.first or {})["torch"])
         try:
             first = list(itertools.islice(batches, 1))
         finally:
@@ -120,82 +380,59 @@ class Tracked:
         yield from first
         yield from batches
 
-    def start_over(self) -> None:
-        """Make the next iteration an ordinary one."""
-        self._ready = False
 
-    def stand_by(self) -> None:
-        """Make the next iteration an empty one, which starts no worker and loads nothing."""
-        self._iterator, self._ready = iter(()), True
+def is_replayable(position: Position) -> bool:
+    """Whether it needs a replay of all passes, and has what that takes."""
+    return bool(position.get("runs_on")) and position["history"] is not None
 
-    def go_to(self, position: Position, epoch_over: bool) -> None:
-        """Make the next iteration continue from `position`. This changes the random state."""
-        loader = self.loader
-        self._count, self._born, self._made, self._first = (position[key] for key in ("count", "born", "made", "first"))
-        self._order_made, self._order_first = position.get("order", ({}, {}))
-        self.stand_by()
-        if position["state"] is not None and self.stateful:
-            generators.put(self._made or {}, loader)
-            self._order.put(self._order_made, loader, self.stateful)
-            loader.load_state_dict(position["state"])
-            self._resumed = True
-            if not self._count:
-                self._forget_the_resume()
-            self._iterator = iter(loader)
-            if self._count and is_from("litdata", loader) and loader.generator is None:
-                self._iterator = self._seeded_as_at_first(self._iterator)
-            return
-        by_index = (
-            isinstance(loader, DataLoader)
-            and type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
-            and not isinstance(loader.dataset, IterableDataset)
-            and not (self._replay and loader.num_workers)
-        )
-        skipping = _Skipping(loader, self) if by_index else None
-        start = skipping.start if skipping else loader.__iter__
-        if has_persistent_workers(loader) and (epoch_over or self._born is not self._made):
-            generators.put(self._born or {}, loader)
-            start()
-        if skipping:
-            skipping.count, self.skipped_by_index = (0, False) if epoch_over else (self._count, True)
-        if epoch_over:
-            return
-        generators.put(self._made or {}, loader)
-        self._order.put(self._order_made, loader, self.stateful)
-        self._iterator = start()
-        generators.put(self._first or {}, loader)
-        if not getattr(loader, "num_workers", 0):
-            # With workers, the sampler has skipped ahead by now.
-            self._order.put(self._order_first, loader, self.stateful)
-        if skipping:
-            skipping.skip()
-        else:
-            self.drop(self._iterator, self._count)
 
-    def drop(self, iterator: Iterator[Any], count: int) -> None:
-        next(itertools.islice(iterator, min(count, 1)), None)
-        before = generators.take()
-        for _ in itertools.islice(iterator, max(count - 1, 0)):
-            pass
-        self.drew_from = generators.differences(before, generators.take())
+def estimated(position: Position, count: int) -> Position:
+    """For another batch size or number of ranks. A new rank's workers must not draw what an old one's do."""
+    waiting = {path: one and {"states": {}} for path, one in position.get("waiting", {}).items()}
+    kept = {name: one for name, one in position.items() if name not in ("next", "workers", "runs_on")}
+    return {**kept, "count": count, "state": None, **({"waiting": waiting} if "waiting" in position else {})}
+
+
+def _read(position: Position) -> _Pass:
+    """Formats 1 and 2 have only some of the fields."""
+    names = {field.name for field in dataclasses.fields(_Pass)}
+    fields: Position = {"history": None, **position}
+    return _Pass(**{name: value for name, value in fields.items() if name in names})
+
+
+def _keeps_its_place(loader: Any) -> bool:
+    # The sampler that Lightning adds for DDP hides the state of the one inside, and the loader would reshuffle.
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+    dataset = getattr(loader, "dataset", None)
+    hidden = isinstance(sampler, DistributedSampler) and not (is_stateful(sampler) or is_stateful(dataset))
+    return is_stateful(loader) and not hidden
 
 
 class _Skipping:
-    """A loader's index sampler that leaves out its first `count` entries, once. With no count, it is empty."""
+    """A loader's index sampler without its first entries. Workers take batches in turn, which `fillers` keep."""
 
-    def __init__(self, loader: Any, owner: Tracked) -> None:
-        self.count: int | None = None
-        self._field = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        self._sampler = vars(loader)[self._field]
-        self._owner = owner
+    def __init__(self, loader: Any, count: int, fillers: int, drop: Callable[[Iterator[Any], int], None]) -> None:
+        self._loader, self._sampler = loader, loader._index_sampler
+        self._count, self._fillers, self._drop = count, fillers, drop
         self._latest: Iterator[Any] = iter(())
 
-    def start(self) -> Iterator[Any]:
-        """An iterator of the loader that draws its indices from here."""
-        # DataLoader forbids assignment to this field. Its iterator keeps what it finds.
-        with _patches.entry("index sampler", vars(self._owner.loader), self._field, self):
-            iterator: Iterator[Any] = iter(self._owner.loader)
-        return iterator
+    @contextlib.contextmanager
+    def in_place(self, workers: Workers | None) -> Iterator[None]:
+        """For the pass that begins in this block."""
+        if workers and workers.are_waiting:
+            self._loader._iterator._index_sampler = self
+        with _patches.method("index sampler", self._loader, "_get_iterator", self._make):
+            yield
+        if workers and workers.are_waiting:
+            self._loader._iterator._index_sampler = self._sampler
+
+    def _make(self, make: Callable[[], Any]) -> Any:
+        with with_indices(self._loader, self):
+            return make()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned worker's data set may lead back to the loader.
+        return list, ()
 
     def __bool__(self) -> bool:
         return True
@@ -205,14 +442,15 @@ class _Skipping:
 
     def __iter__(self) -> Iterator[Any]:
         # A loader with workers makes two iterators, and uses the second.
-        self._latest = iter(() if self.count is None else self._sampler)
+        self._latest = iter(self._sampler)
         return self._rest(self._latest)
 
     def skip(self) -> None:
-        if self.count:
-            count, self.count = self.count, 0
-            self._owner.drop(self._latest, count)
+        if self._count:
+            count, self._count = self._count, 0
+            self._drop(self._latest, count)
 
     def _rest(self, indices: Iterator[Any]) -> Iterator[Any]:
         self.skip()
+        yield from [Filler] * self._fillers
         yield from indices

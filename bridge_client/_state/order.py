@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from bridge_client._state import code, digests, generators
+from bridge_client._patches import is_ours
+from bridge_client._state import code, digests, generators, reach
 from bridge_client._state.attributes import Attributes
 from bridge_client._state.names import extends_lightning, is_lightnings
 from bridge_client._state.pickling import dumps, loads
@@ -21,8 +22,9 @@ Saved = dict[str, dict[str, tuple[str, bytes]]]
 _MAX_BYTES = 8 << 20
 _MAX_PARTS = 64
 _MAX_LISTED = 32
-_MAX_SHUFFLED = 2_000_000
 _STOCK = ("torch.", "torchdata.")
+# In place of a part's name: the generators that are in the loader's reach.
+_GENERATORS = "generators"
 # Numbers that mean something only in this process.
 _HANDLE = re.compile(r"(^|_)(fd|fds|pid|handle|fileno|descriptor)(_|$)")
 
@@ -41,7 +43,8 @@ def parts(loader: object) -> Iterator[tuple[str, Any]]:
     for name, part in found:
         yield name, part
         for field, value in getattr(part, "__dict__", {}).items():
-            if type(value) in digests.SCALARS:
+            # A loader's workers are in `_iterator`.
+            if type(value) in digests.SCALARS or field == "_iterator":
                 continue
             listed = type(value) in (list, tuple) and len(value) <= _MAX_LISTED
             for at, inner in enumerate(value) if listed else [("", value)]:
@@ -83,47 +86,48 @@ def own_order(loader: object) -> list[str]:
 
 def _is_stock_order(part: object) -> bool:
     home = getattr(type(part).__iter__, "__module__", "")  # type: ignore[attr-defined]
-    return home.startswith(_STOCK) or is_lightnings(home)
+    return home.startswith((*_STOCK, "accelerate.")) or is_lightnings(home)
 
 
 class _Part:
-    def __init__(self, owner: object) -> None:
-        self._attributes = Attributes(owner, frozenset({"_iterator"}))
+    def __init__(self, owner: object, most: int) -> None:
+        self._attributes, self._most = Attributes(owner, frozenset({"_iterator"})), most
         lists = {name: value for name, value in vars(owner).items() if type(value) is list}
-        # The items may be batches or paths, so of a shuffle only the order is kept.
+        # The items may be batches or paths, so of a shuffle only the order is kept, at four bytes each.
         self._lists = {
             name: list(items)
             for name, items in lists.items()
-            if 1 < len(items) <= _MAX_SHUFFLED and type(items[0]) is not int
+            if 1 < len(items) <= most // 4 and type(items[0]) is not int
         }
         self._lengths = repr(sorted((name, len(items)) for name, items in lists.items())).encode()
         self._given_up = False
 
     def take(self) -> dict[str, tuple[str, bytes]]:
         """All that has changed, or none of it: a flag that says "loaded" must not come without what was loaded."""
-        fields = vars(self._attributes.owner)
-        drawn_from = {name: value for name, value in fields.items() if generators.is_generator(value)}
-        taken = {name: ("generator", pickle.dumps(generators.read(value))) for name, value in drawn_from.items()}
-        changed = {} if self._given_up else self._attributes.changed()
+        if self._given_up:
+            return {}
+        changed = {name: value for name, value in self._attributes.changed().items() if not is_ours(value)}
         try:
-            stored = {name: self._stored(name, value) for name, value in changed.items() if name not in drawn_from}
+            stored = {name: self._stored(name, value) for name, value in changed.items()}
         except (pickle.PicklingError, TypeError, AttributeError):
             # Most often a cache. Where it does decide the order, the check of the next batch shows it.
             self._given_up = True
-            return taken
-        return {**taken, **stored, "": ("lengths", self._lengths)} if stored else taken
+            return {}
+        return {**stored, "": ("lengths", self._lengths)}
 
     def _stored(self, name: str, value: Any) -> tuple[str, bytes]:
         way = "in place" if self._attributes.is_the_first(name) else "anew"
+        if generators.is_generator(value):
+            return "new generator", dumps(value, self._most)
         if type(value) is list and len(value) == len(self._lists.get(name, ())) > 0:
             places = {id(item): at for at, item in enumerate(self._lists[name])}
             first = [places.get(id(item)) for item in value]
             # Inner lists may have been shuffled too.
             if None not in first and not isinstance(value[0], list):
-                return f"shuffled {way}", dumps(first, _MAX_BYTES)
+                return f"shuffled {way}", dumps(first, self._most)
         if _HANDLE.search(name) or not digests.is_plain(value):
             raise TypeError(name)
-        return way, dumps(value, _MAX_BYTES)
+        return way, dumps(value, self._most)
 
     def put(self, saved: dict[str, tuple[str, bytes]]) -> None:
         fields = vars(self._attributes.owner)
@@ -131,42 +135,69 @@ class _Part:
         resized = saved.get("", ("", self._lengths))[1] != self._lengths
         present = self.take()
         for name, (way, stored) in saved.items():
+            has_a_generator = generators.is_generator(fields.get(name))
             # A running iterator may hold the present object, so one that is right stays.
-            if not name or present.get(name) == (way, stored) or (resized and way != "generator"):
+            if not name or present.get(name) == (way, stored) or (way == "new generator" and has_a_generator):
                 continue
-            value = loads(stored)
-            if way != "generator":
-                value = [self._lists[name][at] for at in value] if way.startswith("shuffled") else value
+            if way == "generator":
+                # Formats 1 and 2.
+                if has_a_generator:
+                    generators.write(fields[name], loads(stored))
+            elif not resized:
+                value = [self._lists[name][at] for at in loads(stored)] if way.startswith("shuffled") else loads(stored)
                 self._attributes.put(name, value, way.endswith("in place"))
-            elif generators.is_generator(fields.get(name)):
-                generators.write(fields[name], value)
+        if "" in saved:
+            self._rewind(present.keys() - saved.keys())
+
+    def _rewind(self, names: set[str]) -> None:
+        """Numbers that had not changed yet, and that a hook or a batch which was loaded in vain has moved."""
+        owner, at_first = self._attributes.owner, self._attributes.first_scalars
+        for name in (name for name in names if type(vars(owner)[name]) in (int, float)):
+            if name in at_first:
+                vars(owner)[name] = at_first[name]
+            elif hasattr(type(owner), name):
+                del vars(owner)[name]
 
 
 class Order:
-    """For one fit. Only what has changed since a part was first seen is kept, as the rest is built again."""
+    """Only what has changed since a part was first seen is kept, up to `most` bytes each; the rest is built again."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = _MAX_BYTES) -> None:
         self._parts: dict[int, _Part] = {}
+        self._most = most
 
-    def watch(self, loaders: list[Any]) -> None:
-        """Begin with the parts that are new, and forget those of loaders that have been replaced."""
+    def watch(self, loaders: list[Any]) -> list[dict[str, Any]]:
+        """Begin with the parts that are new, and forget those of replaced loaders. Gives the attributes of all."""
         earlier, self._parts = self._parts, {}
-        for loader in loaders:
-            for _, part in _own_parts(loader, False):
-                self._parts[id(part)] = earlier.get(id(part)) or self._part(part)
+        found = [part for loader in loaders for _, part in _own_parts(loader, False)]
+        for part in found:
+            self._parts[id(part)] = earlier.get(id(part)) or self._part(part)
+        return list(map(vars, found))
 
     def take(self, loader: object, stateful: bool = False) -> Saved:
         """`stateful` says that the loader restores those of its parts that have a `state_dict`."""
+        owned = reach.owned_generators(reach.walk(loader)).items()
+        states = {name: ("", pickle.dumps(generators.read(one))) for name, one in owned}
+        return {**self.take_attributes(loader, stateful), _GENERATORS: states}
+
+    def take_attributes(self, loader: object, stateful: bool = False) -> Saved:
         return {name: taken for name, part in _own_parts(loader, stateful) if (taken := self._part(part).take())}
 
     def put(self, saved: Saved, loader: object, stateful: bool = False) -> None:
+        self.put_attributes(saved, loader, stateful)
+        if states := saved.get(_GENERATORS):
+            for name, one in reach.owned_generators(reach.walk(loader)).items():
+                if name in states:
+                    generators.write(one, loads(states[name][1]))
+
+    def put_attributes(self, saved: Saved, loader: object, stateful: bool = False) -> None:
         for name, part in _own_parts(loader, stateful):
             if name in saved:
                 self._part(part).put(saved[name])
 
     def _part(self, part: object) -> _Part:
         if id(part) not in self._parts:
-            self._parts[id(part)] = _Part(part)
+            self._parts[id(part)] = _Part(part, self._most)
         return self._parts[id(part)]
 
 

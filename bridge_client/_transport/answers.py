@@ -16,6 +16,8 @@ class Welcome(NamedTuple):
     stage_in_doubt: bool = False
     other_command: bool = False
     stop_due: bool = False
+    # Until the job's end, if it has one.
+    seconds_left: float | None = None
     match: Match | None = None
     # Newest first.
     checkpoints: Sequence[Checkpoint] = ()

@@ -42,7 +42,8 @@ class Link:
         offered, abandoned = (
             [Checkpoint(**calls.as_dict(one)) for one in listed] for listed in (status.checkpoints, status.abandoned)
         )
-        return Welcome(**flags, match=match, checkpoints=offered, abandoned=abandoned)
+        left = status.seconds_left if status.HasField("seconds_left") else None
+        return Welcome(**flags, seconds_left=left, match=match, checkpoints=offered, abandoned=abandoned)
 
     def report(self, activity: str, **fields: Any) -> Status | None:
         """The agent's status once it knows the cause of any SIGTERM; None where it is silent."""

@@ -12,11 +12,12 @@ from typing import Any
 from transformers import EarlyStoppingCallback
 from transformers.trainer import Trainer
 
-from bridge_client._session.adapter import DataOrder, FitAdapter
+from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.fit import Fit
 from bridge_client._state import attribute_state
 from bridge_client._state.attribute_state import OF_ANY_MODULE, Owner
 from bridge_client._state.best_effort import PLACE, BestEffort
+from bridge_client._state.loaders import Tracked
 from bridge_client._state.parts import LOADERS, Part
 from bridge_client.huggingface import files, fingerprint
 from bridge_client.huggingface.batches import Batches
@@ -109,10 +110,14 @@ class TrainerAdapter(FitAdapter):
     def peek(self) -> Any:
         return fingerprint.plain(self.batches.peek())
 
-    def data_order(self) -> DataOrder:
-        by_workers = "what the loader's workers draw is restored only with REQUEUE_BRIDGE_REPLAY=1"
-        suspect = by_workers if self.trainer.args.dataloader_num_workers else ""
-        return DataOrder("the order of the data could not be checked", suspect)
+    def loaders(self) -> list[Tracked]:
+        return [self.batches.tracked]
+
+    def epoch_is_over(self) -> bool:
+        return self.batches.is_between_passes
+
+    def go_back(self, replays: bool) -> None:
+        self.batches.go_back(replays)
 
     # Its end
 

@@ -1,22 +1,25 @@
 """Where training stands in its data, and going back there.
 
-The trainer works that out from the step, which is wrong for a stream after its first pass. And its loader collates one
-batch ahead, so what a collator draws for the next batch was drawn before the last step.
+The trainer works that out from the step, which is wrong for a stream after its first pass.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, Callable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from accelerate import skip_first_batches
-from torch.utils.data import IterableDataset
+from accelerate.data_loader import DataLoaderShard
 
-from bridge_client._protocol import environment
+from bridge_client._protocol.work import Work
 from bridge_client._session.fit import Fit
-from bridge_client._state import generators
+from bridge_client._session.resume import Resume
 from bridge_client._state.best_effort import PLACE
+from bridge_client._state.loaders import Tracked
+from bridge_client._state.order import Order
+from bridge_client._state.parts import LOADERS
+from bridge_client._state.workers import OfEvaluations
 from bridge_client.huggingface.fingerprint import plain
 
 
@@ -29,22 +32,26 @@ class Place:
     is_over: bool = False
     # The hooks for an epoch's end have run, and none since.
     is_closed: bool = False
-    # The random state as the epoch began, and before its latest batch was fetched.
-    at_start: generators.Snapshot | None = None
-    before_latest: generators.Snapshot | None = None
+
+    @classmethod
+    def of(cls, saved: dict[str, Any]) -> Place:
+        return cls(*(saved[field.name] for field in dataclasses.fields(cls)))
 
 
 class Batches:
     """Stands in for the iterator of each epoch. The fit sees each batch before any hook does."""
 
+    # Once the trainer has made its loader.
+    tracked: Tracked
+
     def __init__(self, trainer: Any, fit: Fit) -> None:
         self.place = Place()
         self.steps_per_epoch = 1
-        self.iterator: Iterator[Any] | None = None
-        self._trainer = trainer
-        self._fit = fit
-        # The loader that the iterator is of, where that is not the trainer's.
-        self._stand_in: Any = None
+        self._trainer, self._fit = trainer, fit
+        self._order, self._evaluations = Order(), OfEvaluations()
+        # The epoch of the loader's latest pass, and whether that has its iterator.
+        self._epoch, self._is_followed = 0, False
+        self._saved: dict[str, Any] = {}
 
     @property
     def _loader(self) -> Any:
@@ -54,37 +61,51 @@ class Batches:
     def inner_loader(self) -> Any:
         return getattr(self._loader, "base_dataloader", self._loader)
 
+    @property
+    def is_between_passes(self) -> bool:
+        return self.place.is_over or not self.place.steps
+
+    def loader_is_made(self, patches: contextlib.ExitStack) -> None:
+        loader, inner = self._loader, self.inner_loader
+        # Accelerate's others deal each batch out to the ranks.
+        ahead = 0 if loader is inner else 1 if issubclass(type(loader), DataLoaderShard) else None
+        self.tracked = Tracked(inner, self._order, self._fit.best_effort, self._iterate, ahead)
+        self._fit.best_effort.run(PLACE, lambda: self._order.watch([inner]))
+        patches.callback(self.tracked.release)
+        patches.callback(self._evaluations.release)
+
+    def evaluation_loader_is_made(self) -> None:
+        """The trainer keeps those that have persistent workers."""
+        for name, loader in getattr(self._trainer, "_eval_dataloaders", {}).items():
+            inner = getattr(loader, "base_dataloader", loader)
+            self._fit.best_effort.run(PLACE, lambda: self._evaluations.meet(name, inner))  # noqa: B023
+
+    # Training
+
     def __iter__(self) -> Batches:
         return self
 
     def __next__(self) -> Any:
-        place, before = self.place, self._random()
         try:
-            batch = next(self._rest())
+            batch = self._fit.fetch(self._checked) if self._fit.wants_the_batch else next(self.tracked)
         except StopIteration:
-            place.is_over = True
+            self.place.is_over = True
             raise
-        place.batches, place.before_latest = place.batches + 1, before
-        place.is_over |= getattr(self._loader if self._stand_in is None else self._stand_in, "end_of_dataloader", False)
-        if self._fit.wants_the_batch:
-            self._fit.batch_fetched(plain(batch))
+        self.place.batches += 1
+        self.place.is_over |= getattr(self._loader, "end_of_dataloader", False)
         return batch
-
-    def capture(self) -> dict[str, Any]:
-        place = self.place
-        ends_its_epoch = self._trainer.control.should_epoch_stop and not place.is_closed and place.steps > 0
-        return {**vars(place), "is_over": place.is_over or ends_its_epoch}
-
-    def estimate(self) -> None:
-        """As the trainer does, where it has resumed in its own way."""
-        args = self._trainer.args
-        epoch, steps = divmod(self._trainer.state.global_step, self.steps_per_epoch)
-        steps *= not args.ignore_data_skip
-        self.place = Place(epoch, steps, steps * args.gradient_accumulation_steps)
 
     def epoch_begins(self) -> None:
         self.place.is_closed = False
-        self.place.at_start = self.place.at_start or self._random()
+        if not self.place.steps:
+            self._epoch = self.place.epoch
+            self.tracked.pass_begins()
+
+    def follow(self, iterator: Iterator[Any]) -> None:
+        """The trainer's own, unless the resume has brought one."""
+        if not self._is_followed:
+            self.tracked.follow(iterator)
+        self._is_followed = True
 
     def step_fetched(self) -> None:
         self.place.steps += 1
@@ -94,46 +115,79 @@ class Batches:
         """An epoch that the end of training has cut short goes on if the run is extended."""
         if self.place.is_over or not training_stops:
             self.place = Place(self.place.epoch + 1)
-        self.place.is_closed, self.iterator, self._stand_in = True, None, None
-
-    def go_back(self, dropped: Callable[[], None]) -> None:
-        """To the place, within its epoch. The caller then restores the random state."""
-        place, loader = self.place, self._loader
-        is_stream = isinstance(getattr(loader, "dataset", None), IterableDataset)
-        # Of the two that are loaded again, the second has the batch after it collated.
-        skipped = 0 if is_stream or environment.switch(environment.REPLAY, False) else max(place.batches - 2, 0)
-        generators.put(place.at_start or {}, self.inner_loader)
-        _set_epoch(loader, place.epoch)
-        if skipped:
-            skip = getattr(self._trainer, "get_resumed_dataloader", skip_first_batches)
-            self._stand_in = loader = skip(loader, skipped)
-            _set_epoch(loader, place.epoch)
-        self.iterator = iter(loader)
-        for number in range(skipped + 1, place.batches + 1):
-            if number == place.batches:
-                generators.put(place.before_latest or {}, self.inner_loader)
-            next(self.iterator, None)
-            dropped()
+        self.place.is_closed, self._is_followed = True, False
 
     def peek(self) -> Any:
         """The next batch, or None. Training cannot go on after this."""
-        place, batch = self.place, None
-        if place.steps and not place.is_over:
-            batch = next(self._rest(), None)
+        batch = None
+        if not self.is_between_passes:
+            batch = next(self.tracked, None)
         if batch is None:
-            _set_epoch(self._loader, place.epoch + bool(place.steps))
-            batch = next(iter(self._loader), None)
+            self._epoch = self.place.epoch + bool(self.place.steps)
+            batch = next(self._iterate(0), None)
         return batch
 
-    def _rest(self) -> Iterator[Any]:
-        # Not `or`: the iterator of a plain loader has a length, which raises for a stream.
-        return iter(()) if self.iterator is None else self.iterator
+    # The way back
 
-    def _random(self) -> generators.Snapshot | None:
-        return self._fit.best_effort.run(PLACE, lambda: generators.take(self.inner_loader))
+    def capture(self) -> dict[str, Any]:
+        place, tracked = self.place, self.tracked
+        ends_its_epoch = self._trainer.control.should_epoch_stop and not place.is_closed and place.steps > 0
+        is_over = place.is_over or ends_its_epoch
+        return {
+            **vars(place),
+            "is_over": is_over,
+            "pass": self._epoch,
+            "position": tracked.completes(tracked.position(), is_over or not place.steps),
+            "order": self._order.take(self.inner_loader, tracked.stateful),
+            "evaluations": self._evaluations.capture(),
+        }
+
+    def estimate(self) -> None:
+        """As the trainer does, where it has resumed in its own way."""
+        args = self._trainer.args
+        epoch, steps = divmod(self._trainer.state.global_step, self.steps_per_epoch)
+        steps *= not args.ignore_data_skip
+        self.place, self._epoch = Place(epoch, steps, steps * args.gradient_accumulation_steps), epoch
+        if steps:
+            self.tracked.begins_at(self.place.batches)
+
+    def wake(self, resume: Resume) -> None:
+        """Before any hook."""
+        saved = self._saved = resume.saved(LOADERS)
+        self._epoch, tracked, replay = saved.get("pass", self.place.epoch), self.tracked, self._fit.replay
+        position = saved["position"] = saved.get("position") or _of_format_2(saved)
+        replays_all = replay.of_all_passes(resume, [position])
+        resume.report(LOADERS, *self._evaluations.restore(saved.get("evaluations", {})))
+        tracked.dropped = lambda: self._fit.heartbeat.beat(Work.STARTING)
+        tracked.wake(position, replay.comes_first(tracked), replays_all)
+
+    def go_back(self, replays: bool | None = None) -> list[str]:
+        """To the place, the first time after `wake`. The caller then restores the random state."""
+        tracked = self.tracked
+        if not self._saved:
+            return []
+        if replays is not None:
+            tracked.wake(self._saved["position"], replays)
+        if not self.is_between_passes:
+            tracked.dropped, self._is_followed = self._fit.on_the_way_back, True
+        lost = tracked.go_to(self._saved["position"], self.is_between_passes)
+        now = self._saved.get("order", {})
+        self._fit.best_effort.run(PLACE, lambda: self._order.put(now, self.inner_loader, tracked.stateful))
+        return lost
+
+    def _checked(self) -> Any:
+        self._fit.batch_fetched(plain(batch := next(self.tracked)))
+        return batch
+
+    def _iterate(self, passes_ago: int) -> Iterator[Any]:
+        loader: Iterable[Any] = self._loader
+        for part in (loader, getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)):
+            if part is not None and hasattr(part, "set_epoch"):
+                part.set_epoch(self._epoch - passes_ago)
+        return iter(loader)
 
 
-def _set_epoch(loader: Any, epoch: int) -> None:
-    for part in (loader, getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)):
-        if part is not None and hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)
+def _of_format_2(saved: dict[str, Any]) -> dict[str, Any]:
+    began = saved["at_start"]
+    position = {"count": saved["batches"], "made": began, "first": began, "latest": saved["before_latest"]}
+    return {**position, "born": {} if saved["epoch"] else began, "state": None}

@@ -60,6 +60,7 @@ class Steps:
             _patches.method("around the hooks", hooks, "on_substep_end", functools.partial(self._batch_ends, False)),
             _patches.method("around the hooks", hooks, "on_step_end", functools.partial(self._batch_ends, True)),
             _patches.method("step's batches", trainer, "get_batch_samples", self._fetch),
+            _patches.method("evaluation's loader", trainer, "get_eval_dataloader", self._evaluations_loader),
             _patches.method("after a step", trainer, "_maybe_log_save_evaluate", self._log_evaluate_save),
             _patches.method("after a step", trainer, "_evaluate", self._evaluate),
             _patches.method("after a step", trainer, "_save_checkpoint", self._trainer_saves),
@@ -98,6 +99,7 @@ class Steps:
 
     def _train_begins(self, hooks: Method, *arguments: Any, **keywords: Any) -> Any:
         trainer, fit, resume, way_back = self._trainer, self._fit, self._resume, self._returning
+        self._batches.loader_is_made(self.patches)
         fit.hooks_begin()
         if fit.trace is not None:
             self.patches.enter_context(_patches.method("step's loss", trainer, "training_step", fit.trace.step))
@@ -107,6 +109,8 @@ class Steps:
             way_back.prepare()
         if way_back is None or way_back.is_resized:
             self._batches.estimate()
+        elif way_back.finds_its_place:
+            self._batches.wake(way_back.resume)
         trainer.control = hooks(*arguments, **keywords)
         # A callback may have set a handler of its own.
         fit.listen()
@@ -131,11 +135,9 @@ class Steps:
         had_stopped = resume.facts["stopped_early"] and not resume.is_reopened
         control.should_training_stop = had_stopped or trainer.state.global_step >= trainer.state.max_steps
         way_back.undo_the_hooks()
-        if place.steps and not (place.is_over or control.should_training_stop or way_back.is_resized):
-            self._batches.go_back(self._fit.on_the_way_back)
-        resume.report(
-            LOADERS, *["persistent workers draw their seeds anew"] * trainer.args.dataloader_persistent_workers
-        )
+        if not control.should_training_stop:
+            resume.report(LOADERS, *self._batches.go_back())
+        resume.report(LOADERS)
         self._fit.training_begins(resume)
         if "then_saves" in resume.facts:
             control.should_evaluate, control.should_save = True, resume.facts["then_saves"]
@@ -166,8 +168,7 @@ class Steps:
                 self._stops_after_the_resume = trainer.control.should_training_stop
         if self._skips_the_epoch or self._stops_after_the_resume is not None:
             return fetch(iter(()), *arguments, **keywords)
-        if batches.iterator is None:
-            batches.iterator = epoch_iterator
+        batches.follow(epoch_iterator)
         if batches.place.steps and not batches.place.is_over:
             self._between_steps()
         self._fit.heartbeat.step_begins(trainer.state.global_step)
@@ -251,6 +252,11 @@ class Steps:
         with fit.evaluating(may_stop, then_saves=trainer.control.should_save):
             fit.evaluation_begins(None if may_stop else 0)
             yield
+
+    def _evaluations_loader(self, make: Method, *arguments: Any, **keywords: Any) -> Any:
+        loader = make(*arguments, **keywords)
+        self._batches.evaluation_loader_is_made()
+        return loader
 
     def _evaluation_batch(self, hooks: Method, *arguments: Any, **keywords: Any) -> Any:
         self._fit.heartbeat.beat(Work.EVALUATION)

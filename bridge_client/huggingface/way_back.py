@@ -24,6 +24,8 @@ class WayBack:
         self.resume = resume
         self.folder = files.folder_of(resume.checkpoint, adapter.fit.stage)
         self.is_resized = False
+        # Whether the loader goes back to its place.
+        self.finds_its_place = False
         self._adapter, self._trainer, self._fit = adapter, adapter.trainer, adapter.fit
         # As they were loaded, before any hook ran.
         self._weights: list[str] | None = None
@@ -61,7 +63,7 @@ class WayBack:
     def mislead(self) -> None:
         """The trainer has read its state, and is about to work out from the step where in the data it is."""
         trainer, resume, batches = self._trainer, self.resume, self._adapter.batches
-        place = Place(**resume.saved(LOADERS))
+        place = Place.of(resume.saved(LOADERS))
         self.is_resized = resume.facts["sizes"] != self._adapter.sizes()
         if self.is_resized:
             resume.report(LOADERS, RESIZED)
@@ -70,7 +72,7 @@ class WayBack:
             batches.place = Place(place.epoch)
             trainer.state.global_step = place.epoch * batches.steps_per_epoch
         else:
-            batches.place, whole = place, batches.steps_per_epoch
+            batches.place, whole, self.finds_its_place = place, batches.steps_per_epoch, True
             trainer.state.global_step = place.epoch * whole + min(place.steps, whole - 1)
 
     def prepare(self) -> None:

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bridge_client._ranks.group import Group
-from bridge_client._session.adapter import DataOrder, FitAdapter
+from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.fit import Fit
 from bridge_client._state import attribute_state, digests
 from bridge_client._state.attribute_state import Owner
 from bridge_client._state.best_effort import PLACE, BestEffort
+from bridge_client._state.loaders import Tracked
 from bridge_client._state.names import is_lightnings
 from bridge_client._state.parts import WEIGHTS, Part
 from bridge_client._storage.catalog import Catalog
@@ -31,8 +32,11 @@ class TrainerAdapter(Call, FitAdapter):
     session: Fit
     takes_a_dirpath = True
 
-    def __init__(self, trainer: Any, stage: str | None, signal: str | int | None, catalog: Catalog) -> None:
+    def __init__(
+        self, trainer: Any, stage: str | None, signal: str | int | None, catalog: Catalog, replays: bool
+    ) -> None:
         super().__init__(trainer)
+        self._replays = replays
         self.session = Fit(self, stage, [signal, self.internals.requeue_signal()], catalog)
         # None on a Lightning whose loops are unknown.
         self.place: Place | None = None
@@ -54,7 +58,7 @@ class TrainerAdapter(Call, FitAdapter):
         return found
 
     def _open(self, group: Group) -> None:
-        self.session.meet(group)
+        self.session.meet(group, self._replays)
 
     # Its checkpoints
 
@@ -158,13 +162,15 @@ class TrainerAdapter(Call, FitAdapter):
     def peek(self) -> Any:
         return self.internals.peek() if self.place else None
 
-    def data_order(self) -> DataOrder:
-        if not (own := " and ".join(dict.fromkeys(self.place.data.own_order() if self.place else ()))):
-            return DataOrder()
-        return DataOrder(
-            unchecked=f"the order that {own} gives could not be checked",
-            suspect=f"{own} keeps its order where it cannot be restored, or the data differs",
-        )
+    def loaders(self) -> list[Tracked]:
+        return self.place.data.tracked if self.place else []
+
+    def epoch_is_over(self) -> bool:
+        return self.place is None or self.internals.epoch_is_over()
+
+    def go_back(self, replays: bool) -> None:
+        if self.place:
+            self.place.data.go_back(replays)
 
     # Its end
 

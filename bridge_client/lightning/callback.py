@@ -49,8 +49,8 @@ class RequeueCallback(_Callback):
         stage: names this fit(), where nothing else tells it from another. The default is `$REQUEUE_BRIDGE_STAGE`.
         signal: a warning signal to hear besides the agent's and `SLURMEnvironment`'s.
         keep: how many of its own checkpoints to leave.
-        replay: on resume, load and drop the epoch's earlier batches, which makes random augmentation inside
-            workers exact. The default is `$REQUEUE_BRIDGE_REPLAY`, or off.
+        replay: on resume, have workers load the epoch's earlier batches again, however long that takes. The default
+            is `$REQUEUE_BRIDGE_REPLAY`, or to do so only where it is needed and quick.
     """
 
     # A Trainer that runs inside another's hook is not the one to stop.

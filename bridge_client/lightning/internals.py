@@ -26,6 +26,7 @@ _SEAMS = {
     "load data": "fit_loop.setup_data",
     "loader ready": "fit_loop._load_combined_loader_states",
     "train batch": "fit_loop.epoch_loop.advance",
+    "validation data": "fit_loop.epoch_loop.val_loop.setup_data",
     "validation": "fit_loop.epoch_loop.val_loop.run",
     "epoch end": "fit_loop.on_advance_end",
     "training end": "fit_loop.on_run_end",

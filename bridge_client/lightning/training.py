@@ -29,8 +29,8 @@ class Training(TrainerAdapter):
     def __init__(
         self, trainer: Any, stage: str | None, signal: str | int | None, catalog: Catalog, replay: bool
     ) -> None:
-        super().__init__(trainer, stage, signal, catalog)
-        self.exact = None if why_not(trainer) else Exact(trainer, self.session, replay)
+        super().__init__(trainer, stage, signal, catalog, replay)
+        self.exact = None if why_not(trainer) else Exact(trainer, self.session)
         self.place = self.exact.place if self.exact else None
         self._resume: Resume | None = None
         # Lightning's own dict, once it is loaded.
@@ -171,7 +171,7 @@ class Training(TrainerAdapter):
             fit.reopen(resume)
             self._undo_the_end(checkpoint)
         if place is not None and fit.group.all(resume.has(COUNTERS)):
-            place.go_to(resume, checkpoint, fit.group, lambda: self._load_shards_again(resume.checkpoint.path))
+            place.go_to(resume, checkpoint, lambda: self._load_shards_again(resume.checkpoint.path))
             run = functools.partial(place.train, resume.facts["place"], run)
         else:
             for name in (*stored.OF_THE_EXACT_LAYER, stored.RESULTS):

@@ -12,10 +12,7 @@ from tests.workloads.models import CONFIGURATIONS, At, Fit, pl
 
 BEST_TWO = {"monitor": "val", "save_top_k": 2, "save_last": True}
 # The result is the same, but the client cannot know that.
-WORKERS = "exactly|random [^;]* inside (persistent )?workers, if any, [^;]*"
 UNPROVEN = {
-    **dict.fromkeys(("workers", "persistent workers", "counted passes with workers"), WORKERS),
-    "stateful iterable": "StatefulStream restores its own state.*",
     **dict.fromkeys(
         ("iterable", "several loaders, one endless"), "exactly|the order that Stream gives could not be checked"
     ),

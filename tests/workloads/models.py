@@ -1,6 +1,7 @@
 """A small model in many configurations, which notes all that an exact resume must get right."""
 
 import importlib
+import itertools
 import os
 import random
 import signal
@@ -36,6 +37,58 @@ class Rows(Dataset):
             with open(self.loads, "a") as file:
                 print(index, file=file)
         return index, ROWS[index] + (torch.rand(4) + random.random() if self.augment else 0)
+
+
+class Jitter:
+    """As a transform of albumentations, which has generators of its own."""
+
+    def __init__(self):
+        self.draws = [numpy.random.default_rng(random.randrange(99)), torch.Generator().manual_seed(7)]
+
+    def __call__(self, row):
+        return row + self.draws[0].random() + torch.rand(4, generator=self.draws[1])
+
+
+class Transformed(Rows):
+    """It also counts its samples, and seeds a generator at its first."""
+
+    def __init__(self, size):
+        super().__init__(size, augment=True)
+        self.transforms, self.calls, self.late = types.SimpleNamespace(steps=[Jitter()]), 0, None
+
+    def __getitem__(self, index):
+        worker = get_worker_info()
+        self.late = self.late or random.Random(worker.seed if worker else 0)
+        self.calls += 1
+        index, row = super().__getitem__(index)
+        return index, self.transforms.steps[0](row) + self.late.random() + self.calls / 9 + (worker.id if worker else 0)
+
+
+class ShufflesItsShare(IterableDataset):
+    """In each pass, the order of the pass before."""
+
+    def __init__(self):
+        self.names = list("01234567")
+
+    def __iter__(self):
+        random.shuffle(self.names)
+        yield from ((int(name), ROWS[int(name)] + torch.rand(4)) for name in self.names[:4])
+
+
+class RunsOn(IterableDataset):
+    """Each epoch is a slice of one generator, as in GluonTS."""
+
+    def __init__(self):
+        self.rows = ((at % 7, ROWS[at % 64] + random.random()) for at in itertools.count())
+
+    def __iter__(self):
+        return itertools.islice(self.rows, 6)
+
+
+def peeked():
+    """Its persistent workers are there before the fit."""
+    next(iter(made := loader(6, augment=True, generator=torch.Generator().manual_seed(3), **PERSISTENT)))
+    return made
 
 
 class Stream(IterableDataset):
@@ -297,6 +350,7 @@ def own_generator():
     return torch.Generator().manual_seed(random.randrange(1000))
 
 
+PERSISTENT = {"num_workers": 2, "persistent_workers": True}
 CONFIGURATIONS = {
     "shuffle and dropout": lambda: {"train": loader(augment=True), "val": loader(4)},
     "accumulation": lambda: {
@@ -334,19 +388,28 @@ CONFIGURATIONS = {
         )
     },
     "weighted sampler": lambda: {"train": loader(sampler=WeightedRandomSampler(range(1, 11), 10))},
-    "workers": lambda: {"train": loader(8, num_workers=2)},
+    "owned generators": lambda: {"train": DataLoader(Transformed(6), 2, shuffle=True)},
+    "workers": lambda: {"train": DataLoader(Transformed(10), 2, shuffle=True, num_workers=2)},
     "persistent workers": lambda: {
-        "train": loader(6, num_workers=2, persistent_workers=True),
-        "val": loader(2, num_workers=1, persistent_workers=True),
+        "train": DataLoader(Transformed(6), 2, shuffle=True, **PERSISTENT),
+        "val": loader(2, augment=True, num_workers=1, persistent_workers=True),
         "max_epochs": 3,
     },
+    "persistent workers, cut short": lambda: {
+        "train": loader(20, augment=True, **PERSISTENT),
+        "limit_train_batches": 3,
+    },
+    "persistent workers from before": lambda: {"train": peeked()},
+    "persistent workers of a stream": lambda: {"train": DataLoader(ShufflesItsShare(), 2, **PERSISTENT)},
+    "an iterator that runs on": lambda: {"train": DataLoader(RunsOn(), 2), "max_epochs": 3},
     "augmenting workers, replayed": lambda: {"train": loader(8, augment=True, num_workers=2), "replay": True},
     "iterable": lambda: {"train": DataLoader(Stream(), 2), "val": loader(4)},
     "iterable with workers": lambda: {"train": DataLoader(Stream(), 2, num_workers=2)},
     "several loaders": lambda: {"train": {"long": loader(), "short": loader(4)}},
     "several loaders, one endless": lambda: {"train": {"long": DataLoader(Stream(), 2), "short": loader(4)}},
     "stateful": lambda: {"train": stateful(Rows(10, augment=True), shuffle=True), "val": loader(4)},
-    "stateful with workers": lambda: {"train": stateful(Rows(8), shuffle=True, num_workers=2)},
+    "stateful with workers": lambda: {"train": stateful(Rows(8, augment=True), shuffle=True, num_workers=2)},
+    "stateful with persistent workers": lambda: {"train": stateful(Rows(6, augment=True), shuffle=True, **PERSISTENT)},
     "stateful iterable": lambda: {"train": stateful(StatefulStream())},
     "manual optimisation": lambda: {"train": loader(12), "model": Manual()},
     "mixed precision": lambda: {"train": loader(), "precision": "bf16-mixed"},

@@ -114,6 +114,9 @@ SET_UPS = {
     "random collator": {"collator": masking, "data": rows(10)},
     "stream": {"data": Stream(), "max_steps": 7, "collator": masking},
     "stream with accumulation": {"data": Stream(), "max_steps": 5, "gradient_accumulation_steps": 2},
+    "workers": {"collator": masking, "data": rows(10), "dataloader_num_workers": 2},
+    "persistent workers": {"collator": masking, "dataloader_num_workers": 2, "dataloader_persistent_workers": True}
+    | EACH_EPOCH,
     "own loader": {"kind": OwnLoader},
     "subclass": {"kind": Counting},
 }

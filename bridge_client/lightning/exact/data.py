@@ -6,27 +6,33 @@ import contextlib
 from typing import Any, Callable
 
 from bridge_client._protocol.fingerprints import OTHER_DATA
-from bridge_client._session.resume import RESIZED
+from bridge_client._protocol.work import Work
+from bridge_client._session.fit import Fit
+from bridge_client._session.resume import RESIZED, Resume
 from bridge_client._state import generators, order
-from bridge_client._state.best_effort import PLACE, BestEffort
-from bridge_client._state.loaders import Tracked, has_persistent_workers, unvouched
+from bridge_client._state.best_effort import PLACE
+from bridge_client._state.loaders import Tracked, estimated
+from bridge_client._state.parts import LOADERS
+from bridge_client._state.workers import OfEvaluations
 from bridge_client.lightning import fingerprint
 from bridge_client.lightning.internals import Internals
 
 
 class Data:
-    def __init__(self, trainer: Any, internals: Internals, replay: bool, best_effort: BestEffort) -> None:
+    def __init__(self, trainer: Any, internals: Internals, fit: Fit) -> None:
+        self.tracked: list[Tracked] = []
         self._trainer = trainer
         self._internals = internals
-        self._replay = replay
-        self._best_effort = best_effort
-        self._order = order.Order()
+        self._fit, self._best_effort = fit, fit.best_effort
+        self._order, self._evaluations = order.Order(), OfEvaluations()
         self._first_data: str | None = None
-        self._tracked: list[Tracked] = []
         self._loaded: dict[str, Any] = {}
         self._stand_ins = contextlib.ExitStack()
         self._standing_by = False
         self._before_fetch: dict[str, Any] | None = None
+        # What the resume goes back to, and the number of ranks that saved it.
+        self._saved: dict[str, Any] | None = None
+        self._ranks_before = 0
         self._resuming: dict[str, Any] | None = None
 
     def load_data(self, load: Callable[[], None]) -> None:
@@ -40,9 +46,9 @@ class Data:
 
     def loader_ready(self, load_states: Callable[[], None]) -> None:
         load_states()
-        self.release()
+        self._release()
         loaders = self._internals.train_loaders()
-        self._tracked = [Tracked(loader, self._replay, self._order, self._best_effort) for loader in loaders]
+        self.tracked = [Tracked(loader, self._order, self._best_effort) for loader in loaders]
         self._best_effort.run(PLACE, lambda: self._order.watch(self._loaders()))
         # The fit's fingerprint covers loaders that it was given. Those made for a later epoch bear traces of training.
         passed_over = self._loaded.get("epoch") or not hasattr(self._internals.data_sources()[0], "train_dataloader")
@@ -52,39 +58,45 @@ class Data:
             else self._best_effort.run("a digest of the data", lambda: fingerprint.data_digest(loaders)[1])
         )
         if self._standing_by:
-            for tracked in self._tracked:
+            for tracked in self.tracked:
                 tracked.stand_by()
-        self._stand_ins.enter_context(self._internals.iterating(self._tracked, self._iterator_made, self._fetching))
+        self._stand_ins.enter_context(self._internals.iterating(self.tracked, self._iterator_made, self._fetching))
 
     def validation_begins(self) -> None:
         self._best_effort.run(PLACE, lambda: self._order.watch(self._loaders()))
 
-    def own_order(self) -> list[str]:
-        return [name for tracked in self._tracked for name in order.own_order(tracked.loader)]
+    def load_validation_data(self, load: Callable[[], None]) -> None:
+        load()
+        for number, loader in enumerate(self._internals.validation_loaders()):
+            self._best_effort.run(PLACE, lambda: self._evaluations.meet(number, loader))  # noqa: B023
 
     def _loaders(self) -> list[Any]:
         return [*self._internals.train_loaders(), *self._internals.validation_loaders()]
 
     def _stateful(self, loader: object) -> bool:
-        return any(tracked.stateful for tracked in self._tracked if tracked.loader is loader)
+        return any(tracked.stateful for tracked in self.tracked if tracked.loader is loader)
 
-    def release(self) -> None:
+    def close(self) -> None:
+        self._release()
+        self._evaluations.release()
+
+    def _release(self) -> None:
         self._stand_ins.close()
-        # Left to the garbage collector, each worker would take five seconds to end.
-        for tracked in self._tracked:
-            tracked.stand_by()
+        for tracked in self.tracked:
+            tracked.release()
 
     def capture(self) -> dict[str, Any]:
-        validation = self._internals.validation_loaders()
+        place, is_over = self._before_fetch or self._positions(), self._internals.epoch_is_over()
         return {
-            **(self._before_fetch or self._positions()),
+            **place,
+            "positions": [one.completes(position, is_over) for one, position in zip(self.tracked, place["positions"])],
             "loaded": self._loaded,
             "batch_sizes": self._batch_sizes(),
             "now": [generators.take(loader) for loader in self._loaders()],
             "order": [self._order.take(loader, self._stateful(loader)) for loader in self._loaders()],
             "first_data": self._first_data,
-            # PyTorch keeps a persistent loader's workers in this attribute.
-            "validation_workers": [getattr(loader, "_iterator", None) is not None for loader in validation],
+            "validates": bool(self._internals.validation_loaders()),
+            "evaluations": self._evaluations.capture(),
         }
 
     def prepare(self, saved: dict[str, Any] | None) -> None:
@@ -99,61 +111,84 @@ class Data:
     def restore_end(self, saved: dict[str, Any]) -> None:
         """Leave the loaders as a finished fit left them, for the next fit that uses them."""
         self.prepare(saved)
-        self._internals.validation_loaders(set_up=bool(saved["validation_workers"]))
-        self._put_now(saved)
+        self._internals.validation_loaders(set_up=_validates(saved))
+        self._put_now(saved, self._loaders())
 
-    def restore(self, saved: dict[str, Any] | None, ranks_before: int) -> list[str]:
+    def wake(self, resume: Resume) -> None:
+        """After `prepare`, and before the hooks for the start of training."""
+        saved, fit = resume.saved(LOADERS), self._fit
+        self._saved, self._ranks_before = saved, resume.state.ranks if resume.state else fit.group.size
+        if saved and self._is_resized(saved):
+            resume.report(LOADERS, RESIZED)
+        elif saved and len({saved.get("first_data"), self._first_data} - {None}) > 1:
+            if not resume.is_lost_for(OTHER_DATA):
+                fit.group.say(
+                    "warning: the data has changed since the checkpoint; if a split was drawn anew, give it a seed"
+                )
+            resume.report(LOADERS, OTHER_DATA)
+        replays_all = fit.replay.of_all_passes(resume, saved["positions"] if saved else [])
+        if saved and not self._is_resized(saved):
+            self._best_effort.run(PLACE, lambda: self._wake(saved, None, replays_all))
+
+    def restore(self) -> list[str]:
         """Go to the saved place, and leave the random state as it was there. Returns what is approximate."""
-        notes = None if saved is None else self._best_effort.run(PLACE, lambda: self._go_to(saved, ranks_before))
-        if notes is not None:
-            return notes
+
+        def go_there(saved: dict[str, Any]) -> list[str]:
+            if self._is_resized(saved):
+                self._wake(saved := self._rescaled(saved, self._ranks_before), False)
+            lost = self._evaluations.restore(_evaluations(saved))
+            self._internals.validation_loaders(set_up=_validates(saved))
+            return [*lost, *self._go_to(saved, self._internals.epoch_is_over(), self._loaders())]
+
+        return self._or_start_over(go_there)
+
+    def go_back(self, replays: bool) -> None:
+        """Once more, for the batch that has just been fetched."""
+
+        def go_there(saved: dict[str, Any]) -> list[str]:
+            self._wake(saved, replays)
+            return self._go_to(saved, False, self._internals.train_loaders())
+
+        self._or_start_over(go_there)
+
+    def _or_start_over(self, go_there: Callable[[dict[str, Any]], list[str]]) -> list[str]:
+        saved = self._saved
+        if saved is not None and (lost := self._best_effort.run(PLACE, lambda: go_there(saved))) is not None:
+            return lost
         self._resuming = None
-        for tracked in self._tracked:
+        for tracked in self.tracked:
             tracked.start_over()
         self._internals.restart_fetching()
         return ["the loaders begin this epoch again"]
 
-    def _put_now(self, saved: dict[str, Any]) -> None:
-        for loader, kept in zip(self._loaders(), saved.get("order", [])):
+    def _wake(self, saved: dict[str, Any], replays: bool | None, replays_all: bool = False) -> None:
+        for tracked, position in zip(self.tracked, saved["positions"]):
+            tracked.dropped = lambda: self._fit.heartbeat.beat(Work.STARTING)
+            tracked.wake(position, self._fit.replay.comes_first(tracked) if replays is None else replays, replays_all)
+
+    def _put_now(self, saved: dict[str, Any], loaders: list[Any]) -> None:
+        for loader, kept in zip(loaders, saved.get("order", [])):
             self._order.put(kept, loader, self._stateful(loader))
-        for loader, snapshot in zip(self._loaders(), saved["now"]):
+        for loader, snapshot in zip(loaders, saved["now"]):
             generators.put(snapshot, loader)
 
-    def _go_to(self, saved: dict[str, Any], ranks_before: int) -> list[str]:
-        notes = []
-        if (saved["batch_sizes"], ranks_before) != (self._batch_sizes(), self._trainer.world_size):
-            notes.append(RESIZED)
-            saved = self._rescaled(saved, ranks_before)
-        elif len({saved.get("first_data"), self._first_data} - {None}) > 1:
-            notes.append(OTHER_DATA)
-        validation = self._internals.validation_loaders(set_up=bool(saved["validation_workers"]))
-        for loader, running in zip(validation, saved["validation_workers"]):
-            if running and has_persistent_workers(loader):
-                iter(loader)
-        over = self._internals.epoch_is_over()
-        for tracked, position in zip(self._tracked, saved["positions"]):
-            tracked.go_to(position, over)
+    def _go_to(self, saved: dict[str, Any], is_over: bool, loaders: list[Any]) -> list[str]:
+        lost = [why for one, position in zip(self.tracked, saved["positions"]) for why in one.go_to(position, is_over)]
         self._resuming = saved
         self._internals.restart_fetching()
-
         found = generators.take()
-        self._put_now(saved)
+        self._put_now(saved, loaders)
         shared = generators.differences(found, saved["now"][0])
-        for tracked, position in zip(self._tracked, saved["positions"]):
-            if tracked.drew_from & shared:
-                notes.append("a loader and the model draw from one global generator, so this epoch's order may differ")
-            for name in unvouched(tracked.loader) if tracked.stateful else []:
-                notes.append(f"{name} restores its own state, which may leave something out, such as a shuffle buffer")
-            if getattr(tracked.loader, "num_workers", 0) and not tracked.stateful:
-                if has_persistent_workers(tracked.loader) and position["born"] is not position["made"]:
-                    notes.append("random numbers drawn inside persistent workers, if any, start afresh")
-                elif tracked.skipped_by_index and position["count"]:
-                    notes.append("random augmentation inside workers, if any, differs in this epoch (see replay=True)")
-        return notes
+        if any(tracked.drew_from & shared for tracked in self.tracked):
+            lost.append("a loader and the model draw from one global generator, so this epoch's order may differ")
+        return lost
+
+    def _is_resized(self, saved: dict[str, Any]) -> bool:
+        return (saved["batch_sizes"], self._ranks_before) != (self._batch_sizes(), self._trainer.world_size)
 
     def _batch_sizes(self) -> list[int | None]:
         # Lightning rebuilds some loaders around their batch sampler.
-        samplers = [getattr(tracked.loader, "batch_sampler", None) for tracked in self._tracked]
+        samplers = [getattr(tracked.loader, "batch_sampler", None) for tracked in self.tracked]
         return [getattr(sampler, "batch_size", None) for sampler in samplers]
 
     def _rescaled(self, saved: dict[str, Any], ranks_before: int) -> dict[str, Any]:
@@ -165,13 +200,13 @@ class Data:
         internals.set_batches_done(done)
         first = saved["positions"][0]
         positions = [
-            {**position, "count": min(done, position["count"] * before // now), "state": None}
-            for position in (saved["positions"] + [first] * len(self._tracked))[: len(self._tracked)]
+            estimated(position, min(done, position["count"] * before // now))
+            for position in (saved["positions"] + [first] * len(self.tracked))[: len(self.tracked)]
         ]
         return {**saved, "positions": positions, "cycle": {}, "prefetch_random": None}
 
     def _positions(self) -> dict[str, Any]:
-        return {"positions": [tracked.position() for tracked in self._tracked], "cycle": self._internals.cycle()}
+        return {"positions": [tracked.position() for tracked in self.tracked], "cycle": self._internals.cycle()}
 
     def _iterator_made(self) -> None:
         self._before_fetch = None
@@ -183,7 +218,17 @@ class Data:
     def _fetching(self) -> None:
         # The batch that Lightning holds in hand is fetched again on resume.
         # A single plain loader gets back to this random state by skipping ahead, which saves a copy each step.
-        needed = len(self._tracked) > 1 or self._tracked[0].stateful
+        needed = len(self.tracked) > 1 or self.tracked[0].stateful
         self._before_fetch = self._best_effort.run(
             PLACE, lambda: {**self._positions(), "prefetch_random": generators.take() if needed else None}
         )
+
+
+def _validates(saved: dict[str, Any]) -> bool:
+    return bool(saved.get("validates", saved.get("validation_workers")))
+
+
+def _evaluations(saved: dict[str, Any]) -> dict[object, Any]:
+    """Formats 1 and 2 knew only which had persistent workers."""
+    started = (number for number, one in enumerate(saved.get("validation_workers", ())) if one)
+    return dict(saved.get("evaluations") or {number: {"states": {}} for number in started})

@@ -20,9 +20,9 @@ def why_not(trainer: Any) -> str:
 
 
 class Exact:
-    def __init__(self, trainer: Any, fit: Fit, replay: bool) -> None:
+    def __init__(self, trainer: Any, fit: Fit) -> None:
         self._trainer, self._fit, self._internals = trainer, fit, internals.Internals(trainer)
-        self.place = Place(trainer, self._internals, replay, fit.best_effort)
+        self.place = Place(trainer, self._internals, fit)
         # Of the place where a longer fit would go on.
         self.end: dict[str, Any] = {}
         self._is_the_fit: Callable[[], bool] = bool
@@ -34,13 +34,14 @@ class Exact:
         for patch in (
             self._internals.wrap("load data", data.load_data),
             self._internals.wrap("loader ready", data.loader_ready),
+            self._internals.wrap("validation data", data.load_validation_data),
             self._internals.wrap("train batch", self._train_batch),
             self._internals.wrap("validation", self._validation),
             self._internals.wrap("epoch end", self._epoch_ends),
             self._internals.wrap("training end", self._training_ends),
         ):
             patches.enter_context(patch)
-        patches.callback(data.release)
+        patches.callback(data.close)
         patches.callback(setattr, self, "_is_the_fit", bool)
 
     def start_afresh(self) -> None:
@@ -67,7 +68,7 @@ class Exact:
         fit.step_fetched()
         if fit.wants_the_batch:
             with self._internals.wrap("batch fetched", self._batch_fetched):
-                advance(fetcher)
+                fit.fetch(lambda: advance(fetcher))
         else:
             advance(fetcher)
         if trainer.should_stop and not stopping:

@@ -12,10 +12,9 @@ from typing import Any, Callable
 
 import torch
 
-from bridge_client._protocol.fingerprints import OTHER_DATA
-from bridge_client._ranks.group import Group
+from bridge_client._session.fit import Fit
 from bridge_client._session.resume import Resume
-from bridge_client._state.best_effort import PLACE, BestEffort
+from bridge_client._state.best_effort import PLACE
 from bridge_client._state.parts import ATTRIBUTES, LOADERS, TRAINABLE, Part, RankState
 from bridge_client._state.pickling import loads
 from bridge_client.lightning.exact.data import Data
@@ -29,12 +28,12 @@ _AFRESH = "this epoch's running metrics start afresh"
 
 
 class Place:
-    def __init__(self, trainer: Any, internals: Internals, replay: bool, best_effort: BestEffort) -> None:
-        self.data = Data(trainer, internals, replay, best_effort)
+    def __init__(self, trainer: Any, internals: Internals, fit: Fit) -> None:
+        self.data = Data(trainer, internals, fit)
         self._metrics = Metrics(trainer, internals)
         self._trainer = trainer
         self._internals = internals
-        self._best_effort = best_effort
+        self._fit, self._best_effort = fit, fit.best_effort
 
     def parts(self, final: bool) -> dict[str, Part]:
         metrics = Part("the running metrics", self._metrics.capture, self._put_metrics)
@@ -42,14 +41,15 @@ class Place:
         loaders = Part(PLACE, self.data.capture)
         return {METRICS: metrics} if final else {COUNTERS: counters, METRICS: metrics, LOADERS: loaders}
 
-    def go_to(self, resume: Resume, checkpoint: dict[str, Any], group: Group, load_shards: Callable[[], None]) -> None:
+    def go_to(self, resume: Resume, checkpoint: dict[str, Any], load_shards: Callable[[], None]) -> None:
         """Where the checkpoint was made. This empties `checkpoint`, which is large."""
-        trainer, internals, facts = self._trainer, self._internals, resume.facts
+        trainer, internals, facts, group = self._trainer, self._internals, resume.facts, self._fit.group
         if is_tuned := trainer.global_step != checkpoint["global_step"]:
             # A tuner's callback has run since the restore.
             internals.load_again(copy.copy(checkpoint))
         internals.forget_restart()
         self.data.prepare(resume.saved(LOADERS))
+        self.data.wake(resume)
         torch.set_grad_enabled(True)
         internals.begin_training()
         if facts["place"] not in ("on_train_epoch_end", "end"):
@@ -68,10 +68,7 @@ class Place:
             or not resume.restore(METRICS)
         ):
             resume.report(METRICS, _AFRESH)
-        notes = self.data.restore(resume.saved(LOADERS), resume.state.ranks if resume.state else group.size)
-        if OTHER_DATA in notes and not resume.is_lost_for(OTHER_DATA):
-            group.say("warning: the data has changed since the checkpoint; if a split was drawn anew, give it a seed")
-        resume.report(LOADERS, *notes)
+        resume.report(LOADERS, *self.data.restore())
         resume.report("hooks", *self._limits(facts))
 
     def train(self, place: str, run: Callable[[], None]) -> None:

@@ -22,7 +22,7 @@ from tests.huggingface.inside.trains import (
     untrained,
     verdicts,
 )
-from tests.workloads.trainers import BEST, SET_UPS, WORSENS, At, masking, rows, tiny
+from tests.workloads.trainers import BEST, SET_UPS, WORSENS, At, rows, tiny
 
 
 def reference(name):
@@ -128,26 +128,15 @@ def test_a_script_that_has_cleared_the_only_checkpoints_starts_again(agent, caps
     assert "no checkpoint left, so it trains afresh" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("replay", ["0", "1"])
-def test_what_workers_draw_is_exact_only_with_the_replay(agent, capsys, monkeypatch, replay):
-    monkeypatch.setenv("REQUEUE_BRIDGE_REPLAY", replay)
-    options = {"collator": masking, "data": rows(12), "dataloader_num_workers": 1, "num_train_epochs": 1}
-    interrupt(agent, tiny("output", At(4), **options))
-    same = finish(tiny("output", **options)) == undisturbed(tiny, **options)
-    [said] = verdicts(capsys)
-    assert (same, said == "exactly", "REQUEUE_BRIDGE_REPLAY=1" in said) == (replay == "1", replay == "1", replay == "0")
-
-
 @pytest.mark.parametrize(
     ("before", "after", "note"),
     [
         ({}, {"per_device_train_batch_size": 3}, "the batch size or the number of ranks has changed"),
         ({"ignore_data_skip": True}, {}, "ignore_data_skip begins the epoch again"),
-        ({"dataloader_num_workers": 1, "dataloader_persistent_workers": True}, {}, "persistent workers"),
         ({}, {"data": rows(6, seed=1)}, "the data has changed"),
         ({}, {"max_steps": 8}, "the schedule of the earlier limits"),
     ],
-    ids=["batch size", "no skip", "persistent", "data", "limit"],
+    ids=["batch size", "no skip", "data", "limit"],
 )
 def test_what_is_not_exact_is_named(agent, capsys, before, after, note):
     interrupt(agent, tiny("output", At(2), **before))

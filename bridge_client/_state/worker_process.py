@@ -1,0 +1,178 @@
+"""The part that runs in a loader's worker: it sends its state along with each batch, and takes a saved one up.
+
+It stands in for the worker's two queues. The state rides on the batch's number, which PyTorch passes on untouched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import time
+import types
+from typing import Any
+
+import torch
+
+from bridge_client._state import digests, generators, reach
+from bridge_client._state.order import Order
+
+# In place of a state that could not be read.
+UNKNOWN = b""
+_MAX_BYTES = 256 << 10
+# Beyond these, the data set's attributes are no longer followed.
+_FREE_SECONDS, _SHARE_OF_TIME = 0.5, 0.01
+
+
+class Filler:
+    """An index that only takes a worker's turn. Its batch is None."""
+
+
+class Receipt(int):
+    """A batch's number, with what its worker has to say."""
+
+    worker: int
+    # After the batch. None where it is not kept.
+    state: bytes | None
+    seconds: float
+    # The worker's stream has ended.
+    is_last: bool
+
+
+class Worker:
+    """`saved` is a state to go on from: at the next batch, or where a stream `starts_a_pass`, as that begins."""
+
+    def __init__(self, given: dict[str, Any], keeps_state: bool, saved: bytes | None, starts_a_pass: bool) -> None:
+        self._indices, self._batches, self._number = given["index_queue"], given["data_queue"], given["worker_id"]
+        self._source = types.SimpleNamespace(dataset=given["dataset"], collate_fn=given["collate_fn"])
+        self._is_a_stream = isinstance(given["dataset"], torch.utils.data.IterableDataset)
+        self._follows_attributes = bool(given["persistent_workers"]) or not self._is_a_stream
+        self._keeps_state, self._saved, self._starts_a_pass = keeps_state, saved, starts_a_pass
+        self._state: _State | None = None
+        # A task whose first result is thrown away.
+        self._warming_up: Any = None
+        self._again: Any = None
+        self._began = 0.0
+
+    def get(self, **options: Any) -> Any:
+        """The next task."""
+        task, self._again = self._again or self._indices.get(**options), None
+        while type(task) is tuple and task[1] is Filler:
+            self._batches.put((task[0], None))
+            task = self._indices.get(**options)
+        self._began = time.monotonic()
+        if self._keeps_state and task is not None:
+            # A state that is not taken up shows in the check of the first batch.
+            with contextlib.suppress(Exception):
+                self._prepare(task)
+        return task
+
+    def put(self, message: tuple[Any, Any]) -> None:
+        number, batch = message
+        if self._warming_up is not None:
+            self._again, self._warming_up = self._warming_up, None
+            return
+        if isinstance(number, int):
+            number = receipt = Receipt(number)
+            receipt.worker, receipt.seconds = self._number, time.monotonic() - self._began
+            # torchdata sends a batch with two more values.
+            ending = batch[0] if type(batch) is tuple and batch else batch
+            receipt.is_last = type(ending).__name__ == "_IterableDatasetStopIteration"
+            receipt.state = self._take(receipt.is_last) if self._keeps_state else None
+        self._batches.put((number, batch))
+
+    def cancel_join_thread(self) -> None:
+        self._batches.cancel_join_thread()
+
+    def close(self) -> None:
+        self._batches.close()
+
+    def _prepare(self, task: Any) -> None:
+        # By now the script's `worker_init_fn` has run.
+        state = self._state = self._state or _State(self._source, self._follows_attributes)
+        is_a_batch = type(task) is tuple
+        state.is_stale |= not is_a_batch
+        if not self._saved or is_a_batch == (self._starts_a_pass and self._is_a_stream):
+            return
+        if pickle.loads(self._saved)["starts_late"] and not (self._is_a_stream or state.starts_late):
+            # What the data set does at its first sample, such as seeding itself, must come before the saved state.
+            self._warming_up, state.starts_late = task, True
+        else:
+            saved, self._saved = self._saved, None
+            state.put(saved, with_attributes=self._starts_a_pass or not self._is_a_stream)
+
+    def _take(self, is_last: bool) -> bytes:
+        with contextlib.suppress(Exception):
+            if self._state is not None:
+                self._state.is_stale |= is_last
+                return self._state.take()
+        return UNKNOWN
+
+
+class _State:
+    def __init__(self, source: object, follows_attributes: bool) -> None:
+        # The data set has made or changed something at its first batch.
+        self.starts_late = False
+        # Its attributes may have changed in a way that a glance does not show, as when a pass shuffles a list.
+        self.is_stale = False
+        self._source, self._count = source, 0
+        self._order = Order(_MAX_BYTES) if follows_attributes else None
+        self._fields = [] if self._order is None else self._order.watch([source])
+        self._glance = _glance(self._fields)
+        self._attributes = b""
+        self._began, self._spent = time.monotonic(), 0.0
+        self._at_first = _glance(self._look_around())
+
+    def take(self) -> bytes:
+        self._count += 1
+        has_moved = self._glance != (glance := _glance(self._fields))
+        self._glance = glance
+        if has_moved or self.is_stale:
+            self._take_attributes()
+        # Ever more seldom: most generators are there from the first batch on.
+        if not self._count & (self._count - 1) or any(fields.get(name) is not one for fields, name, one in self._homes):
+            around = self._look_around()
+            self.starts_late |= self._count == 1 and _glance(around) != self._at_first
+        states = {name: _plain(generators.read(one)) for name, one in self._generators.items()}
+        return pickle.dumps({"generators": states, "attributes": self._attributes, "starts_late": self.starts_late})
+
+    def put(self, saved: bytes, with_attributes: bool) -> None:
+        fields = pickle.loads(saved)
+        if self._order is not None and with_attributes and fields["attributes"]:
+            self._order.put_attributes(pickle.loads(fields["attributes"]), self._source)
+        self._look_around()
+        for name in self._generators.keys() & fields["generators"].keys():
+            state = fields["generators"][name]
+            native = torch.frombuffer(bytearray(state), dtype=torch.uint8) if type(state) is bytes else state
+            generators.write(self._generators[name], native)
+        self.is_stale, self.starts_late = True, fields["starts_late"]
+
+    def _look_around(self) -> list[dict[str, Any]]:
+        """Finds the generators, and gives the attributes of all that is in reach."""
+        reached = reach.walk(self._source)
+        self._generators = {**generators.of_the_process(), **reach.owned_generators(reached)}
+        fields = [one for _, value in reached if type(one := getattr(value, "__dict__", None)) is dict]
+        # A data set may replace a generator by a new one at any time.
+        self._homes = [
+            (one, name, value) for one in fields for name, value in one.items() if generators.is_generator(value)
+        ]
+        return fields
+
+    def _take_attributes(self) -> None:
+        began, self.is_stale, self._attributes = time.thread_time(), False, b""
+        if self._order is not None and self._spent <= _FREE_SECONDS + _SHARE_OF_TIME * (time.monotonic() - self._began):
+            self._attributes = pickle.dumps(self._order.take_attributes(self._source))
+            self._spent += time.thread_time() - began
+
+
+def _glance(owners: list[dict[str, Any]]) -> list[Any]:
+    """Changes when an attribute is set, or a list or dict grows."""
+    return [
+        one if type(one) in (int, float) else (id(one), len(one)) if type(one) in (list, dict) else id(one)
+        for fields in owners
+        for one in fields.values()
+    ]
+
+
+def _plain(state: Any) -> Any:
+    """A tensor takes ten times as long to pickle."""
+    return digests.bytes_of(state) if isinstance(state, torch.Tensor) else state
