@@ -16,6 +16,7 @@ PATCHES = {
     "worker start": "BaseProcess.start: a signal to the whole job would kill a loader's workers before the save.",
     "loader's workers": "A loader's `_get_iterator`: only its queues can carry each worker's state, and bring it back.",
     "index sampler": "A resumed loader skips ahead by index, without loading. Only while its iterator is made.",
+    "parameters' order": "DDP's class, until a resumed fit has made its own: nothing else can order the buckets.",
     # Lightning's base
     "callbacks": "Ours goes first and alone, so that the others' setup() sees the loggers where they were.",
     "config overwrite": "LightningCLI refuses to start where it finds the config.yaml of the attempt before.",

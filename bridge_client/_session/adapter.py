@@ -60,6 +60,11 @@ class FitAdapter(Adapter, abc.ABC):
     @abc.abstractmethod
     def model(self) -> Any: ...
 
+    @property
+    @abc.abstractmethod
+    def wrapped_model(self) -> Any:
+        """As training calls it, with DDP or the like around it."""
+
     @abc.abstractmethod
     def fingerprint(self, stage: str, best_effort: BestEffort) -> ModelFingerprint: ...
 
@@ -85,7 +90,7 @@ class FitAdapter(Adapter, abc.ABC):
         """The optimizers, and the schedulers."""
 
     def saved_objects(self) -> list[Any]:
-        """Those that the framework keeps, besides the model and the optimizers, and that an owner may refer to."""
+        """Those that the framework keeps, besides the models and the optimizers, and that an owner may refer to."""
         return []
 
     def loader(self) -> object:

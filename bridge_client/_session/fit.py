@@ -92,7 +92,9 @@ class Fit(Session):
         # The framework's own checkpoints are the script's to delete.
         only_theirs = self.is_recognised and not any(is_ours(one.path, self.stage) for one in self.known)
         if (found := self.find(may_be_gone=match.left_behind or only_theirs)) is not None:
-            return Resume(found, list(match.changes), self.state.parts, self.group, self.best_effort)
+            resume = Resume(found, list(match.changes), self.state.parts, self.group, self.best_effort)
+            resume.on_read = functools.partial(self.state.expect, self.group)
+            return resume
         if match.repeats_start and draw_anew(self.stage):
             self.group.say(
                 "warning: this fit begins from the same weights as a finished one that the script has skipped; "
@@ -123,6 +125,7 @@ class Fit(Session):
         """The adapter has gone back to its place, and has restored the parts whose order matters to it."""
         adapter = self._adapter
         self._agent.training_begins(adapter.step)
+        self.state.training_begins(resume)
         if resume is None:
             return
         self._restore_rest(resume)
@@ -176,6 +179,9 @@ class Fit(Session):
 
     def safe_point(self, **facts: Any) -> None:
         """No gradients are held, and the next batch has not been fetched. `facts` say where that is."""
+        if self.state.is_undecided():
+            return
+        self.state.settle()
         if self.trace is not None:
             self._follow(self.trace, facts)
         elif self.stop_is_due():
@@ -230,8 +236,9 @@ class Fit(Session):
     @contextlib.contextmanager
     def evaluating(self, is_between_steps: bool, **facts: Any) -> Iterator[None]:
         """A stop in here saves the state from before, and the resume evaluates again."""
+        self.state.settle()
         if not self._is_silent:
-            if is_between_steps and self.trace is None and self.state.is_affordable():
+            if is_between_steps and self.trace is None and not self.state.is_undecided() and self.state.is_affordable():
                 self._before_evaluation = self.state.capture(**facts)
             self._weights, self._is_first_of_evaluation = self.state.weights(), True
         yield
@@ -257,6 +264,7 @@ class Fit(Session):
 
     def would_adopt(self) -> bool:
         """Whether to add our state to a checkpoint that the script has asked for."""
+        self.state.settle()
         if not (self._is_worth_checkpoints() and self.group.all(self.state.is_affordable())):
             return False
         self._speak_up()
@@ -292,6 +300,7 @@ class Fit(Session):
 
     def could_go_on_here(self, then_loads_the_best: bool = False, **facts: Any) -> None:
         """The fit is ending, and a longer one would not have run the hooks that come next."""
+        self.state.settle()
         if self._is_worth_checkpoints():
             self._going_on = self.state.capture(**facts)
             if then_loads_the_best and self._is_unsaved:
@@ -317,9 +326,12 @@ class Fit(Session):
 
     def abort(self, error: BaseException) -> None:
         try:
-            # The other ranks may be anywhere. A fit may fail before it has begun.
-            if self.group.rank == 0 and hasattr(self, "_batches"):
-                self._batches.conclude(group=Group())
+            # A fit may fail before it has begun.
+            if hasattr(self, "_batches"):
+                self.state.close()
+                # The other ranks may be anywhere.
+                if self.group.rank == 0:
+                    self._batches.conclude(group=Group())
         finally:
             super().abort(error)
 

@@ -9,13 +9,14 @@ import time
 from collections.abc import Iterator
 from typing import Any, Callable
 
+from bridge_client._ranks.group import Group
 from bridge_client._session.adapter import FitAdapter
-from bridge_client._session.resume import STATE
+from bridge_client._session.resume import STATE, Resume
 from bridge_client._session.session import RANDOM_STATE
-from bridge_client._state import code, digests, generators, optimizers
+from bridge_client._state import buckets, code, digests, generators, optimizers
 from bridge_client._state.attribute_state import AttributeState
 from bridge_client._state.best_effort import BestEffort, say_once
-from bridge_client._state.parts import ATTRIBUTES, CODE, RANDOM, SETTINGS, TRAINABLE, WEIGHTS, Part, RankState
+from bridge_client._state.parts import ATTRIBUTES, BUCKETS, CODE, RANDOM, SETTINGS, TRAINABLE, WEIGHTS, Part, RankState
 
 WEIGHTS_DIGEST = "a digest of the weights"
 OTHER_WEIGHTS = "the trainer has not loaded all the weights as they were saved"
@@ -31,12 +32,28 @@ class FitState:
 
     def __init__(self, adapter: FitAdapter, ranks: int, best_effort: BestEffort, say: Callable[[str], None]) -> None:
         self.attributes: AttributeState | None = None
+        # None where the order of a sum cannot matter.
+        self.buckets: buckets.Buckets | None = None
+        self._until_wrapped = contextlib.ExitStack()
         # The fit's own, for each capture.
         self.facts: dict[str, Any] = {}
         self._adapter, self._ranks, self._best_effort, self._say = adapter, ranks, best_effort, say
         self._settings: optimizers.Settings | None = None
         # The processor's seconds that copying attributes has taken since then, and which attribute was the largest.
         self._began, self._spent, self._largest = time.monotonic(), 0.0, ""
+
+    def expect(self, group: Group, resume: Resume) -> None:
+        """On every rank, before the model is wrapped."""
+        if self._ranks > 2 and self.attributes is None:
+            self.close()
+            names = (resume.saved(BUCKETS) or {}).get("names", [])
+            if group.all(names):
+                self._best_effort.run(
+                    buckets.PART, lambda: self._until_wrapped.enter_context(buckets.made_in_order(names))
+                )
+
+    def close(self) -> None:
+        self._until_wrapped.close()
 
     def optimizers_made(self) -> None:
         made = self._adapter.optimizers()
@@ -48,11 +65,16 @@ class FitState:
 
         def attributes() -> AttributeState:
             made, schedulers = adapter.optimizers()
-            saved = [*made, *(getattr(one, "optimizer", None) for one in made), *schedulers, *adapter.saved_objects()]
+            saved = [*made, *(getattr(one, "optimizer", None) for one in made), *schedulers]
+            saved += [adapter.wrapped_model, *adapter.saved_objects()]
             most = _MAX_BYTES if self._ranks == 1 or adapter.saves_a_folder() else _MAX_GATHERED_BYTES
             return AttributeState(adapter.model, adapter.owners(), saved, most, adapter.is_sharded())
 
         self.attributes = self._best_effort.run(_ATTRIBUTES, attributes)
+        self.close()
+        if self._ranks > 2:
+            made = self._best_effort.run(buckets.PART, lambda: buckets.Buckets(adapter.wrapped_model))
+            self.buckets = made if made and made.are_used else None
         # Now, while the files are still those that were imported.
         self._best_effort.run(code.PART, code.sources)
 
@@ -65,6 +87,8 @@ class FitState:
             parts[TRAINABLE] = Part("the choice of frozen layers", layers.trainable_changes, layers.put_trainable)
             take, put = (functools.partial(one, attributes, final) for one in (self._take, self._put))
             parts[ATTRIBUTES] = Part(_ATTRIBUTES, take, put)
+        if (order := self.buckets) is not None:
+            parts[BUCKETS] = Part(buckets.PART, lambda: order.capture(adapter.step), order.restore)
         parts.update(adapter.parts(final))
         parts.setdefault(WEIGHTS, Part(WEIGHTS_DIGEST, self.weights, None if final else self._check_weights))
         if settings is not None:
@@ -93,6 +117,24 @@ class FitState:
             return RankState(self._ranks, kept, lost, {**end, **self.facts, **adapter.facts(), **facts}).packed()
 
         return run(STATE, pack)
+
+    def training_begins(self, resume: Resume | None) -> None:
+        wrapped = self._adapter.wrapped_model
+        if self.buckets is not None:
+            self.buckets.first_step = self._adapter.step
+        if resume is not None:
+            is_unknown = self.buckets is not None and not resume.has(BUCKETS)
+            resume.report("gradients", *[buckets.OTHER_ORDER] * is_unknown)
+            resume.report("gradients", *self._best_effort.run(buckets.PART, lambda: buckets.hooks_state(wrapped)) or ())
+
+    def settle(self) -> None:
+        """On every rank, where any may capture next."""
+        if self.buckets is not None:
+            self.buckets.settle(self._adapter.step)
+
+    def is_undecided(self) -> bool:
+        """Whether a save would be exact only after one more step."""
+        return self.buckets is not None and self.buckets.are_undecided(self._adapter.step)
 
     def is_affordable(self) -> bool:
         """Whether a capture is worth its time just in case. A list that grows with each step makes it ever slower."""

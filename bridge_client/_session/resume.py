@@ -50,6 +50,8 @@ class Resume:
         self.is_reopened = False
         # By part, why it is lost. One that is restored has no reasons.
         self.reports: dict[str, list[str]] = {"fingerprint": changes}
+        # Called once the state is read.
+        self.on_read: Callable[[Resume], None] = lambda _: None
         self._parts, self._group, self._best_effort = parts, group, best_effort
         self._values: dict[str, Any] = {}
 
@@ -57,6 +59,7 @@ class Resume:
         """On every rank. `read` gives this rank's state, or for a rank that is new, another's."""
         state = self._best_effort.run(STATE, read)
         self.state, self._values = state if self._group.all(state) else None, {}
+        self.on_read(self)
 
     @property
     def facts(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from bridge_client._state.pickling import loads
 FORMAT = 3
 # The names of the parts that are not one framework's. They are stored.
 WEIGHTS, TRAINABLE, ATTRIBUTES, LOADERS = "weights", "trainable", "attributes", "loaders"
-SETTINGS, CODE, RANDOM = "settings", "code", "random"
+SETTINGS, CODE, RANDOM, BUCKETS, STRUCTURE = "settings", "code", "random", "buckets", "structure"
 _MEMBER = "state"
 
 

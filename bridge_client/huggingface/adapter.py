@@ -46,6 +46,10 @@ class TrainerAdapter(FitAdapter):
     def model(self) -> Any:
         return self.trainer.model
 
+    @property
+    def wrapped_model(self) -> Any:
+        return self.trainer.model_wrapped
+
     def fingerprint(self, stage: str, best_effort: BestEffort) -> fingerprint.TrainerFingerprint:
         return fingerprint.TrainerFingerprint(self.trainer, stage, best_effort, self.call)
 
@@ -97,7 +101,7 @@ class TrainerAdapter(FitAdapter):
         }
 
     def saved_objects(self) -> list[Any]:
-        return [self.trainer.model_wrapped, self.trainer.args, *self.trainer.callback_handler.callbacks]
+        return [self.trainer.args, *self.trainer.callback_handler.callbacks]
 
     def optimizers(self) -> tuple[list[Any], list[Any]]:
         return [self.trainer.optimizer], [self.trainer.lr_scheduler]

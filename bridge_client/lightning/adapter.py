@@ -52,6 +52,10 @@ class TrainerAdapter(Call, FitAdapter):
     def model(self) -> Any:
         return self.trainer.lightning_module
 
+    @property
+    def wrapped_model(self) -> Any:
+        return self.trainer.strategy.model
+
     def fingerprint(self, stage: str, best_effort: BestEffort) -> fingerprint.TrainerFingerprint:
         found = fingerprint.TrainerFingerprint(self.trainer, stage, best_effort)
         self._has_ckpt_path = found.has_ckpt_path
@@ -138,7 +142,7 @@ class TrainerAdapter(Call, FitAdapter):
         }
 
     def saved_objects(self) -> list[Any]:
-        return [self.trainer, self.trainer.strategy.model, *self.trainer.callbacks, *self.trainer.loggers]
+        return [self.trainer, *self.trainer.callbacks, *self.trainer.loggers]
 
     def optimizers(self) -> tuple[list[Any], list[Any]]:
         return self.trainer.optimizers, [config.scheduler for config in self.trainer.lr_scheduler_configs]

@@ -1,10 +1,13 @@
 """What a test has happen to a script."""
 
+import multiprocessing
 import os
+import secrets
 import signal
 from unittest import mock
 
 import pytest
+import torch.distributed as dist
 
 from bridge_client import Interrupted
 from tests.contract.scripts import Script
@@ -44,3 +47,27 @@ def how_it_resumed(said):
     """The word "exactly", or what is approximate."""
     [line] = [line for line in said.splitlines() if "resumed at step" in line]
     return "exactly" if line.endswith(", exactly") else line.partition("; approximate: ")[2]
+
+
+def on_ranks(count, folder, work):
+    """Forks, which meet through a file. Gives what `work` did on each: its exception's class, or its result."""
+    context, meeting = multiprocessing.get_context("fork"), f"file://{folder}/ranks-{secrets.token_hex(4)}"
+    outcomes = context.SimpleQueue()
+
+    def rank_of(rank):
+        numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "GROUP_RANK": 0}
+        os.environ.update({name: str(number) for name, number in numbers.items()}, TORCHELASTIC_RUN_ID="forks")
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
+        dist.init_process_group("gloo", meeting, rank=rank, world_size=count)
+        try:
+            outcomes.put((rank, work(rank)))
+        except BaseException as error:
+            outcomes.put((rank, type(error)))
+
+    processes = [context.Process(target=rank_of, args=[rank]) for rank in range(count)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0] * count
+    return [outcome for _, outcome in sorted(outcomes.get() for _ in processes)]

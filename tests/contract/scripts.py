@@ -27,20 +27,24 @@ class Script:
     saving: object = nothing
     # Whether the network keeps state outside its `state_dict`.
     is_untidy: bool = False
+    width: int = 8
+    # For DistributedDataParallel, and how many batches make a step.
+    ddp: dict = field(default_factory=dict)
+    accumulates: int = 1
     trained: list = field(default_factory=list)
 
     def network(self):
         torch.manual_seed(0)
-        return Network(self.is_untidy)
+        return Network(self.is_untidy, self.width)
 
     def result(self, network):
         return [one.tolist() for one in network.parameters()], network.calls, torch.rand(()).item()
 
 
 class Network(torch.nn.Module):
-    def __init__(self, is_untidy):
+    def __init__(self, is_untidy, width):
         super().__init__()
-        self.layers = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 1))
+        self.layers = torch.nn.Sequential(torch.nn.Linear(4, width), torch.nn.Dropout(0.2), torch.nn.Linear(width, 1))
         self.is_untidy, self.calls, self.noise = is_untidy, 0, torch.Generator().manual_seed(1)
         self.bank = {"size": 2000, "rows": torch.zeros(2000)}
         self.layers[0].requires_grad_(not is_untidy)
@@ -112,7 +116,10 @@ def lightning(script):
 
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     options = {"logger": False, "enable_checkpointing": False, "devices": ranks, **QUIET}
-    trainer = pl.Trainer(max_steps=script.steps, strategy="ddp" if ranks > 1 else "auto", **options)
+    strategy = pl.strategies.DDPStrategy(**script.ddp) if ranks > 1 else "auto"
+    trainer = pl.Trainer(
+        max_steps=script.steps, strategy=strategy, accumulate_grad_batches=script.accumulates, **options
+    )
     trainer.fit(module := Module(), torch.utils.data.DataLoader(ROWS, 2, shuffle=True))
     return script.result(module.network)
 
@@ -149,10 +156,12 @@ def hugging_face(script, explicit=False):
 
     automatic.hugging_face()
     options = {"per_device_train_batch_size": 2, "lr_scheduler_type": "constant", "save_strategy": "no", **QUIET}
+    options.update(gradient_accumulation_steps=script.accumulates, ddp_find_unused_parameters=False)
     arguments = transformers.TrainingArguments("output", max_steps=script.steps, learning_rate=0.01, **options)
     model, callbacks = Model(), [RequeueCallback(), Acts()] if explicit else [Acts()]
     trainer = transformers.Trainer(model, arguments, None, [{"inputs": row} for row in ROWS], callbacks=callbacks)
     trainer.optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    vars(trainer.accelerator.ddp_handler).update(script.ddp)
     if explicit:
         # No fit follows a trainer that Ray Tune runs.
         trainer.hp_search_backend = types.SimpleNamespace(value="ray")

@@ -1,17 +1,15 @@
 """What holds under every adapter that trains a model for the script."""
 
-import multiprocessing
-import os
 import signal
 import threading
 
 import pytest
 import torch.distributed as dist
 
-from bridge_client import BridgeError, Interrupted
+from bridge_client import BridgeError
 from bridge_client._session.fit_state import FitState
 from bridge_client._state.parts import Part
-from tests.contract.acts import how_it_resumed, stop, undisturbed, warn
+from tests.contract.acts import how_it_resumed, on_ranks, stop, undisturbed, warn
 from tests.contract.scripts import FITS, Script
 
 pytestmark = pytest.mark.parametrize("run", FITS)
@@ -83,42 +81,6 @@ def test_ending_training_for_a_reason_of_its_own_holds_though_a_warning_has_come
 def test_a_final_save_that_fails_leaves_the_script_its_model(agent, capsys, run):
     assert run(Script(saving=lambda: 1 / 0)) == undisturbed(run)
     assert "warning: training has finished, but" in capsys.readouterr().err
-
-
-def on_ranks(count, folder, work):
-    """Forks, which meet through a file. Gives what `work` did on each: its exception's class, or None."""
-    context = multiprocessing.get_context("fork")
-    outcomes = context.SimpleQueue()
-
-    def rank_of(rank):
-        numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "GROUP_RANK": 0}
-        os.environ.update({name: str(number) for name, number in numbers.items()}, TORCHELASTIC_RUN_ID="forks")
-        os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
-        dist.init_process_group(
-            "gloo",
-            f"file://{folder}/ranks-{os.getppid()}-{os.environ['REQUEUE_BRIDGE_ATTEMPT']}",
-            rank=rank,
-            world_size=count,
-        )
-        try:
-            outcomes.put((rank, work(rank) and None))
-        except BaseException as error:
-            outcomes.put((rank, type(error)))
-
-    processes = [context.Process(target=rank_of, args=[rank]) for rank in range(count)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    assert [process.exitcode for process in processes] == [0] * count
-    return [outcome for _, outcome in sorted(outcomes.get() for _ in processes)]
-
-
-def test_three_ranks_are_not_called_exact(agent, capfd, tmp_path, run):
-    assert on_ranks(3, tmp_path, lambda _: run(Script(before={1: warn}))) == [Interrupted] * 3
-    agent.next_attempt()
-    assert on_ranks(3, tmp_path, lambda _: run(Script())) == [None] * 3
-    assert how_it_resumed(capfd.readouterr().err) == "with over two ranks, gradients may be summed in another order"
 
 
 def test_a_rank_that_is_gone_by_the_final_save_fails_the_others(agent, tmp_path, monkeypatch, run):
