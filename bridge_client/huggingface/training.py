@@ -56,9 +56,11 @@ def _follow(adapter: TrainerAdapter, way_back: WayBack | None, run: Run) -> Any:
     steps = Steps(adapter, way_back)
     with steps.patches:
         steps.attach()
+        adapter.loggers.go_back(steps.patches, is_a_trial=adapter.call.get("trial") is not None)
         try:
             output = run(way_back.folder if way_back else None)
         except Loaded as loaded:
+            adapter.loggers.hand_back()
             return loaded.args[0]
     result = list(output) if type(output) is TrainOutput else output
     adapter.fit.finish(output=result, has_best_weights=steps.will_load_the_best())

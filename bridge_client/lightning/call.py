@@ -9,7 +9,8 @@ from bridge_client._health.heartbeat import NO_STEP
 from bridge_client._patches import nothing
 from bridge_client._protocol.work import Work
 from bridge_client._ranks.group import Group
-from bridge_client._session.adapter import Adapter
+from bridge_client._session.adapter import Adapter, FitAdapter
+from bridge_client._session.fit import Fit
 from bridge_client._session.session import Session
 from bridge_client.lightning import loggers
 from bridge_client.lightning.internals import Internals
@@ -23,6 +24,8 @@ class Call(Adapter):
         self.internals = Internals(trainer)
         self.patches = contextlib.ExitStack()
         self.has_begun = False
+        # Lightning opens their runs before any hook could tell which fit this is.
+        self._unopened = loggers.unopened_wandb(trainer)
 
     def begin(self) -> None:
         """On every rank, once they can talk to each other."""
@@ -32,6 +35,12 @@ class Call(Adapter):
         # Also without a stage: Lightning's own requeue would hand this model's weights to the next fit().
         self.wrap("install handlers", (lambda _: session.listen()) if session.is_active else nothing)
         self.wrap("choose checkpoint", self._pass_over_strays)
+        loggers.keep_first_parameters(self.trainer, self.patches)
+        if isinstance(self, FitAdapter) and isinstance(session, Fit):
+            # Only with a checkpoint of the run's could CSVLogger get its earlier rows back.
+            if session.known or not self.continues_by_itself():
+                session.best_effort.run(loggers.PART, lambda: loggers.go_back(self.trainer, session, self.patches))
+            session.best_effort.run(loggers.PART, lambda: loggers.reopen_wandb(self._unopened, session))
 
     def wrap(self, seam: str, wrapper: Callable[..., Any]) -> None:
         """Until the call ends."""
@@ -42,7 +51,14 @@ class Call(Adapter):
         self.session.evaluation_batch()
 
     def wind_down(self) -> None:
-        loggers.finish(self.trainer)
+        self.session.best_effort.run(loggers.PART, lambda: loggers.finish(self.trainer))
+
+    def log_places(self) -> Any:
+        places = loggers.whereabouts(self.trainer)
+        return places if any(places) else None
+
+    def event_writers(self) -> list[Any]:
+        return loggers.event_writers(self.trainer)
 
     def close(self) -> None:
         with self.patches:

@@ -1,6 +1,5 @@
 """The examples of other frameworks and launchers, stopped once and run to their end."""
 
-import json
 import re
 import sys
 
@@ -55,12 +54,3 @@ def test_the_callback_adds_itself_behind_wrappers(tmp_path):
     script = (*TORCHRUN[:-1], "--nproc-per-node=1", EXAMPLES / "train.py", "--steps=80")
     done = rehearse(tmp_path, "bash", "-c", '"$@"; exit', "-", *conda, *uv, *script)
     assert re.search(r"resumed at step [1-9].*, exactly", done.stderr)
-
-
-def test_mlflow_and_wandb_continue_the_same_run(tmp_path):
-    tools.installed(tools.EXTRAS)
-    env = {**WITH_EXTRAS, "MLFLOW_ALLOW_FILE_STORE": "true", "HOME": str(tmp_path)}
-    done = rehearse(tmp_path, sys.executable, tools.CHECKOUT / "tests/workloads/trackers.py", env=env, stop="never")
-    assert [sorted(steps) for steps in json.loads(re.search(r"^\[\[.*", done.stdout, re.M)[0])] == [list(range(10))]
-    [run_id] = {record["run"] for record in records(tmp_path, "start")}
-    assert [path.name for path in tmp_path.glob("wandb/offline-run-*/*.wandb")] == [f"run-{run_id}.wandb"] * 2

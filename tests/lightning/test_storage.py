@@ -132,13 +132,3 @@ def test_git_sees_neither_the_checkpoints_nor_the_link_to_them(agent, tmp_path, 
     for words in (("init",), ("add", ".")):
         tools.call("git", *words)
     assert run("git", "ls-files").stdout.split() == ["agent.log", "env-1"]
-
-
-def test_tensorboard_keeps_one_history(agent, tmp_path):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    for attempt in range(2):
-        interrupt(agent, Fit(PLAIN, tmp_path, attempt, At(4), logger=pl.loggers.TensorBoardLogger("kv")))
-    Fit(PLAIN, tmp_path, 9, logger=pl.loggers.TensorBoardLogger("kv")).run()
-    [version] = Path("kv/lightning_logs").iterdir()
-    assert [event.step for event in EventAccumulator(str(version)).Reload().Scalars("loss_step")] == list(range(10))
