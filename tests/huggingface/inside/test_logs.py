@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from bridge_client import Interrupted
+from bridge_client import Interrupted, automatic
 from tests.huggingface.inside.trains import Killed, alone, crash, interrupt, kill, named, train
 from tests.rig.logs import curves, wandb_runs
 from tests.workloads.trainers import EACH_EPOCH, At, Regressor, tiny
@@ -81,13 +81,16 @@ def test_tensorboard_has_one_run_for_each_trial(agent):
 
 
 @pytest.fixture
-def wandb(tmp_path):
+def wandb(agent, tmp_path):
     places = dict.fromkeys(("WANDB_DIR", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"), str(tmp_path))
     os.environ.update(places, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_CONSOLE="off")
     import wandb
 
+    # As the client bundle does at that import.
+    automatic.wandb()
     wandb.setup(wandb.Settings(x_disable_stats=True, x_disable_meta=True, disable_git=True))
     yield wandb
+    wandb.finish()
     wandb.teardown()
 
 
@@ -118,6 +121,37 @@ def test_wandb_takes_the_scripts_own_id(agent, wandb, tmp_path):
         wandb.teardown()
         train(trainer)
     assert wandb.run.id == "own"
+
+
+def test_a_wandb_run_that_cannot_go_on_is_replaced(agent, wandb, tmp_path, monkeypatch, capsys):
+    from wandb.sdk.wandb_init import _WandbInit
+
+    interrupt(agent, make("run", At(2), to="wandb"))
+    [deleted], init = wandb_runs(tmp_path), _WandbInit.init
+
+    def refusing(self, settings, *arguments):
+        if settings.run_id == deleted:
+            raise wandb.errors.CommError("it was deleted")
+        return init(self, settings, *arguments)
+
+    monkeypatch.setattr(_WandbInit, "init", refusing)
+    assert train(make("run", At(), to="wandb")).global_step == 6
+    assert wandb.run.id != deleted and f"the W&B run {deleted} cannot go on" in capsys.readouterr().err
+
+
+def test_wandb_opened_by_the_script_goes_on_until_its_config_changes(agent, wandb, capsys):
+    def script(at, size, seen):
+        with wandb.init(config={"size": size}) as run, pytest.raises(Interrupted):
+            seen.append(run.id)
+            train(make("run", at, to="wandb"))
+        agent.next_attempt()
+
+    # The list's length is a variable that differs.
+    ids, sizes = [], iter((1, 1, 2))
+    while size := next(sizes, None):
+        script(At(1), size, ids)
+    assert ids[0] == ids[1] != ids[2]
+    assert f"has logged to the W&B run {ids[0]}, and now logs to a new one" in capsys.readouterr().err
 
 
 def test_mlflow_has_one_run(agent, tmp_path):
