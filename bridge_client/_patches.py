@@ -17,6 +17,8 @@ PATCHES = {
     "loader's workers": "A loader's `_get_iterator`: only its queues can carry each worker's state, and bring it back.",
     "index sampler": "A resumed loader skips ahead by index, without loading. Only while its iterator is made.",
     "parameters' order": "DDP's class, until a resumed fit has made its own: nothing else can order the buckets.",
+    # Both Trainers
+    "MLflow's run": "One that goes on refuses a changed parameter; and Hugging Face's callback cannot be given its id.",
     # Lightning's base
     "callbacks": "Ours goes first and alone, so that the others' setup() sees the loggers where they were.",
     "config overwrite": "LightningCLI refuses to start where it finds the config.yaml of the attempt before.",
@@ -32,6 +34,7 @@ PATCHES = {
     "errors put off": "A rank whose callback or DeepSpeed write fails would leave the others in a collective.",
     "trainable": "While FSDP2 loads, it must expect optimizer state for the very parameters that had some.",
     "hidden loggers": "Lightning would record a stop as a failure. Until the strategy's teardown, which comes last.",
+    "first hp_metric": "A resume would log -1 at step 0 again, at which TensorBoard drops that whole curve.",
     # Lightning's exact layer
     "load data": "`train_dataloader()` may draw random numbers, and no hook comes before it.",
     "loader ready": "The loaders must be tracked before their first iterator is made.",
@@ -56,6 +59,7 @@ PATCHES = {
     "evaluation's loader": "Persistent workers must be known before they start.",
     "after a step": "No hook comes before an evaluation, or after the last callback has dealt with a save.",
     "own resume": "The trainer's finds its place from the step, replaces callbacks, and times only the last attempt.",
+    "TensorBoard's folder": "A trial's has the time in its name.",
     "step's loss": "`rehearse --compare` notes each loss.",
 }
 
@@ -71,6 +75,8 @@ OTHERS = {
     "Under `--recover` it also enables `faulthandler`, and its thread lasts as long as the process.",
     "trainer's class": "Hugging Face has no entry point, so `huggingface.hooks` wraps the Trainer's `__init__`, "
     "`train` and loop for as long as the process lasts. The wrappers keep nothing of a trainer.",
+    "wandb.init": "`_session.wandb_runs` gives it the id of an earlier launch, and lets that run's config change. A "
+    "script may call it before any fit, so this lasts as long as the process.",
     "random start": "`start` seeds modules as they are imported, and NumPy's new generators. It belongs to the "
     "command and not to a fit, so it lasts as long as the process.",
 }

@@ -26,6 +26,14 @@ def hugging_face() -> None:
         hooks.install()
 
 
+def wandb() -> None:
+    """And this once it has imported wandb."""
+    if environment.agent_present() and environment.switch(environment.CALLBACK, True):
+        from bridge_client._session import wandb_runs
+
+        wandb_runs.install()
+
+
 def exit_called(code: object) -> None:
     """The bundle's start-up code calls this in a script that has a handler for the warning signal."""
     from bridge_client._health import exit_record

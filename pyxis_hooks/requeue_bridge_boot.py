@@ -33,4 +33,6 @@ def _exit(code: object = None, /) -> NoReturn:
 
 _pythons_exit, sys.exit = sys.exit, _exit
 sys.meta_path.insert(0, _BundledClient)
-__import__("requeue_bridge_start").install({"transformers.trainer": "bridge_client.automatic:hugging_face"})
+__import__("requeue_bridge_start").install(
+    {"transformers.trainer": "bridge_client.automatic:hugging_face", "wandb": "bridge_client.automatic:wandb"}
+)

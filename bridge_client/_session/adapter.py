@@ -46,6 +46,13 @@ class Adapter:
         """Why it can save only to a folder, if so."""
         return ""
 
+    def log_places(self) -> Any:
+        """On rank 0: where the loggers write, as JSON's values. A later launch finds it in its fit's `logs.places`."""
+
+    def event_writers(self) -> list[Any]:
+        """On rank 0: TensorBoard's `SummaryWriter`s that the fit logs to."""
+        return []
+
     def wind_down(self) -> None:
         """The loop is about to be interrupted, and no rank has exited yet."""
 

@@ -33,6 +33,7 @@ from bridge_client._session import finished
 from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.batch_check import BatchCheck
 from bridge_client._session.fit_state import OTHER_WEIGHTS, WEIGHTS_DIGEST, FitState
+from bridge_client._session.logs import Logs
 from bridge_client._session.replay import IN_VAIN, Missed, Replay
 from bridge_client._session.resume import Resume
 from bridge_client._session.session import Capture, Session
@@ -50,6 +51,7 @@ class Fit(Session):
     _adapter: FitAdapter
     # These are made as it begins.
     state: FitState
+    logs: Logs
     replay: Replay
     _batches: BatchCheck
     _fingerprint: ModelFingerprint
@@ -72,7 +74,9 @@ class Fit(Session):
         """`replays` is the user's wish that a resume load the skipped batches, whatever that costs."""
         self.best_effort.speaks = group.rank == 0
         self._fingerprint = self._adapter.fingerprint(self.stage, self.best_effort)
+        self.logs = Logs(self._adapter, self._agent, group.rank, self.best_effort)
         self.state = FitState(self._adapter, group.size, self.best_effort, group.say)
+        self.state.mark_the_logs = self.logs.mark
         self.replay = Replay(group, environment.switch(environment.REPLAY, False) if replays is None else replays)
         self._batches = BatchCheck(self._adapter, self._agent, group, self.best_effort, self.replay)
         is_awaited = self._search.awaits(self._fingerprint.kind)
@@ -126,6 +130,7 @@ class Fit(Session):
         adapter = self._adapter
         self._agent.training_begins(adapter.step)
         self.state.training_begins(resume)
+        self.logs.training_begins(resume)
         if resume is None:
             return
         self._restore_rest(resume)
@@ -310,6 +315,7 @@ class Fit(Session):
         """The hooks for the end of training have run."""
         has_trained = self._batches.resume and self._batches.resume.checkpoint.step != self._adapter.step
         self.verify("" if has_trained else None)
+        self.logs.training_ended()
         self._search.last_fit_seconds = time.monotonic() - self._began
         if not self._is_worth_checkpoints():
             return self._search.explain(self.group)

@@ -21,6 +21,7 @@ from bridge_client._state.loaders import Tracked
 from bridge_client._state.parts import LOADERS, Part
 from bridge_client.huggingface import files, fingerprint
 from bridge_client.huggingface.batches import Batches
+from bridge_client.huggingface.loggers import Loggers
 from bridge_client.huggingface.progress import Progress
 from bridge_client.huggingface.tensors import Unsaved
 
@@ -36,6 +37,7 @@ class TrainerAdapter(FitAdapter):
         self.fit = fit = Fit(self, stage, [signal])
         self.batches = Batches(trainer, fit)
         self.progress = Progress(trainer)
+        self.loggers = Loggers(trainer, fit)
         self._tensors = None if self.is_sharded() else fit.best_effort.run(_REST, lambda: Unsaved(trainer.model))
 
     @property
@@ -108,6 +110,17 @@ class TrainerAdapter(FitAdapter):
 
     def loader(self) -> object:
         return self.batches.inner_loader
+
+    # Its logs
+
+    def log_places(self) -> Any:
+        return self.loggers.places()
+
+    def event_writers(self) -> list[Any]:
+        return self.loggers.event_writers()
+
+    def wind_down(self) -> None:
+        self.loggers.wind_down()
 
     # Its data
 

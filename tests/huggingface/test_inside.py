@@ -16,8 +16,9 @@ RUNS = {
     "version 4": (
         (tools.OLDER_TRANSFORMERS,),
         INSIDE / "test_exact.py",
+        INSIDE / "test_logs.py",
         "-k",
-        "a_stop and (best or accumulation or last)",
+        "a_stop and (best or accumulation or last) or tensorboard",
     ),
 }
 
