@@ -33,7 +33,8 @@ def save(path):
 
 with Bridge(total_steps=steps) as bridge:
     if checkpoint := bridge.resume_checkpoint():
-        state, step = torch.load(checkpoint.path), checkpoint.step
+        # Without map_location, each tensor would go to the GPU that saved it.
+        state, step = torch.load(checkpoint.path, map_location="cpu"), checkpoint.step
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
     bridge.keep_random_state()

@@ -13,6 +13,10 @@ from tests.gpu.runs import Runner
 PART_SECONDS = 540
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: left out of `make test`, but not of `make test-gpu`")
+
+
 @functools.cache
 def why_no_gpu():
     if not importlib.util.find_spec("torch"):

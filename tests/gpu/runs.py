@@ -55,6 +55,8 @@ class Runner:
 
     def __init__(self, device: str, folder: Path, deadline: float) -> None:
         self.device, self.folder, self._deadline = device, folder, deadline
+        # How many of the visible GPUs a run sees.
+        self.gpus = 1
         self._count = 0
 
     def script(self, framework: str, *options: str) -> list[str]:
@@ -93,12 +95,12 @@ class Runner:
             has_extras = tools.EXTRAS.exists() and Path(sys.prefix).resolve() == tools.VENV.resolve()
             tools.need(has_extras, f"{sys.executable} lacks transformers, or the accelerate that its Trainer needs")
             paths.append(str(tools.EXTRAS))
-        first_gpu = environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        gpus = ",".join(environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[: self.gpus])
         return {
             **environ,
             "PYTHONPATH": os.pathsep.join(paths),
             # Hugging Face would spread the model over all that it sees.
-            "CUDA_VISIBLE_DEVICES": first_gpu if self.device == "cuda" else "",
+            "CUDA_VISIBLE_DEVICES": gpus if self.device == "cuda" else "",
             "OMP_NUM_THREADS": "1",
             "HF_HUB_OFFLINE": "1",
             # Even a group of one listens.

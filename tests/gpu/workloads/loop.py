@@ -14,6 +14,7 @@ from bridge_client import Bridge, Interrupted
 from bridge_client.distributed import DistributedBridge
 
 device = torch.device("cuda:0" if ON_GPU else "cpu")
+source = torch.device("cuda:1") if ON_GPU and options.second_gpu else device
 
 
 def take_most_of_the_memory():
@@ -71,8 +72,8 @@ with (DistributedBridge if options.group else Bridge)() as bridge:
             bridge.save_checkpoint(save, step)
         step += 1
         plan.in_step(step, model)
-        # From the device's generator, as the dropout is.
-        tokens = torch.randint(plan.WORDS, (plan.BATCH, plan.LENGTH), device=device)
+        # From a device's generator, as the dropout is.
+        tokens = torch.randint(plan.WORDS, (plan.BATCH, plan.LENGTH), device=source).to(device)
         labels = tokens.roll(1, 1)
         if is_doomed and step == plan.turn():
             fail(tokens)

@@ -27,6 +27,7 @@ parser.add_argument("--any-kernels", action="store_true")
 parser.add_argument("--compile", choices=("default", "reduce-overhead"), help="fit.py only")
 parser.add_argument("--workers", action="store_true", help="fit.py only: pinned batches, workers and a metric")
 parser.add_argument("--group", action="store_true", help="loop.py only: DDP in a group of one")
+parser.add_argument("--second-gpu", action="store_true", help="loop.py only: draw the batches there")
 parser.add_argument("--fault", choices=("index", "memory", "kill"), help="loop.py only: what happens in the turn")
 options = parser.parse_args()
 
