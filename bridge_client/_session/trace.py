@@ -1,4 +1,4 @@
-"""For `rehearse --compare`: notes each step's batch, loss and weights, in a file of this attempt and rank."""
+"""For `rehearse --compare`: notes each step's batches, losses and state, in a file of this attempt and rank."""
 
 from __future__ import annotations
 
@@ -6,44 +6,65 @@ import json
 import os
 from typing import Any, Callable
 
-import torch
-
-from bridge_client._protocol import environment, privacy
+from bridge_client._protocol import environment, privacy, traces
+from bridge_client._session.adapter import FitAdapter
+from bridge_client._session.survey import Survey
 from bridge_client._state import digests
-from bridge_client._state.best_effort import BestEffort
 from bridge_client._storage.places import private_folder
 
-_PART = "the notes for the comparison"
+
+def requested() -> traces.Request | None:
+    text = os.environ.get(environment.COMPARE)
+    return traces.Request.parse(text) if text else None
+
+
+def is_a_control() -> bool:
+    """Such a run passes over the checkpoint of its unfinished fit, and trains that from the start."""
+    return (request := requested()) is not None and request.role == traces.CONTROL
 
 
 class Trace:
-    """The agent asks for one with "saved N", to begin at the save, or "resumed N", to begin at once."""
+    """`has_resumed` says that the fit does not train from its start."""
 
-    def __init__(
-        self, module: Any, step: Callable[[], int], rank: int, stage: str, best_effort: BestEffort, request: str
-    ) -> None:
-        when, steps = request.split()
-        self.after_save = when == "saved"
+    def __init__(self, adapter: FitAdapter, rank: int, stage: str, has_resumed: bool, request: traces.Request) -> None:
         self.running = False
-        self._steps = int(steps)
-        self._module, self._step, self._rank = module, step, rank
-        self._stage = stage
-        self._best_effort = best_effort
-        self._batches: list[str | None] = []
+        self._adapter, self._survey, self._rank, self._stage = adapter, Survey(adapter), rank, stage
+        self._has_resumed, self._request = has_resumed, request
+        self._steps_left, self._points = request.steps, 0
+        self._beginning: dict[str, Any] = {}
+        self._batches: list[str] = []
         self._losses: list[float] = []
+
+    @property
+    def awaits_a_save(self) -> bool:
+        """Until then the fit is an ordinary one. All other steps are trained again, and must leave nothing behind."""
+        return self._request.role == traces.UNDISTURBED and not self.running
+
+    @property
+    def is_over(self) -> bool:
+        return self._steps_left <= 0
+
+    def safe_point(self) -> None:
+        if self.running:
+            return self.step_taken()
+        if not self._points:
+            self._beginning = self._note(has_resumed=self._has_resumed, **self._survey.of_the_model())
+        self._points += 1
+        if not self.awaits_a_save and self._points >= self._request.points:
+            self.begin()
 
     def begin(self) -> None:
         self.running = True
-        self._path = private_folder("compare") / os.environ[environment.ATTEMPT]
+        self._path = private_folder(traces.FOLDER) / os.environ[environment.ATTEMPT]
         privacy.make(self._path)
-        self._write(weights=self._weights())
+        self._write(self._beginning)
+        self._write(self._note(points=self._points, **self._survey.take()))
 
     def batch(self, batch: Any) -> None:
-        self._batches.append(self._best_effort.run(_PART, lambda: digests.of(batch)))
-
-    def _loss(self, loss: Any) -> None:
-        if self.running:
-            self._losses.append(loss.detach().double().sum().item())
+        try:
+            self._batches.append(digests.of(batch))
+        except Exception as error:
+            self._batches.append(traces.UNREADABLE + type(error).__name__)
 
     def backward(self, backward: Callable[..., Any], loss: Any, *arguments: Any, **keywords: Any) -> Any:
         self._loss(loss)
@@ -56,29 +77,19 @@ class Trace:
 
     def step_taken(self) -> None:
         if self._batches or self._losses:
-            self._write(batches=self._batches, losses=list(map(repr, self._losses)), weights=self._weights())
-            self._batches, self._losses, self._steps = [], [], self._steps - 1
+            unread = [one for one in self._batches if one.startswith(traces.UNREADABLE)]
+            batches = {"the batch": unread[0] if unread else traces.OPAQUE + " ".join(self._batches)}
+            losses = {"the loss": ", ".join(map(repr, self._losses))}
+            self._write(self._note(**{traces.BATCHES: batches, traces.LOSSES: losses}, **self._survey.take()))
+            self._batches, self._losses, self._steps_left = [], [], self._steps_left - 1
 
-    @property
-    def is_over(self) -> bool:
-        return self._steps <= 0
+    def _loss(self, loss: Any) -> None:
+        if self.running:
+            self._losses.append(loss.detach().double().sum().item())
 
-    def _weights(self) -> dict[str, int]:
-        tensors = (*self._module.named_parameters(), *self._module.named_buffers())
-        return {name: _checksum(tensor) for name, tensor in tensors if not torch.nn.parameter.is_lazy(tensor)}
+    def _note(self, **more: Any) -> dict[str, Any]:
+        return {"stage": self._stage, "step": self._adapter.step, **more}
 
-    def _write(self, **fields: Any) -> None:
+    def _write(self, note: dict[str, Any]) -> None:
         with open(self._path / f"{self._rank}.jsonl", "a", opener=privacy.opener) as file:
-            print(json.dumps({"stage": self._stage, "step": self._step(), **fields}), file=file)
-
-
-def _checksum(tensor: Any) -> int:
-    """Of every bit, and summed where the tensor is: a copy to the host would take minutes for a large model."""
-    # Under ZeRO-3 a parameter itself is empty between its uses.
-    local = digests.local_part(getattr(tensor, "ds_tensor", tensor))
-    content = (local.to_dense() if local.is_sparse else local).contiguous().reshape(-1).view(torch.uint8)
-    total = 0
-    for piece in content.split(1 << 22):
-        places = torch.arange(1, len(piece) + 1, device=piece.device)
-        total = (total * 1_000_003 + int((piece * places).sum())) % (1 << 61)
-    return total
+            print(json.dumps(note), file=file)

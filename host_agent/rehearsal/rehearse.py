@@ -6,18 +6,19 @@ import contextlib
 import dataclasses
 import os
 import secrets
-import shutil
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from bridge_client._protocol import traces
 from host_agent import errors, log
 from host_agent.commands import history
 from host_agent.core.records import Outcome
 from host_agent.core.run import Run
 from host_agent.ledger import jsonl, places
-from host_agent.rehearsal import comparison
+from host_agent.rehearsal import control, notes
+from host_agent.rehearsal.comparison import Comparison
 from host_agent.rehearsal.scheduler import Rehearsal
 from host_agent.runtime.attempt import run_attempt, state_errors
 from host_agent.settings import Settings, format_duration
@@ -33,30 +34,46 @@ def rehearse(settings: Settings, command: Sequence[str], stop_after: float, fini
         state_dir = places.choose(places.given(settings.state_dir), [f"runs/{run_id}"])
     settings = dataclasses.replace(settings, run_id=run_id, via="requeue", state_dir=str(state_dir))
     scheduler, status, count = Rehearsal(), errors.REQUEUED, 0
+    comparison = None
     while status == errors.REQUEUED and (finish or count < 2):
         count += 1
         # A resumed start that is compared ends by itself.
         stops = stop_after and (count == 1 or not (finish or compare))
-        asked = f"{'saved' if count == 1 else 'resumed'} {compare}" if compare and count <= 2 else ""
+        role = traces.UNDISTURBED if count == 1 else traces.RESUMED
+        asked = str(traces.Request(role, compare)) if compare and count <= 2 else ""
         with _stopper(settings, state_dir, run_id, stop_after) if stops else contextlib.nullcontext():
             before = scheduler.job().restarts
             status = run_attempt(dataclasses.replace(settings, compare=asked), scheduler, command)
-        if scheduler.job().restarts == before:
+        goes_on = scheduler.job().restarts > before
+        if compare and count == 2:
+            comparison = _compare(state_dir, run_id, compare)
+            # Before the run goes on, so that what the script writes in the control cannot replace its results.
+            if goes_on and (request := comparison.control_request()):
+                comparison.control, ended = control.run(settings, scheduler, command, request)
+                status = ended or status
+        if not goes_on:
             break
     if not (stop_after or compare):
         return status
     run = jsonl.load(state_dir, run_id)
     passed = _report(run, count, bool(compare)) and status in (0, errors.REQUEUED)
-    if compare and count > 1:
-        first, folder = run.whole_attempts()[-count].number, places.checkpoint_folder(state_dir, run_id) / "compare"
-        passed &= comparison.report(folder, first, first + 1, compare)
-        shutil.rmtree(folder, ignore_errors=True)
+    if comparison is not None:
+        passed &= comparison.report()
     elif passed:
-        log.say("the step numbers meet; --compare would also check the batches, losses and weights")
+        log.say("the step numbers meet; --compare would also check the batches, losses, weights and attributes")
     log.say(f"rehearsal {'passed' if passed else 'FAILED'}")
     if passed:
         return 0
     return 1 if compare and status == errors.REQUEUED else status or 1
+
+
+def _compare(state_dir: Path, run_id: str, steps: int) -> Comparison:
+    """The two latest attempts."""
+    folder, last = (
+        places.checkpoint_folder(state_dir, run_id) / traces.FOLDER,
+        jsonl.load(state_dir, run_id).attempts[-1],
+    )
+    return Comparison(notes.take(folder / str(last.number - 1)), notes.take(folder / str(last.number)), steps)
 
 
 @contextlib.contextmanager
@@ -103,7 +120,10 @@ def _report(run: Run, count: int, compares: bool) -> bool:
         return first["stopped_by"] is not None and began.client is None
     took = "" if first["save_seconds"] is None else f" in {format_duration(first['save_seconds'])}"
     log.say(f"saved at step {first['last_step']}{took}: {first['checkpoint']}")
-    resumed = later[0]["first_step"]
+    # The restart may first have loaded fits that had finished.
+    trainings = run.whole_attempts()[1 - count].training
+    of_the_stage = trainings.get(began.checkpoint.stage) if began.checkpoint else None
+    resumed = of_the_stage.step if of_the_stage else None if compares else later[0]["first_step"]
     if resumed is None:
         # A start that is compared may be over before it has reported, and the comparison names its steps.
         if not compares:

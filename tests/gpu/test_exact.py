@@ -5,7 +5,7 @@ import pytest
 from tests.gpu.runs import LAST_STEP, TURN
 
 COMPARE = ("--compare", "--compare-steps=6")
-AGREE = f"batches, losses and weights agree for 6 steps after the resume, from step {TURN + 1} to {TURN + 6}"
+AGREE = f"random state agree for 6 steps after the resume, from step {TURN + 1} to {TURN + 6}"
 
 
 @pytest.mark.parametrize(("framework", "model"), [("lightning", "dropout"), ("hugging_face", "gpt2")])
@@ -32,5 +32,4 @@ def test_fp16_resumes_just_after_a_skipped_step(runner, framework):
     before, skipped = unbroken[TURN - 2 : TURN]
     assert (skipped["weights"], skipped["scale"]) == (before["weights"], before["scale"] / 2)
     assert resumed[-1]["weights"] != skipped["weights"]
-    # With the scale, which `--compare` does not see: a wrong power of two seldom changes a weight.
     assert resumed == unbroken[TURN:]

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.gpu.runs import LAST_STEP, SCRIPTS, TURN
+from tests.rig.selection import full_except
 
 
 @pytest.mark.parametrize("framework", SCRIPTS)
@@ -12,6 +13,16 @@ def test_periodic_saves_do_not_change_the_dropout_of_an_lstm(runner, framework):
     expected = runner.undisturbed(runner.script(framework, "--model=lstm", f"--turn={run.turn}")).steps()
     assert len(expected) > run.turn
     assert run.steps() == expected, run.log
+
+
+@pytest.mark.parametrize("framework", full_except(SCRIPTS, "loop"))
+def test_a_resume_names_the_dropout_of_an_lstm_just_where_it_is_lost(runner, framework):
+    script = runner.script(framework, "--model=lstm")
+    expected, run = runner.undisturbed(script).steps(), runner.rehearse([*script, "--stop"], "--finish")
+    is_named = "cuDNN seeds the dropout inside LSTM anew" in run.log
+    assert len(run.steps()) == LAST_STEP
+    assert is_named == (run.steps() != expected) == (runner.device == "cuda"), run.log
+    assert not (is_named and ", exactly" in run.log)
 
 
 def first_difference(one, other):
@@ -32,9 +43,14 @@ def test_the_comparison_tells_the_truth_about_default_kernels(runner):
 
     run.expect(f"resumed at step {TURN} from ")
     if compared:
-        run.expect(f"parts from the undisturbed one at step {compared}: .*kernels are not deterministic")
+        run.expect(f"parts from the undisturbed one at step {compared}: ")
+        run.expect("the script is not deterministic: .*its kernels are the likely cause")
+        assert "the resume is at fault" not in run.log
+    elif run.status:
+        # The script sees only the weights, and an optimizer's state may part before they do.
+        run.expect("the script is not deterministic")
     else:
-        run.expect("batches, losses and weights agree for 6 steps")
-    assert run.status == (1 if compared else 0), run.log
+        run.expect("batches, losses, weights, attributes and random state agree for 6 steps")
+    assert run.status or not compared, run.log
     if runner.device == "cpu":
-        assert (alone, compared) == (None, None)
+        assert (alone, compared, run.status) == (None, None, 0)

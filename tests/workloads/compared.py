@@ -1,15 +1,20 @@
-"""An unseeded script that warns itself at its seventh step. An argument plants state that no checkpoint holds."""
+"""An unseeded script that warns itself at its seventh step. Its arguments plant faults, or false alarms."""
 
+import copy
 import itertools
 import os
 import signal
 import sys
+import tempfile
+import time
 
 import lightning as L
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, random_split
+from torchmetrics import MeanMetric
 
-FAULT = sys.argv[1]
+PLANTED = sys.argv[1:]
 calls, passes = itertools.count(), itertools.count()
 
 
@@ -20,7 +25,7 @@ class Sampler:
         return 20
 
     def __iter__(self):
-        return iter(range(20)) if FAULT != "batch" else self.later_differs(next(passes))
+        return self.later_differs(next(passes)) if "batch" in PLANTED else iter(range(20))
 
     def later_differs(self, number):
         return (index if index < 4 else (index + number) % 20 for index in range(20))
@@ -29,24 +34,81 @@ class Sampler:
 class Model(L.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Dropout(0.2), torch.nn.Linear(4, 1))
+        layers = torch.nn.Linear(1, 4), torch.nn.Dropout(0.2), torch.nn.Linear(4, 1), torch.nn.BatchNorm1d(1)
+        self.net, self.mean = torch.nn.Sequential(*layers), MeanMetric()
 
     def training_step(self, batch, index):
-        if os.environ["REQUEUE_BRIDGE_ATTEMPT"] == "1" and self.global_step == 6:
+        if os.environ["REQUEUE_BRIDGE_ATTEMPT"] == "1" and self.global_step == 6 and "timed" not in PLANTED:
             signal.raise_signal(signal.SIGUSR1)
-        loss = self.net(batch[:, None]).pow(2).mean()
-        return loss + next(calls) if FAULT == "loss" else loss
+        if "crash" in PLANTED and os.getenv("REQUEUE_BRIDGE_COMPARING", "").startswith("control"):
+            raise KeyError("planted")
+        loss = (self.net(batch[:, None]) - batch[:, None]).pow(2).mean()
+        self.mean.update(loss.detach())
+        self.log("loss", loss, on_epoch=True, sync_dist=True)
+        return loss + next(calls) if "loss" in PLANTED else loss
+
+    def on_after_backward(self):
+        if "kernels" in PLANTED:
+            # As a sum in another order would.
+            self.net[0].weight.grad += 1e-4 * torch.rand(4, 1, generator=torch.Generator().manual_seed(os.getpid()))
 
     def on_train_batch_end(self, *_):
-        if FAULT == "weights" and next(calls) == 8:
+        if "weights" in PLANTED and next(calls) == 8:
             self.net[2].bias.data += 1
+        if "timed" in PLANTED and os.environ["REQUEUE_BRIDGE_ATTEMPT"] == "1":
+            time.sleep(0.05)  # in place of a large model
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters())
+        optimizer = torch.optim.Adam(self.parameters())
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99), "interval": "step"}]
 
 
+class Averager(L.Callback):
+    """Its average has no bearing on the loss. With the fault, its own `load_state_dict` forgets that."""
+
+    def setup(self, trainer, module, stage):
+        self.average = copy.deepcopy(module.net)
+
+    def on_train_batch_end(self, trainer, module, *_):
+        for mean, weight in zip(self.average.parameters(), module.net.parameters()):
+            mean.data.lerp_(weight.data, 0.1)
+
+    def state_dict(self):
+        return self.average.state_dict()
+
+    def load_state_dict(self, state):
+        if "average" not in PLANTED:
+            self.average.load_state_dict(state)
+
+    def on_train_start(self, trainer, module):
+        # Only now have all ranks the same weights.
+        self.setup(trainer, module, "fit")
+
+
+class Reporter(L.Callback):
+    """All that it has is the attempt's."""
+
+    def on_train_start(self, *_):
+        self.folder = tempfile.mkdtemp(dir=os.getcwd())
+        self.file, self.born = open(f"{self.folder}/report", "w"), time.time()  # noqa: SIM115
+
+    def on_train_batch_start(self, *_):
+        if "clocks" in PLANTED:
+            self.mark, self.process = time.perf_counter(), os.getpid()
+
+
+if "unseeded" in PLANTED:
+    torch.seed()
+if "second" in PLANTED:
+    L.Trainer(max_steps=3, accelerator="cpu", logger=False).fit(Model(), DataLoader(torch.rand(12), 4))
 train, _ = random_split(torch.rand(30), [20, 10])
-ranks = int(os.getenv("WORLD_SIZE", "1"))
-trainer = L.Trainer(max_epochs=4, devices=ranks, accelerator="cpu", logger=False, enable_progress_bar=False)
+trainer = L.Trainer(
+    max_epochs=400 if "timed" in PLANTED else 4,
+    devices=int(os.getenv("WORLD_SIZE", "1")),
+    callbacks=[Averager(), Reporter(), ModelCheckpoint(monitor="loss", save_top_k=2, save_last=True)],
+    accelerator="cpu",
+    logger=False,
+    enable_progress_bar=False,
+)
 trainer.fit(Model(), DataLoader(train, 4, sampler=Sampler()))
 print("finished at", trainer.global_step, os.path.exists(trainer.checkpoint_callback.best_model_path))
