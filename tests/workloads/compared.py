@@ -15,20 +15,18 @@ from torch.utils.data import DataLoader, random_split
 from torchmetrics import MeanMetric
 
 PLANTED = sys.argv[1:]
-calls, passes = itertools.count(), itertools.count()
+calls, trained = itertools.count(), []
 
 
 class Sampler:
-    """Its first pass is as it should be, so the first batch after a resume is too."""
+    """With the fault, its order follows from the steps that this process has trained, so no replay can restore it."""
 
     def __len__(self):
         return 20
 
     def __iter__(self):
-        return self.later_differs(next(passes)) if "batch" in PLANTED else iter(range(20))
-
-    def later_differs(self, number):
-        return (index if index < 4 else (index + number) % 20 for index in range(20))
+        shift = len(trained) if "batch" in PLANTED else 0
+        return ((index + shift) % 20 for index in range(20))
 
 
 class Model(L.LightningModule):
@@ -42,6 +40,7 @@ class Model(L.LightningModule):
             signal.raise_signal(signal.SIGUSR1)
         if "crash" in PLANTED and os.getenv("REQUEUE_BRIDGE_COMPARING", "").startswith("control"):
             raise KeyError("planted")
+        trained.append(index)
         loss = (self.net(batch[:, None]) - batch[:, None]).pow(2).mean()
         self.mean.update(loss.detach())
         self.log("loss", loss, on_epoch=True, sync_dist=True)
