@@ -100,6 +100,10 @@ class FitAdapter(Adapter, abc.ABC):
         """Those that the framework keeps, besides the models and the optimizers, and that an owner may refer to."""
         return []
 
+    def kept_by_the_framework(self) -> Mapping[str, Mapping[str, Any]]:
+        """For `rehearse --compare`: by label, the state beyond the model, the optimizers and the owners."""
+        return {}
+
     def loader(self) -> object:
         """One whose generators count among the random state."""
         return None

@@ -15,7 +15,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import os
 import time
 from collections.abc import Iterator
 from typing import Any, Callable, NoReturn, TypeVar
@@ -29,7 +28,7 @@ from bridge_client._protocol.errors import BridgeError
 from bridge_client._protocol.match import Match
 from bridge_client._protocol.work import Work
 from bridge_client._ranks.group import Group, RankFailed
-from bridge_client._session import finished
+from bridge_client._session import finished, trace
 from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.batch_check import BatchCheck
 from bridge_client._session.fit_state import OTHER_WEIGHTS, WEIGHTS_DIGEST, FitState
@@ -38,7 +37,7 @@ from bridge_client._session.replay import IN_VAIN, Missed, Replay
 from bridge_client._session.resume import Resume
 from bridge_client._session.session import Capture, Session
 from bridge_client._session.trace import Trace
-from bridge_client._state import generators
+from bridge_client._state import cudnn, generators
 from bridge_client._state.best_effort import PLACE, say_once
 from bridge_client._state.parts import WEIGHTS, RankState
 from bridge_client._storage import mounts
@@ -60,7 +59,7 @@ class Fit(Session):
     trace: Trace | None = None
     # There is work that our newest checkpoint lacks; and a step that every recorded one lacks.
     _is_unsaved = _has_stepped = False
-    _keeps_checkpoints = False
+    _keeps_checkpoints = _has_resumed = False
     # From the start of the evaluation under way: the state that a stop in it saves, and a digest of the weights.
     _before_evaluation: bytes | None = None
     _weights: list[str] | None = None
@@ -96,6 +95,9 @@ class Fit(Session):
         # The framework's own checkpoints are the script's to delete.
         only_theirs = self.is_recognised and not any(is_ours(one.path, self.stage) for one in self.known)
         if (found := self.find(may_be_gone=match.left_behind or only_theirs)) is not None:
+            if trace.is_a_control() and not found.final:
+                return None
+            self._has_resumed = True
             resume = Resume(found, list(match.changes), self.state.parts, self.group, self.best_effort)
             resume.on_read = functools.partial(self.state.expect, self.group)
             return resume
@@ -111,11 +113,8 @@ class Fit(Session):
         self.state.optimizers_made()
         self.state.watch()
         self._agent.listen().around = self.state.around_a_handler
-        if request := os.environ.get(environment.COMPARE):
-            adapter = self._adapter
-            self.trace = Trace(
-                adapter.model, lambda: adapter.step, self.group.rank, self.stage, self.best_effort, request
-            )
+        if request := trace.requested():
+            self.trace = Trace(self._adapter, self.group.rank, self.stage, self._has_resumed, request)
 
     def on_the_way_back(self) -> None:
         """A safe point while skipped batches are loaded: a stream may take long to get to its place."""
@@ -138,6 +137,7 @@ class Fit(Session):
             resume.reports[WEIGHTS] = ["the hooks at the end of the fit had changed the weights"]
         if resume.facts.get("limits", limits := adapter.limits()) != limits and adapter.schedule_follows_limits():
             resume.report("schedule", "the steps so far followed the schedule of the earlier limits")
+        resume.report("dropout", *cudnn.lost_dropout(adapter.model))
         self.state.facts[IN_VAIN] = self.replay.was_in_vain
         self._batches.awaits(resume)
 
@@ -265,7 +265,7 @@ class Fit(Session):
     @property
     def trains_in_vain(self) -> bool:
         """The steps of a comparison are trained again, and must leave nothing behind."""
-        return bool(self.trace and self.trace.running and self.trace.after_save)
+        return self.trace is not None and not self.trace.awaits_a_save
 
     def would_adopt(self) -> bool:
         """Whether to add our state to a checkpoint that the script has asked for."""
@@ -299,7 +299,7 @@ class Fit(Session):
 
     def training_ends(self) -> None:
         """No step follows, and the hooks for the end of training have yet to run."""
-        if self.trace is not None and self.trace.running:
+        if self.trace is not None and self.trains_in_vain:
             self.trace.step_taken()
             self.leave(None)
 
@@ -313,6 +313,8 @@ class Fit(Session):
 
     def finish(self, **facts: Any) -> None:
         """The hooks for the end of training have run."""
+        if self.trains_in_vain:
+            self.leave(None)
         has_trained = self._batches.resume and self._batches.resume.checkpoint.step != self._adapter.step
         self.verify("" if has_trained else None)
         self.logs.training_ended()
@@ -394,13 +396,10 @@ class Fit(Session):
         self._stop(lambda: self._before_evaluation, in_turn=False)
 
     def _follow(self, trace: Trace, facts: dict[str, Any]) -> None:
-        if trace.running:
-            trace.step_taken()
-            if trace.is_over:
-                self.leave(None)
-        elif not trace.after_save:
-            trace.begin()
-        elif self.stop_is_due():
+        trace.safe_point()
+        if trace.is_over:
+            self.leave(None)
+        if trace.awaits_a_save and self.stop_is_due():
             if self._is_unsaved:
                 self.save(lambda: self.state.capture(**facts))
             trace.begin()

@@ -19,7 +19,7 @@ from bridge_client._state.attribute_state import OF_ANY_MODULE, Owner
 from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client._state.loaders import Tracked
 from bridge_client._state.parts import LOADERS, Part
-from bridge_client.huggingface import files, fingerprint
+from bridge_client.huggingface import compared, files, fingerprint
 from bridge_client.huggingface.batches import Batches
 from bridge_client.huggingface.loggers import Loggers
 from bridge_client.huggingface.progress import Progress
@@ -104,6 +104,9 @@ class TrainerAdapter(FitAdapter):
 
     def saved_objects(self) -> list[Any]:
         return [self.trainer.args, *self.trainer.callback_handler.callbacks]
+
+    def kept_by_the_framework(self) -> Mapping[str, Mapping[str, Any]]:
+        return compared.state_of(self.trainer, self.progress.loss)
 
     def optimizers(self) -> tuple[list[Any], list[Any]]:
         return [self.trainer.optimizer], [self.trainer.lr_scheduler]

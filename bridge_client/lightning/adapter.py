@@ -18,7 +18,7 @@ from bridge_client._state.loaders import Tracked
 from bridge_client._state.names import is_lightnings
 from bridge_client._state.parts import WEIGHTS, Part
 from bridge_client._storage.catalog import Catalog
-from bridge_client.lightning import buffers, fingerprint, loggers, shards, stored, writer
+from bridge_client.lightning import buffers, compared, fingerprint, loggers, shards, stored, writer
 from bridge_client.lightning.call import Call
 from bridge_client.lightning.exact import Place
 from bridge_client.lightning.internals import overrides
@@ -143,6 +143,9 @@ class TrainerAdapter(Call, FitAdapter):
 
     def saved_objects(self) -> list[Any]:
         return [self.trainer, *self.trainer.callbacks, *self.trainer.loggers]
+
+    def kept_by_the_framework(self) -> Mapping[str, Mapping[str, Any]]:
+        return compared.state_of(self.trainer, self.internals if self.place else None)
 
     def optimizers(self) -> tuple[list[Any], list[Any]]:
         return self.trainer.optimizers, [config.scheduler for config in self.trainer.lr_scheduler_configs]

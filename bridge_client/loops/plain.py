@@ -13,7 +13,7 @@ from bridge_client._protocol.fingerprints import digest
 from bridge_client._session.adapter import Adapter
 from bridge_client._session.session import Session
 from bridge_client._startup import start
-from bridge_client._state import generators
+from bridge_client._state import cudnn, generators
 from bridge_client._state.divergence import Optimizers
 from bridge_client._state.generators import MADE, Snapshot
 from bridge_client._state.parts import RANDOM, RankState
@@ -132,6 +132,8 @@ class PlainLoop(Adapter):
         if missing := group.each(take, lambda ranks: next(filter(None, ranks), None)):
             problem = f"has no random state for {' or '.join(missing)} of keep_random_state()"
         group.say(f"warning: {checkpoint.path} {problem}, {_ANEW}" if problem else "the random state is restored")
+        for reason in cudnn.lost_dropout():
+            group.say(f"warning: the resume is approximate: {reason}")
 
 
 def _snapshot(packed: bytes) -> Snapshot:

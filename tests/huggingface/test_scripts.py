@@ -43,7 +43,7 @@ def test_the_example_needs_only_the_bundle_and_ends_as_if_undisturbed(tmp_path):
     )
     assert expected.startswith("finished at step 14") and expected in done.stdout
     assert re.search(r"resumed at step 3 .*, exactly", done.stderr)
-    assert "batches, losses and weights agree for 2 steps" in done.stderr
+    assert "batches, losses, weights, attributes and random state agree for 2 steps" in done.stderr
 
 
 @pytest.fixture(scope="module")
