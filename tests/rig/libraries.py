@@ -1,4 +1,4 @@
-"""The scripts in tests/workloads/libraries, run with the step probe: alone, or stopped once under the agent."""
+"""The scripts in tests/workloads/libraries, run with the step probe: alone, or disturbed under the agent."""
 
 from __future__ import annotations
 
@@ -13,6 +13,12 @@ from . import tools
 from .agent import OFFLINE, records, run
 
 WORKLOADS = tools.CHECKOUT / "tests/workloads"
+# For the scripts that need other folders than the libraries'. torchmetrics imports whatever it finds, which is slow.
+PACKAGES = {
+    "resnet_ddp.py": [tools.TORCHVISION],
+    # Only the first folder's datasets can hash a table.
+    "sentence_pairs.py": [tools.FINE_TUNING, tools.EXTRAS, tools.LIBRARIES],
+}
 NO_TELEMETRY = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -37,15 +43,29 @@ class Outcome:
         found = [json.loads(line) for line in (self.folder / "batches.jsonl").read_text().splitlines()]
         return [batch for batch in found if attempt in (batch.pop("attempt"), None)]
 
+    def resumes(self) -> list[tuple[int, str]]:
+        """The step of each resume, and how it went in the log's words."""
+        lines = re.findall(r"resumed at step (\d+) from \S+[,;] (exactly|approximate: .*)$", self.log, re.MULTILINE)
+        return [(int(step), how) for step, how in lines]
+
     def resume(self) -> str:
         """How the only resume went, in the log's words. It must have begun where the first attempt ended."""
-        lines = re.findall(r"resumed at step (\d+) from \S+[,;] (exactly|approximate: .*)$", self.log, re.MULTILINE)
-        assert [int(step) for step, _ in lines] == [self.batches(1)[-1]["step"] + 1], self.log
+        lines = self.resumes()
+        assert [step for step, _ in lines] == [self.batches(1)[-1]["step"] + 1], self.log
         return lines[0][1]
 
 
 def alone(folder: Path, script: str, *arguments: str) -> Outcome:
     return _run(folder, (), script, arguments, {})
+
+
+def upset(folder: Path, script: str, upsets: str) -> Outcome:
+    """Stopped and crashed as tests/workloads/probe/upsets.py reads `upsets`, and run to its end."""
+    agent = ("bridge-agent", "rehearse", "--finish", "--recover", "--stop-after=never", "--")
+    outcome = _run(folder, agent, script, (), {"PROBE_AT": "0", "UPSETS": upsets})
+    ends = [record["outcome"] for record in records(folder, "end")]
+    assert ends == ["requeued"] * upsets.count("stop") + ["finished"], outcome.log
+    return outcome
 
 
 def stopped(folder: Path, script: str, *arguments: str, at: int, env: dict[str, str] | None = None) -> Outcome:
@@ -57,7 +77,8 @@ def stopped(folder: Path, script: str, *arguments: str, at: int, env: dict[str, 
 
 
 def _run(folder: Path, agent: tuple[str, ...], script: str, arguments: tuple[str, ...], env: dict[str, str]) -> Outcome:
-    paths = (os.environ.get("PYTHONPATH"), tools.installed(tools.LIBRARIES), WORKLOADS / "probe")
+    packages = map(tools.installed, PACKAGES.get(script, [tools.LIBRARIES]))
+    paths = (os.environ.get("PYTHONPATH"), *packages, WORKLOADS / "probe")
     env = {
         **NO_TELEMETRY,
         "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
