@@ -11,8 +11,8 @@ def as_alone(tmp_path_factory):
 
     def compare(script, upsets):
         run = libraries.upset(tmp_path_factory.mktemp("upset"), script, upsets)
-        assert run.result == libraries.alone(tmp_path_factory.mktemp("alone"), script).result, run.log
-        assert {how for _, how in run.resumes()} == {"exactly"}, run.log
+        assert run.result == libraries.alone(tmp_path_factory.mktemp("alone"), script).result, run.resumes()
+        assert {how for _, how in run.resumes()} == {"exactly"}, run.resumes()
         return [step for step, _ in run.resumes()]
 
     return compare
@@ -27,6 +27,5 @@ def test_sentence_transformers_with_no_duplicates_in_a_batch(as_alone):
 
 
 def test_a_resnet_on_four_ranks_with_augmentation_and_an_average(as_alone):
-    """Each epoch has ten steps. Ranks agree on a stop a little after the warning."""
-    first, second, recovered, third = as_alone("resnet_ddp.py", "3:stop 13:stop 18:crash 24:stop")
-    assert 3 <= first < 10 and 13 <= second <= recovered < 18 and 24 <= third < 30
+    """Each epoch has ten steps."""
+    assert as_alone("resnet_ddp.py", "3:stop 13:stop 18:crash 20:stop") == [3, 13, 13, 20]

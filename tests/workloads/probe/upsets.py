@@ -1,6 +1,6 @@
 """Stops and crashes a script at given steps, each once in a run. Lightning adds it to every Trainer by itself.
 
-UPSETS is such as "7:stop 12:crash". The last rank warns or kills itself during that step, which counts from 1.
+UPSETS is such as "7:stop 12:crash". During that step, which counts from 1, all ranks are warned or the last is killed.
 """
 
 import os
@@ -12,10 +12,10 @@ PLAN = dict(entry.split(":") for entry in os.environ.get("UPSETS", "").split())
 
 
 def during(step, rank, ranks):
-    done = Path(f"upset-{step}")
-    if str(step) in PLAN and rank == ranks - 1 and not done.exists():
+    upset, done = PLAN.get(str(step)), Path(f"upset-{step}-{rank}")
+    if (upset == "stop" or (upset == "crash" and rank == ranks - 1)) and not done.exists():
         done.touch()
-        signal.raise_signal(SIGNALS[PLAN[str(step)]])
+        signal.raise_signal(SIGNALS[upset])
 
 
 def for_lightning():
