@@ -20,6 +20,7 @@ from bridge_client._state import digests, parts
 from bridge_client._state.parts import RankState
 from bridge_client._state.pickling import loads
 from bridge_client._storage.folder import is_ours
+from bridge_client.huggingface import sharded
 
 _OURS = "requeue-bridge"
 # The name of the one part that only this trainer has.
@@ -62,7 +63,7 @@ def stand_in_for_the_scheduler(trainer: Any, undo: contextlib.ExitStack) -> None
         undo.enter_context(_patches.entry("aside", fields, "load_state_dict", fields.update))
 
 
-def write(trainer: Any, parent: str) -> str:
+def write(trainer: Any, parent: str, final: bool = False) -> str:
     """The trainer's own save, with no effect on what it does later. Returns its folder, which is in `parent`."""
     quiet = {
         "output_dir": parent,
@@ -84,6 +85,8 @@ def write(trainer: Any, parent: str) -> str:
                 undo.enter_context(_patches.entry("aside", vars(trainer), name, functools.partial(save, trainer)))
         undo.enter_context(_patches.method("aside", trainer, "_save", functools.partial(_save_untied, trainer)))
         stand_in_for_the_scheduler(trainer, undo)
+        if is_sharded(trainer):
+            undo.enter_context(sharded.saving(trainer, final or loads_in_its_own_way(trainer)))
         for owner, name in as_it_was:
             undo.enter_context(_patches.entry("aside", vars(owner), name, copy.deepcopy(getattr(owner, name, None))))
         for name, value in quiet.items():
@@ -111,7 +114,7 @@ def _save_untied(trainer: Any, save: Any, output_dir: str, state_dict: dict[str,
 def can_be_resumed(trainer: Any, folder: str) -> bool:
     """Of a checkpoint that the script has asked for. A callback may have deleted the optimizer."""
     if is_sharded(trainer):
-        return os.path.isdir(folder)
+        return any(Path(folder).glob("global_step*" if trainer.is_deepspeed_enabled else "optimizer*"))
     return os.path.isfile(f"{folder}/optimizer.pt") and (loads_in_its_own_way(trainer) or _has_weights(folder))
 
 

@@ -1,33 +1,28 @@
-"""One of two ranks that take a sharded model through several stories. Rank 0 plays Slurm to an agent for each."""
+"""One of the ranks that take a sharded model through several stories, under Lightning."""
 
-import contextlib
-import io
-import json
 import logging
 import os
 import signal
 import subprocess
-import sys
 import types
 from pathlib import Path
 from unittest import mock
 
 import lightning as L
 import sharding
+import stories
 import torch
-import torch.distributed as dist
+from stories import RANK, RANKS, Killed, together
 from torch.utils.data import DataLoader
 
-from bridge_client import BridgeError, Interrupted
+from bridge_client import BridgeError
 from bridge_client._protocol import checkpoints
 from bridge_client._ranks.group import Group
 from bridge_client._session.connection import Connection
 from bridge_client.lightning import RequeueCallback
 from bridge_client.lightning.internals import Internals
-from tests.rig.agent import Agent
 
-STRATEGY, RANK = sys.argv[1], int(os.environ["RANK"])
-ROWS = torch.randn(40, 8, generator=torch.Generator().manual_seed(0))
+ROWS = torch.randn(20 * RANKS, 8, generator=torch.Generator().manual_seed(0))
 QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
 
 
@@ -93,53 +88,21 @@ class Night(L.Callback):
         self.end = [hash(str(weights)), optimizer.param_groups[0]["lr"], trainer.global_step]
 
 
-class Killed(BaseException):
-    pass
+class Run(stories.Run):
+    def train(self, *callbacks):
+        return fit(*callbacks, seed=self.attempts, **{"default_root_dir": self.folder, **self.options})
 
 
-def together(work):
-    """On rank 0, for both."""
-    dist.barrier()
-    dist.broadcast_object_list(box := [work() if RANK == 0 else None])
-    return box[0]
-
-
-class Run:
-    """Keeps what the client has said."""
-
-    def __init__(self, name, **options):
-        self.folder, self.options, self.said, self.attempts = Path(name).absolute(), options, "", 0
-        self.folder.mkdir(exist_ok=True)
-        words = "--max-requeues=999", "--max-stalled-attempts=999", "--requeue-on-exit=99", "--exit-grace=1h"
-        self.agent = Agent(self.folder, *words, "--save-every=off") if RANK == 0 else None
-        STARTED.append(self.agent)
-
-    def attempt(self, *callbacks):
-        """Whether it finished."""
-        environ, said = together(lambda: self.agent.environ), io.StringIO()
-        try:
-            with mock.patch.dict(os.environ, environ), contextlib.redirect_stderr(said):
-                fit(*callbacks, seed=self.attempts, **{"default_root_dir": self.folder, **self.options})
-        except (Interrupted, Killed):
-            together(lambda: self.agent.exit(99))
-            return False
-        finally:
-            ours = "".join(line for line in said.getvalue().splitlines(True) if line.startswith("requeue-bridge"))
-            self.said, self.attempts = self.said + ours, self.attempts + 1
-        return True
-
-    def newest(self):
-        return Path(together(lambda: self.agent.records("checkpoint")[-1]["path"]))
-
-
-def fit(*callbacks, seed=0, rows=20, thaws=False, width=16, model=Model, **options):
+def fit(*callbacks, seed=0, batches=5, thaws=False, width=16, model=Model, **options):
     torch.manual_seed(seed)
     module = model(thaws, width)
     torch.manual_seed(10 * seed + RANK)
     has_own = any(isinstance(one, L.pytorch.callbacks.Checkpoint) for one in callbacks)
-    options = {"max_epochs": 2, "enable_checkpointing": has_own, **QUIET, **sharding.options(STRATEGY), **options}
+    usual = {"max_epochs": 2, "enable_checkpointing": has_own, **QUIET}
+    options = {**usual, **sharding.options(stories.strategy), **options}
     trainer = L.Trainer(callbacks=list(callbacks), num_sanity_val_steps=0, **options)
-    trainer.fit(module, DataLoader(ROWS[:rows], 2, shuffle=True), DataLoader(ROWS[:8], 2))
+    trainer.fit(module, DataLoader(ROWS[: 2 * batches * RANKS], 2, shuffle=True), DataLoader(ROWS[: 4 * RANKS], 2))
+    return stories.held(module)
 
 
 def outcome(run, night, *more):
@@ -151,17 +114,26 @@ def outcome(run, night, *more):
 
 
 def every_batch():
-    return outcome(Run("every"), Night())
+    return outcome(Run(), Night())
+
+
+def crash():
+    """After a periodic save at each step. Once it has finished, the job comes back and gets the finished fit."""
+    with mock.patch.object(Connection, "reached_save", return_value=True):
+        found = outcome(run := Run(max_epochs=1), night := Night((), kill_at=(0, True, 3)))
+    ended, steps = run.result, len(night.losses)
+    run.requeue()
+    return {**found, "back": run.attempt(night) and (run.result, len(night.losses)) == (ended, steps)}
 
 
 def accumulation():
     """DeepSpeed's steps then drift against Lightning's."""
-    return outcome(Run("accumulation", rows=40, accumulate_grad_batches=3, max_epochs=3), Night())
+    return outcome(Run(batches=10, accumulate_grad_batches=3, max_epochs=3), Night())
 
 
 def thawing(**options):
     """After a validation, FSDP2 shows the hook gathered copies of the layers."""
-    run = Run(f"thawing{len(options)}", thaws=True, max_epochs=3, **options)
+    run = Run(thaws=True, max_epochs=3, **options)
     return outcome(run, Night({(epoch, True, 1) for epoch in range(3)}))
 
 
@@ -190,7 +162,7 @@ class WarmsUp(Model):
 def late_optimizer():
     """A stop, and then a periodic save at every step."""
     with mock.patch.object(Connection, "reached_save", return_value=True):
-        return outcome(Run("late", model=WarmsUp), Night({(0, True, 1)}))
+        return outcome(Run(model=WarmsUp), Night({(0, True, 1)}))
 
 
 def state_of_all_attributes():
@@ -198,18 +170,18 @@ def state_of_all_attributes():
         def state_dict(self):
             return {name: value for name, value in vars(self).items() if not name.startswith("log")}
 
-    return outcome(Run("attributes"), Night({(0, True, 1)}), Keeps())
+    return outcome(Run(), Night({(0, True, 1)}), Keeps())
 
 
 def own_checkpoint():
-    run, night = Run("own"), Night((), kill_at=(1, True, 0))
+    run, night = Run(), Night((), kill_at=(1, True, 0))
     run.attempt(night, L.pytorch.callbacks.ModelCheckpoint())
     return outcome(run, night, L.pytorch.callbacks.ModelCheckpoint())
 
 
 def damage():
     """In a tensor that is neither the last nor near an end of the largest file."""
-    run, night = Run("damage", width=512), Night({(0, True, 0), (0, True, 2)})
+    run, night = Run(width=512), Night({(0, True, 0), (0, True, 2)})
     run.attempt(night), run.attempt(night)
     files = list(map(Path, checkpoints.files_of(str(run.newest()))))
     largest, sizes = max(files, key=os.path.getsize), {path.name: path.stat().st_size for path in files}
@@ -228,9 +200,9 @@ def damage():
 
 
 def url():
-    night, passed_over = Night(()), outcome(Run("root", default_root_dir="memory://root"), Night({(0, True, 1)}))
+    night, passed_over = Night(()), outcome(Run(default_root_dir="memory://root"), Night({(0, True, 1)}))
     try:
-        Run("url").attempt(night, RequeueCallback("memory://bucket"))
+        Run().attempt(night, RequeueCallback("memory://bucket"))
     except BridgeError as error:
         return {**passed_over, "refusal": str(error), "steps": len(night.losses)}
 
@@ -241,7 +213,7 @@ def full_disk():
     for at, limits in enumerate(["size=64k", "nr_inodes=8", "nr_inodes=7", "nr_inodes=6"]):
         (disk := Path(f"disk{at}").absolute()).mkdir(exist_ok=True)
         together(lambda: subprocess.run(["mount", "-t", "tmpfs", "-o", limits, "tmpfs", disk], check=True))  # noqa: B023
-        run = Run(f"full{at}", width=256, max_epochs=1)
+        run = Run(width=256, max_epochs=1)
 
         class Fills(L.Callback):
             def on_train_end(self, trainer, module):
@@ -264,7 +236,7 @@ def hooks_that_fail():
         def state_dict(self):
             return fail()
 
-    module, callback = Run("module", model=Unsavable, max_epochs=1), Run("callback", max_epochs=1)
+    module, callback = Run(model=Unsavable, max_epochs=1), Run(max_epochs=1)
     return [[module.attempt(), module.said], [callback.attempt(Stateless()), callback.said]]
 
 
@@ -278,13 +250,13 @@ def exchanges():
             super().on_train_batch_start(*arguments)
 
     with mock.patch.object(Group, "_next_round", lambda *arguments: rounds.append(1) or real(*arguments)):
-        Run("exchanges").attempt(Counts({(0, True, 1)}))
+        Run().attempt(Counts({(0, True, 1)}))
     return len(rounds)
 
 
 def stop_of_format_1():
     """That release stopped at Lightning's steps, and kept no count of DeepSpeed's."""
-    run, counters = Run("old", rows=40, accumulate_grad_batches=3), Internals.counters
+    run, counters = Run(batches=10, accumulate_grad_batches=3), Internals.counters
     with (
         mock.patch.object(Internals, "holds_no_gradients", lambda _, has_stepped: has_stepped),
         mock.patch.object(Internals, "counters", lambda self: {**counters(self), "micro_steps": None}),
@@ -295,7 +267,7 @@ def stop_of_format_1():
 
 def lost_state():
     """A strategy that leaves something out of its load must not pass for exact."""
-    run, night = Run("lost"), Night({(0, True, 1)})
+    run, night = Run(), Night({(0, True, 1)})
 
     class Forgets(L.Callback):
         def on_load_checkpoint(self, trainer, module, checkpoint):
@@ -305,14 +277,5 @@ def lost_state():
     return outcome(run, night, Forgets())
 
 
-torch.set_num_threads(1)
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-dist.init_process_group("gloo")
-STARTED, results = [], {}
-try:
-    for story in sys.argv[2:]:
-        results[story] = globals()[story]()
-        Path(f"results.{RANK}").write_text(json.dumps(results))
-finally:
-    for agent in filter(None, STARTED):
-        agent.close()
+stories.play(globals())

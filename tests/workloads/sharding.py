@@ -1,4 +1,4 @@
-"""Lightning's sharded strategies, on two CPU ranks."""
+"""Lightning's sharded strategies, on the CPU. There are two ranks, unless torchrun has started others."""
 
 import os
 
@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import strategies
 from torch.distributed import fsdp
 
+RANKS = int(os.environ.get("WORLD_SIZE", 2))
 NODES = int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
 
 
@@ -21,7 +22,7 @@ class DeepSpeedOnCPU(strategies.DeepSpeedStrategy):
         import deepspeed
 
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        self.parallel_devices = [torch.device("cpu", index) for index in range(2 // NODES)]
+        self.parallel_devices = [torch.device("cpu", index) for index in range(RANKS // NODES)]
         strategies.DDPStrategy.setup_environment(self)
 
 
@@ -30,14 +31,15 @@ def strategy(name):
         return FSDPOnCPU(state_dict_type="sharded")
     if name.startswith("fsdp2"):
         in_shards = name == "fsdp2"
-        return strategies.ModelParallelStrategy(2, 1, save_distributed_checkpoint=in_shards)
+        return strategies.ModelParallelStrategy(RANKS, 1, save_distributed_checkpoint=in_shards)
     os.environ["DS_ACCELERATOR"] = "cpu"
-    return DeepSpeedOnCPU(stage=int(name.removeprefix("zero")), process_group_backend="gloo")
+    # A step has several buckets, whose bounds decide the order in which three ranks' gradients are summed.
+    return DeepSpeedOnCPU(stage=int(name.removeprefix("zero")), process_group_backend="gloo", reduce_bucket_size=300)
 
 
 def options(name):
     """For the Trainer."""
-    return {"strategy": strategy(name), "devices": 2 // NODES, "num_nodes": NODES}
+    return {"strategy": strategy(name), "devices": RANKS // NODES, "num_nodes": NODES}
 
 
 def shard(module):
