@@ -122,7 +122,7 @@ def test_three_ranks_under_hugging_face(tmp_path, names, first_on_the_path):
     for name in names:
         story, said = name.partition(":")[2], ranks[0][name]["said"]
         if story == "lost_state":
-            assert "approximate: the shards differ from those that were saved, in the optimizer's exp_avg\n" in said
+            assert re.search("approximate: the shards differ .* in the weights and the optimizer's exp_avg\n", said)
         elif story == "edited_rate":
             assert "lr of the optimizer was 0.01 and is now 0.02" in said and "the shards differ" not in said, said
         else:

@@ -219,12 +219,13 @@ def full_disk():
 
 
 def lost_state():
-    """A load that leaves something out, on one rank, must not pass for exact."""
+    """A load that leaves something out, on one rank, must not pass for exact. Nor may our state hold the weights."""
     load = transformers.Trainer._load_optimizer_and_scheduler
 
     def forgets(trainer, checkpoint):
         load(trainer, checkpoint)
-        for state in trainer.optimizer.state.values() if checkpoint and RANK == 1 else ():
+        for shard, state in trainer.optimizer.state.items() if checkpoint and RANK == 1 else ():
+            shard.data.mul_(0.5)
             state["exp_avg"].zero_()
 
     with mock.patch.object(transformers.Trainer, "_load_optimizer_and_scheduler", forgets):
