@@ -31,8 +31,8 @@ PATCHES = {
     "checkpointer save": "No hook tells that ModelCheckpoint has saved, or where.",
     "checkpoint writer": "Lightning's copies the file through memory and $TMPDIR, and swallows a PermissionError.",
     "checkpoint's content": "In a sharded save, the ranks must know that all have made it before any writes.",
-    "errors put off": "A rank whose callback or DeepSpeed write fails would leave the others in a collective.",
-    "trainable": "While FSDP2 loads, it must expect optimizer state for the very parameters that had some.",
+    "errors put off": "A rank whose callback or write fails in a sharded save would leave the others waiting.",
+    "trainable": "While FSDP loads, it must expect optimizer state for the very parameters that had some.",
     "hidden loggers": "Lightning would record a stop as a failure. Until the strategy's teardown, which comes last.",
     "first hp_metric": "A resume would log -1 at step 0 again, at which TensorBoard drops that whole curve.",
     # Lightning's exact layer

@@ -61,6 +61,8 @@ class AttributeState:
         self._known = {
             *map(id, (*saved, *model.modules(), *model.parameters(), *(one.value for one in owners.values())))
         }
+        # FSDP1 lists in an attribute the one tensor of which its layers' parameters are views.
+        self._known.update(id(one._flat_param) for one in model.modules() if hasattr(type(one), "_flat_param"))
         self._seen = {*self._known}
         self._of_the_signal: set[tuple[str, str]] = set()
         # By label, the attributes as the script's signal handler first found them.

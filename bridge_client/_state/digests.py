@@ -69,6 +69,8 @@ def bytes_of(tensor: torch.Tensor) -> bytes:
 
 def local_part(tensor: Any) -> Any:
     """This rank's shard, or all of a tensor that has none."""
+    # ZeRO-3 keeps it beside an empty parameter.
+    tensor = getattr(tensor, "ds_tensor", tensor)
     return getattr(tensor, "to_local", tensor.detach)().detach()
 
 

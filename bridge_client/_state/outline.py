@@ -35,8 +35,7 @@ def of_tensor(tensor: Any) -> str:
     """Of every bit of this rank's part, summed where it is: a copy to the host would take minutes for a large model."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return ARRAY
-    # Under ZeRO-3 a parameter itself is empty between its uses.
-    local = digests.local_part(getattr(tensor, "ds_tensor", tensor))
+    local = digests.local_part(tensor)
     local = local.dequantize() if local.is_quantized else local if local.layout == torch.strided else local.to_dense()
     # FSDP frees the memory behind a tensor that it is not using.
     if type(local) is torch.Tensor and not local.untyped_storage().nbytes():

@@ -17,6 +17,7 @@ FORMAT = 3
 # The names of the parts that are not one framework's. They are stored.
 WEIGHTS, TRAINABLE, ATTRIBUTES, LOADERS = "weights", "trainable", "attributes", "loaders"
 SETTINGS, CODE, RANDOM, BUCKETS, STRUCTURE = "settings", "code", "random", "buckets", "structure"
+BUFFERS = "buffers"
 _MEMBER = "state"
 
 

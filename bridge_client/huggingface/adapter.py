@@ -14,12 +14,12 @@ from transformers.trainer import Trainer
 
 from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.fit import Fit
-from bridge_client._state import attribute_state
+from bridge_client._state import attribute_state, buffers, shards
 from bridge_client._state.attribute_state import OF_ANY_MODULE, Owner
 from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client._state.loaders import Tracked
-from bridge_client._state.parts import LOADERS, Part
-from bridge_client.huggingface import compared, files, fingerprint
+from bridge_client._state.parts import BUFFERS, LOADERS, WEIGHTS, Part
+from bridge_client.huggingface import compared, files, fingerprint, sharded
 from bridge_client.huggingface.batches import Batches
 from bridge_client.huggingface.loggers import Loggers
 from bridge_client.huggingface.progress import Progress
@@ -59,7 +59,7 @@ class TrainerAdapter(FitAdapter):
 
     def save(self, path: str, state: bytes | None, final: bool) -> None:
         trainer = self.trainer
-        self.add_to(folder := files.write(trainer, path), state)
+        self.add_to(folder := files.write(trainer, path, final), state)
         best = trainer.state.best_model_checkpoint
         if best and trainer.args.load_best_model_at_end and self.fit.group.rank == 0 and not final:
             files.keep_best(folder, best)
@@ -79,10 +79,17 @@ class TrainerAdapter(FitAdapter):
 
     def parts(self, final: bool) -> Mapping[str, Part]:
         progress = Part("the trainer's state", self.progress.capture, self.progress.restore)
-        return {files.PROGRESS: progress, LOADERS: Part(PLACE, self.batches.capture)}
+        parts = {files.PROGRESS: progress, LOADERS: Part(PLACE, self.batches.capture)}
+        parts[BUFFERS] = buffers.part(self.model, self.trainer.model_wrapped, self.is_sharded())
+        if self.is_sharded():
+            parts[sharded.BESIDE_THE_ADAPTER] = sharded.beside_the_adapter(self.trainer, self.fit.group)
+            parts[WEIGHTS] = shards.part(self.model, [self.trainer.optimizer], final)
+        return parts
 
     def facts(self) -> dict[str, Any]:
-        return {"sizes": self.sizes(), "is_training": self.model.training, "epochs": self.trainer.state.epoch}
+        facts = {"sizes": self.sizes(), "is_training": self.model.training, "epochs": self.trainer.state.epoch}
+        stepped = shards.stepped([self.trainer.optimizer]) if self.trainer.is_fsdp_enabled else None
+        return {**facts, sharded.STEPPED: stepped}
 
     def sizes(self) -> list[int]:
         args = self.trainer.args

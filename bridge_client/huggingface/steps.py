@@ -13,11 +13,13 @@ import time
 from collections.abc import Iterator
 from typing import Any, Callable
 
+from transformers import trainer as trainers
+
 from bridge_client import _patches
 from bridge_client._protocol import checkpoints
 from bridge_client._protocol.work import Work
 from bridge_client._state.parts import LOADERS
-from bridge_client.huggingface import files
+from bridge_client.huggingface import files, sharded
 from bridge_client.huggingface.adapter import TrainerAdapter
 from bridge_client.huggingface.way_back import WayBack, is_ours
 
@@ -51,6 +53,7 @@ class Steps:
         wrappers = [
             _patches.method("epoch's length", trainer, "set_initial_training_values", self._sizes),
             _patches.method("optimizer as made", trainer, "_load_optimizer_and_scheduler", self._load_optimizer),
+            _patches.method("optimizer as made", trainers, "deepspeed_load_checkpoint", self._load_optimizer),
             _patches.method("around the hooks", hooks, "on_train_begin", self._train_begins),
             _patches.method("around the hooks", hooks, "on_epoch_begin", self._epoch_begins),
             _patches.method("around the hooks", hooks, "on_prediction_step", self._evaluation_batch),
@@ -95,6 +98,7 @@ class Steps:
         self._fit.state.optimizers_made()
         with contextlib.ExitStack() as undo:
             files.stand_in_for_the_scheduler(self._trainer, undo)
+            undo.enter_context(sharded.expecting(self._trainer, self._resume, self._fit.group))
             load(*arguments, **keywords)
 
     def _train_begins(self, hooks: Method, *arguments: Any, **keywords: Any) -> Any:

@@ -20,27 +20,32 @@ class Unsaved:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._first = {name: digests.of_array(tensor) for name, tensor in self._left_out().items()}
+        self._first = {name: digests.of_array(tensor) for name, tensor in left_out(self._model).items()}
 
     def write(self, path: str) -> None:
         changed = {
             name: tensor.detach()
-            for name, tensor in self._left_out().items()
+            for name, tensor in left_out(self._model).items()
             if tensor.requires_grad or digests.of_array(tensor) != self._first.get(name)
         }
         if changed:
             torch.save(changed, path)
 
-    def _left_out(self) -> dict[str, Any]:
-        model, tensors = self._model, _named(self._model)
-        if hasattr(model, "save_pretrained") and (adapters := getattr(model, "peft_config", None)):
-            # Of a prompt's encoder it saves only the output.
-            is_saved = {name: {*name.split(".")} & {*adapters} and "prompt_encoder" not in name for name in tensors}
-            return {name: one for name, one in tensors.items() if not is_saved[name]}
-        ignored = {*(getattr(model, "_keys_to_ignore_on_save", None) or ())}
-        for prefix, part in model.named_modules():
-            ignored.update(f"{prefix}.{name}".lstrip(".") for name in part._non_persistent_buffers_set)
-        return {name: one for name, one in tensors.items() if name in ignored}
+
+def adapters_of(model: Any) -> set[str]:
+    return {*(getattr(model, "peft_config", None) or ())} if hasattr(model, "save_pretrained") else set()
+
+
+def left_out(model: Any) -> dict[str, Any]:
+    tensors = _named(model)
+    if adapters := adapters_of(model):
+        # Of a prompt's encoder it saves only the output.
+        is_saved = {name: {*name.split(".")} & adapters and "prompt_encoder" not in name for name in tensors}
+        return {name: one for name, one in tensors.items() if not is_saved[name]}
+    ignored = {*(getattr(model, "_keys_to_ignore_on_save", None) or ())}
+    for prefix, part in model.named_modules():
+        ignored.update(f"{prefix}.{name}".lstrip(".") for name in part._non_persistent_buffers_set)
+    return {name: one for name, one in tensors.items() if name in ignored}
 
 
 def read(model: Any, path: str) -> None:

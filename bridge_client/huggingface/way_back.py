@@ -9,7 +9,7 @@ from transformers.trainer_utils import TrainOutput
 from bridge_client import _patches
 from bridge_client._session.resume import RESIZED, Resume
 from bridge_client._state.parts import ATTRIBUTES, LOADERS, SETTINGS, TRAINABLE, WEIGHTS
-from bridge_client.huggingface import files, tensors
+from bridge_client.huggingface import files, sharded, tensors
 from bridge_client.huggingface.adapter import TrainerAdapter
 from bridge_client.huggingface.batches import Place
 
@@ -32,6 +32,8 @@ class WayBack:
         self._groups: list[dict[str, Any]] = []
 
     def load_weights(self) -> None:
+        if self._adapter.is_sharded():
+            return sharded.load_weights(self._trainer, self.folder)
         self._trainer._load_from_checkpoint(self.folder)
         tensors.read(self._trainer.model, files.tensors_in(self.folder))
 
@@ -45,8 +47,7 @@ class WayBack:
             hooks, loaded = trainer.callback_handler, state.weights()
             with _patches.entry("around the hooks", vars(hooks), "callbacks", callbacks):
                 hooks.call_event("on_train_begin", trainer.args, trainer.state, trainer.control)
-            if state.weights() != loaded and not self._adapter.is_sharded():
-                self.load_weights()
+            self._load_again_unless(loaded)
         ended = resume.saved(files.PROGRESS)["state"]
         self._fit.hand_back(resume)
         vars(trainer.state).update(ended, is_world_process_zero=trainer.is_world_process_zero())
@@ -78,11 +79,14 @@ class WayBack:
     def prepare(self) -> None:
         """For more training, before the hooks for its start."""
         trainer, resume, group = self._trainer, self.resume, self._fit.group
-        for name in (files.PROGRESS, SETTINGS, WEIGHTS):
+        # The check of shards covers what is put back only after the hooks.
+        for name in (files.PROGRESS,) if self._adapter.is_sharded() else (files.PROGRESS, SETTINGS, WEIGHTS):
             resume.restore(name)
         self._weights, groups = self._fit.state.weights(), trainer.optimizer.param_groups
         self._groups = [{name: one for name, one in group.items() if isinstance(one, float)} for group in groups]
-        if best := trainer.state.best_model_checkpoint:
+        # Under FSDP the ranks race to see the best one's folder, and may remember different ones.
+        best = trainer.state.best_model_checkpoint = group.on(0, lambda: trainer.state.best_model_checkpoint)
+        if best:
             output = trainer._get_output_dir(getattr(trainer, "_trial", None))
             found = group.on(0, lambda: files.find_best(self.folder, best, output, group.say))
             trainer.state.best_model_checkpoint = found
@@ -97,9 +101,11 @@ class WayBack:
         """Those for the start of training and of the epoch had run before the save, and have now run again."""
         for group, numbers in zip(self._trainer.optimizer.param_groups, self._groups):
             group.update(numbers)
-        if (has_moved := self._fit.state.weights() != self._weights) and self._adapter.is_sharded():
-            self.resume.report(WEIGHTS, "a callback has changed the weights after they were loaded")
-        elif has_moved:
-            self.load_weights()
+        self._load_again_unless(self._weights)
         for name in (TRAINABLE, ATTRIBUTES):
             self.resume.restore(name)
+
+    def _load_again_unless(self, loaded: list[str] | None) -> None:
+        has_moved = self._fit.state.weights() != loaded
+        if self._fit.group.any(has_moved) if self._adapter.is_sharded() else has_moved:
+            self.load_weights()

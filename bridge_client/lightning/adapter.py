@@ -11,18 +11,18 @@ from typing import Any
 from bridge_client._ranks.group import Group
 from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.fit import Fit
-from bridge_client._state import attribute_state, digests
+from bridge_client._state import attribute_state, buffers, digests, shards
 from bridge_client._state.attribute_state import Owner
 from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client._state.loaders import Tracked
 from bridge_client._state.names import is_lightnings
-from bridge_client._state.parts import WEIGHTS, Part
+from bridge_client._state.parts import BUFFERS, WEIGHTS, Part
 from bridge_client._storage.catalog import Catalog
-from bridge_client.lightning import buffers, compared, fingerprint, loggers, shards, stored, writer
+from bridge_client.lightning import compared, fingerprint, loggers, stored, writer
 from bridge_client.lightning.call import Call
 from bridge_client.lightning.exact import Place
 from bridge_client.lightning.internals import overrides
-from bridge_client.lightning.stored import BUFFERS, RESULTS, THAWED
+from bridge_client.lightning.stored import RESULTS, THAWED
 
 _MAX_NOTE_BYTES = 4096
 _MODULE = "the module"
@@ -113,21 +113,20 @@ class TrainerAdapter(Call, FitAdapter):
 
     def parts(self, final: bool) -> Mapping[str, Part]:
         trainer, partial = self.trainer, functools.partial
-        parts = {BUFFERS: Part("this rank's buffers", partial(buffers.take, trainer), partial(buffers.put, trainer))}
+        parts = {BUFFERS: buffers.part(self.model, trainer.strategy.model, self.is_sharded())}
         if self.internals.loads_into_a_template():
-            flags = partial(shards.trainable, trainer), partial(shards.make_trainable, trainer)
+            flags = partial(shards.trainable, trainer.optimizers), partial(shards.make_trainable, trainer.optimizers)
             parts[THAWED] = Part("the choice of frozen shards", *flags)
         if final:
             parts[RESULTS] = Part("what the finished fit left", self._results, self._put_results)
         if self.is_sharded():
-            probe = partial(shards.probe, trainer)
-            check = None if final else lambda saved: shards.differences(saved, probe())
-            parts[WEIGHTS] = Part("a digest of the shards", (lambda: None) if final else probe, check)
+            parts[WEIGHTS] = shards.part(self.model, trainer.optimizers, final)
         return {**parts, **(self.place.parts(final) if self.place else {})}
 
     def facts(self) -> dict[str, Any]:
         facts = {"lightning": self.internals.package().__version__, "epochs": self.internals.epochs_done()}
-        return {**facts, "stepped": shards.stepped(self.trainer) if self.internals.loads_into_a_template() else None}
+        stepped = shards.stepped(self.trainer.optimizers) if self.internals.loads_into_a_template() else None
+        return {**facts, "stepped": stepped}
 
     def owners(self) -> Mapping[str, Owner]:
         module, layers = self.model, attribute_state.layers(_MODULE, self.model)

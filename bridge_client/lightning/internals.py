@@ -193,20 +193,13 @@ class Internals:
         is_set = fields.get("_state_dict_type") == "sharded" or fields.get("_save_distributed_checkpoint", False)
         return self._strategy_is("DeepSpeedStrategy") or (self.is_sharded() and is_set)
 
-    def deepspeed_writes(self) -> list[tuple[Any, str]]:
-        """The methods that touch the disk between the barriers of its save."""
-        if (engine := self._engine()) is None:
-            return []
-        writes = [(getattr(engine, "checkpoint_engine", None), name) for name in ("makedirs", "save")]
-        return [*writes, (engine, "_copy_recovery_script"), (engine, "_write_latest_tag")]
-
     def holds_no_gradients(self, has_stepped: bool) -> bool:
         """`has_stepped` is by Lightning's count, which starts again with each epoch. DeepSpeed's does not."""
-        if (engine := self._engine()) is None or engine.gradient_accumulation_steps() == 1:
+        if (engine := self.engine()) is None or engine.gradient_accumulation_steps() == 1:
             return has_stepped
         return bool(engine.micro_steps % engine.gradient_accumulation_steps() == 0)
 
-    def _engine(self) -> Any:
+    def engine(self) -> Any:
         """DeepSpeed's, or None."""
         return self._trainer.strategy.model if hasattr(type(self._trainer.strategy), "deepspeed_engine") else None
 
@@ -232,7 +225,7 @@ class Internals:
             "progress": progress,
             "values": {path: self._get(path) for path in _VALUES},
             "checkpointers": checkpointers,
-            "micro_steps": getattr(self._engine(), "micro_steps", None),
+            "micro_steps": getattr(self.engine(), "micro_steps", None),
         }
 
     def set_counters(self, counters: dict[str, Any]) -> None:
@@ -242,7 +235,7 @@ class Internals:
             setattr(*self._owner(path), counters["values"][path])
         for callback in self._trainer.checkpoint_callbacks:
             vars(callback).update(counters["checkpointers"].get(callback.state_key, {}))
-        if (engine := self._engine()) is not None:
+        if (engine := self.engine()) is not None:
             # DeepSpeed saves no such count. Where we have none either, it began with the fit.
             engine.micro_steps = counters.get("micro_steps") or self._fit.epoch_loop.batch_progress.total.processed
 

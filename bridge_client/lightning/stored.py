@@ -15,12 +15,22 @@ from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._ranks.group import Group
 from bridge_client._state import parts
 from bridge_client._state.digests import bytes_of
-from bridge_client._state.parts import ATTRIBUTES, CODE, LOADERS, RANDOM, SETTINGS, TRAINABLE, WEIGHTS, RankState
+from bridge_client._state.parts import (
+    ATTRIBUTES,
+    BUFFERS,
+    CODE,
+    LOADERS,
+    RANDOM,
+    SETTINGS,
+    TRAINABLE,
+    WEIGHTS,
+    RankState,
+)
 from bridge_client._state.pickling import loads
 
 KEY = "requeue_bridge"
 # The names of Lightning's own parts.
-COUNTERS, METRICS, BUFFERS, THAWED, RESULTS = "counters", "metrics", "buffers", "thawed", "results"
+COUNTERS, METRICS, THAWED, RESULTS = "counters", "metrics", "thawed", "results"
 OF_THE_EXACT_LAYER = (COUNTERS, METRICS, LOADERS)
 
 

@@ -14,9 +14,10 @@ from bridge_client._protocol import checkpoints
 from bridge_client._protocol.errors import BridgeError
 from bridge_client._protocol.work import Work
 from bridge_client._session.resume import STATE, Resume
+from bridge_client._state import shards
 from bridge_client._state.parts import WEIGHTS
 from bridge_client._storage.catalog import Catalog
-from bridge_client.lightning import fingerprint, loggers, shards, stored, writer
+from bridge_client.lightning import fingerprint, loggers, stored, writer
 from bridge_client.lightning.adapter import TrainerAdapter
 from bridge_client.lightning.exact import HOOKS, Exact, why_not
 from bridge_client.lightning.internals import has_start_hooks
@@ -100,7 +101,7 @@ class Training(TrainerAdapter):
         """By rank 0's state, so that all ranks ask for the same."""
         is_needed = self.internals.loads_into_a_template()
         flags = self.session.best_effort.run(STATE, lambda: stored.stepped(path)) if is_needed else None
-        return shards.expecting(self.trainer, flags or [])
+        return shards.expecting(self.trainer.optimizers, flags or [])
 
     def _keep_the_best(self, checkpoint: dict[str, Any]) -> None:
         for callback in self.trainer.checkpoint_callbacks:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
 import torch
@@ -13,8 +11,9 @@ import torch
 from bridge_client import _patches
 from bridge_client._protocol import checkpoints
 from bridge_client._ranks.group import Group
+from bridge_client._state import shards
+from bridge_client._storage import put_off
 from bridge_client._storage.shares import plain_errors
-from bridge_client.lightning import shards
 from bridge_client.lightning.internals import Internals, overrides
 
 
@@ -47,7 +46,7 @@ def write(group: Group, trainer: Any, path: str) -> None:
         def prepare() -> None:
             # These run before the optimizer's state is gathered.
             hooked = [one for one in trainer.callbacks if overrides(one, "state_dict")]
-            with _errors_put_off((callback, "state_dict") for callback in hooked):
+            with put_off.errors((callback, "state_dict") for callback in hooked):
                 made.append(dump(*arguments, **keywords))
             internals.finish_async_saves()
             if internals.saves_a_folder():
@@ -58,10 +57,10 @@ def write(group: Group, trainer: Any, path: str) -> None:
         return made[0]
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_errors_put_off(internals.deepspeed_writes()))
+        stack.enter_context(put_off.errors(put_off.deepspeed_writes(internals.engine())))
         if is_sharded := internals.is_sharded():
             stack.enter_context(internals.wrap("checkpoint's content", dump_together))
-            stack.enter_context(shards.without_made_up_state(trainer))
+            stack.enter_context(shards.without_made_up_state(trainer.optimizers))
         try:
             if not is_sharded:
                 internals.finish_async_saves()
@@ -71,27 +70,3 @@ def write(group: Group, trainer: Any, path: str) -> None:
             if is_awaited:
                 trainer.strategy.barrier()
             raise
-
-
-@contextlib.contextmanager
-def _errors_put_off(methods: Iterable[tuple[Any, str]]) -> Iterator[None]:
-    """Until the block ends."""
-    errors: list[Exception] = []
-
-    def carry_on(fields: dict[str, Any], name: str, method: Callable[..., Any], *arguments: Any, **more: Any) -> Any:
-        # A callback's state may be all its attributes.
-        patch = fields.pop(name)
-        try:
-            return method(*arguments, **more)
-        except Exception as error:
-            errors.append(error)
-        finally:
-            fields[name] = patch
-
-    with contextlib.ExitStack() as patches:
-        for owner, name in methods:
-            wrapper = functools.partial(carry_on, getattr(owner, "__dict__", {}), name)
-            patches.enter_context(_patches.method("errors put off", owner, name, wrapper))
-        yield
-    if errors:
-        raise errors[0]

@@ -6,7 +6,8 @@ import contextlib
 from typing import Any, Callable
 
 from bridge_client._session.fit import Fit
-from bridge_client.lightning import internals, loggers, shards
+from bridge_client._state import shards
+from bridge_client.lightning import internals, loggers
 from bridge_client.lightning.exact.place import Place
 
 
@@ -55,7 +56,7 @@ class Exact:
         has_stepped = self._trainer.global_step != self._step_at_fetch or hook == "on_train_epoch_end"
         facts = {"place": hook, "between_steps": self._internals.holds_no_gradients(has_stepped)}
         if self._internals.loads_into_a_template():
-            facts["stepped"] = shards.stepped(self._trainer, keeps_made_up=True)
+            facts["stepped"] = shards.stepped(self._trainer.optimizers, keeps_made_up=True)
         return facts
 
     def _train_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:

@@ -15,12 +15,12 @@ import torch
 from bridge_client._session.fit import Fit
 from bridge_client._session.resume import Resume
 from bridge_client._state.best_effort import PLACE
-from bridge_client._state.parts import ATTRIBUTES, LOADERS, TRAINABLE, Part, RankState
+from bridge_client._state.parts import ATTRIBUTES, BUFFERS, LOADERS, TRAINABLE, Part, RankState
 from bridge_client._state.pickling import loads
 from bridge_client.lightning.exact.data import Data
 from bridge_client.lightning.internals import Internals, has_start_hooks, overrides
 from bridge_client.lightning.metrics import Metrics
-from bridge_client.lightning.stored import BUFFERS, COUNTERS, METRICS, THAWED
+from bridge_client.lightning.stored import COUNTERS, METRICS, THAWED
 
 # Those in which a save by ModelCheckpoint can be resumed from.
 HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
