@@ -39,7 +39,7 @@ from bridge_client._session.session import Capture, Session
 from bridge_client._session.trace import Trace
 from bridge_client._state import cudnn, generators
 from bridge_client._state.best_effort import PLACE, say_once
-from bridge_client._state.parts import WEIGHTS, RankState
+from bridge_client._state.parts import ARCHITECTURE, WEIGHTS, RankState
 from bridge_client._storage import mounts
 from bridge_client._storage.folder import is_ours
 
@@ -172,6 +172,9 @@ class Fit(Session):
             resume.report(WEIGHTS, "it goes on from the best weights, since the last are gone")
         before = resume.facts.get("going_on")
         resume.read(lambda: RankState.unpacked(before) if before else state)
+        if resume.state and state and ARCHITECTURE in state.parts:
+            # It must fit the weights, which are those from after the hooks.
+            resume.state.parts[ARCHITECTURE] = state.parts[ARCHITECTURE]
 
     def hand_back(self, resume: Resume) -> None:
         """The script gets what the fit left the first time."""

@@ -10,19 +10,34 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from bridge_client._ranks.group import Group
+from bridge_client._session import rebuilding
 from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.resume import STATE, Resume
 from bridge_client._session.session import RANDOM_STATE
-from bridge_client._state import buckets, code, digests, generators, optimizers
+from bridge_client._state import buckets, code, digests, generators, optimizers, twins
 from bridge_client._state.attribute_state import AttributeState
 from bridge_client._state.best_effort import BestEffort, say_once
-from bridge_client._state.parts import ATTRIBUTES, BUCKETS, CODE, RANDOM, SETTINGS, TRAINABLE, WEIGHTS, Part, RankState
+from bridge_client._state.parts import (
+    ARCHITECTURE,
+    ATTRIBUTES,
+    BUCKETS,
+    CODE,
+    RANDOM,
+    SETTINGS,
+    TRAINABLE,
+    TWINS,
+    WEIGHTS,
+    Part,
+    RankState,
+)
 
 WEIGHTS_DIGEST = "a digest of the weights"
 OTHER_WEIGHTS = "the trainer has not loaded all the weights as they were saved"
 _ATTRIBUTES = "the plain attributes"
-# Of one attribute, which may be a copy of the best weights; and where rank 0 must hold those of all ranks.
-_MAX_BYTES, _MAX_GATHERED_BYTES = 1 << 30, 16 << 20
+# Of one attribute, which may be a copy of the best weights.
+_MAX_BYTES = 1 << 30
+# Where rank 0 must hold those of all ranks: of all together, and what each may have all the same.
+_GATHERED_BYTES, _LEAST_BYTES = 4 << 30, 16 << 20
 # Beyond these, attributes are copied only for a save of ours.
 _FREE_SECONDS, _SHARE_OF_TIME = 1.0, 0.05
 
@@ -32,6 +47,7 @@ class FitState:
 
     def __init__(self, adapter: FitAdapter, ranks: int, best_effort: BestEffort, say: Callable[[str], None]) -> None:
         self.attributes: AttributeState | None = None
+        self.rebuilding = rebuilding.Rebuilding(adapter, best_effort)
         # None where the order of a sum cannot matter.
         self.buckets: buckets.Buckets | None = None
         self._until_wrapped = contextlib.ExitStack()
@@ -56,7 +72,14 @@ class FitState:
     def close(self) -> None:
         self._until_wrapped.close()
 
+    @property
+    def room(self) -> int:
+        """For one attribute, or for the running metrics."""
+        share = _MAX_BYTES if self._adapter.saves_a_folder() else _GATHERED_BYTES // self._ranks
+        return max(min(share, _MAX_BYTES), _LEAST_BYTES)
+
     def optimizers_made(self) -> None:
+        self.rebuilding.optimizers_made()
         made = self._adapter.optimizers()
         self._settings = self._settings or self._best_effort.run(optimizers.PART, lambda: optimizers.Settings(*made))
 
@@ -68,10 +91,10 @@ class FitState:
             made, schedulers = adapter.optimizers()
             saved = [*made, *(getattr(one, "optimizer", None) for one in made), *schedulers]
             saved += [adapter.wrapped_model, *adapter.saved_objects()]
-            most = _MAX_BYTES if self._ranks == 1 or adapter.saves_a_folder() else _MAX_GATHERED_BYTES
-            return AttributeState(adapter.model, adapter.owners(), saved, most, adapter.is_sharded())
+            return AttributeState(adapter.model, adapter.owners, saved, self.room, adapter.is_sharded())
 
         self.attributes = self._best_effort.run(_ATTRIBUTES, attributes)
+        self.rebuilding.hooks_begin()
         self.close()
         if self._ranks > 2:
             made = self._best_effort.run(buckets.PART, lambda: buckets.Buckets(adapter.wrapped_model))
@@ -83,6 +106,10 @@ class FitState:
         """In the order of their restoring. The random state comes last, since restoring others may draw."""
         adapter, attributes, settings = self._adapter, self.attributes, self._settings
         parts = {CODE: Part(code.PART, code.sources, lambda saved: code.notice_edits(saved, self._say))}
+        if self.rebuilding.is_active:
+            parts[ARCHITECTURE] = Part(rebuilding.PART, functools.partial(self.rebuilding.capture, final))
+            holders = adapter.model, adapter.saved_objects()
+            parts[TWINS] = Part(twins.PART, lambda: twins.take(*holders), functools.partial(twins.put, *holders))
         if attributes is not None:
             layers = attributes.layers
             parts[TRAINABLE] = Part("the choice of frozen layers", layers.trainable_changes, layers.put_trainable)

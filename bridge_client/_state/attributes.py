@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import collections
 import contextlib
 import dataclasses
@@ -11,10 +12,13 @@ import io
 import itertools
 import os
 import pickle
+import types
+import zlib
 from collections.abc import Iterator
 from typing import Any, Callable, Optional
 
 import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from bridge_client._patches import is_ours
 from bridge_client._state import code, digests
@@ -23,6 +27,7 @@ from bridge_client._state.pickling import dumps
 # By name: whether it is still the object that it was, and its pickle. None for one that cannot be copied.
 Copies = dict[str, Optional[tuple[bool, bytes]]]
 _ITEMS, _MAX_DEPTH = 128, 8
+_MAX_READ_BYTES, _MAX_HASHED = 32 << 20, 1 << 20
 _BUFFER = "the buffer "
 _CONTAINERS = (dict, list, tuple, set, collections.deque)
 _NO_RECORDS = (torch.nn.Module, torch.Tensor, enum.Enum, io.IOBase)
@@ -43,13 +48,32 @@ def signature(value: Any, depth: int = 0) -> Any:
     return id(value)
 
 
-class Attributes:
-    """Those of one object, against what they were when this was made."""
+def closer_signature(value: Any) -> Any:
+    """Also notices a few changed numbers in a long list or a large array, as in a table of each sample's loss."""
 
-    def __init__(self, owner: object, skipped: frozenset[str] = frozenset()) -> None:
+    def closely(one: Any) -> Any:
+        if isinstance(one, torch.Tensor):
+            return 0 if one.is_inference() else one._version
+        if digests.is_array(one) and type(one).__name__ == "ndarray" and one.nbytes <= _MAX_READ_BYTES:
+            return zlib.adler32(one.tobytes())
+        if type(one) in (list, dict) and _ITEMS < len(one) <= _MAX_HASHED:
+            with contextlib.suppress(TypeError):
+                return hash(tuple(one.values() if type(one) is dict else one))
+        return None
+
+    inner = itertools.islice(value.values() if isinstance(value, dict) else value, _ITEMS) if _holds(value) else ()
+    return signature(value), closely(value), list(map(closely, inner))
+
+
+class Attributes:
+    """Those of one object, against what they were when this was made; or all of them, of one that `is_new`."""
+
+    def __init__(
+        self, owner: object, skipped: frozenset[str] = frozenset(), signature: Any = signature, is_new: bool = False
+    ) -> None:
         self.owner = owner
-        self._skipped = skipped
-        fields = self.fields().items()
+        self._skipped, self._signature = skipped, signature
+        fields = () if is_new else self.fields().items()
         self._first = {name: (id(value), signature(value)) for name, value in fields}
         self.first_scalars = {name: value for name, value in fields if type(value) in (bool, int, float)}
 
@@ -63,7 +87,7 @@ class Attributes:
         return fields
 
     def changed(self) -> dict[str, Any]:
-        first = self._first
+        first, signature = self._first, self._signature
         return {
             name: one for name, one in self.fields().items() if name not in first or signature(one) != first[name][1]
         }
@@ -118,7 +142,18 @@ def is_data(value: Any) -> bool:
 
 
 def is_the_users(value: object) -> bool:
-    return hasattr(value, "__dict__") and code.is_own(type(value))
+    is_a_bag = type(value) in (types.SimpleNamespace, argparse.Namespace)
+    return is_a_bag or (hasattr(value, "__dict__") and code.is_own(type(value)))
+
+
+def is_a_source(value: Any, depth: int = 0) -> bool:
+    """A data set or a loader, or some of them. The script makes those, and their place is a part of its own."""
+    if _holds(value) and depth < 2:
+        return is_a_source(next(iter(value.values() if isinstance(value, dict) else value), None), depth + 1)
+    kind = type(value)
+    is_indexed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not isinstance(value, _NO_RECORDS)
+    is_a_table = is_indexed and not (isinstance(value, _CONTAINERS) or digests.is_plain(value))
+    return is_a_table or issubclass(kind, (Dataset, DataLoader, Sampler))
 
 
 def copy_of(value: object, most: int) -> bytes | None:
@@ -133,6 +168,10 @@ def put_tensor(tensor: Any, saved: Any) -> None:
         tensor.data.copy_(saved)
     else:
         tensor.data = saved.to(tensor.device)
+
+
+def _holds(value: object) -> bool:
+    return isinstance(value, (dict, list, tuple))
 
 
 def _local(value: Any) -> Any:

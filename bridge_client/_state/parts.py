@@ -16,8 +16,8 @@ from bridge_client._state.pickling import loads
 FORMAT = 3
 # The names of the parts that are not one framework's. They are stored.
 WEIGHTS, TRAINABLE, ATTRIBUTES, LOADERS = "weights", "trainable", "attributes", "loaders"
-SETTINGS, CODE, RANDOM, BUCKETS, STRUCTURE = "settings", "code", "random", "buckets", "structure"
-BUFFERS = "buffers"
+SETTINGS, CODE, RANDOM, BUCKETS, ARCHITECTURE = "settings", "code", "random", "buckets", "architecture"
+BUFFERS, TWINS = "buffers", "twins"
 _MEMBER = "state"
 
 

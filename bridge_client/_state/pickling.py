@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
+import inspect
 import io
 import pickle
+import types
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -25,6 +30,39 @@ class Bounded(io.BytesIO):
 def dumps(value: object, most: int) -> bytes:
     pickle.dump(value, buffer := Bounded(most))
     return buffer.getvalue()
+
+
+class Pickler(pickle.Pickler):
+    """Also takes a function that another has made, as libraries put them on layers. Its code stays in its source."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not types.FunctionType or ".<locals>." not in value.__qualname__:
+            return NotImplemented
+        home = value.__module__, value.__qualname__.partition(".<locals>.")[0]
+        if (body := value.__code__) not in (bodies := list(_bodies(_outer(*home).__code__))):
+            return NotImplemented
+        held = [cell.cell_contents for cell in value.__closure__ or ()]
+        return _function, (home, bodies.index(body), body.co_name, held, value.__defaults__, value.__kwdefaults__)
+
+
+def _outer(module: str, name: str) -> Any:
+    return inspect.unwrap(functools.reduce(getattr, name.split("."), importlib.import_module(module)))  # type: ignore[arg-type]
+
+
+def _bodies(body: types.CodeType) -> Iterator[types.CodeType]:
+    for inner in (one for one in body.co_consts if isinstance(one, types.CodeType)):
+        yield inner
+        yield from _bodies(inner)
+
+
+def _function(home: tuple[str, str], at: int, name: str, held: list[Any], defaults: Any, keywords: Any) -> Any:
+    """Checkpoints name this function."""
+    outer = _outer(*home)
+    if (body := list(_bodies(outer.__code__))[at]).co_name != name:
+        raise pickle.UnpicklingError(f"{home[1]} has changed since the checkpoint")
+    made = types.FunctionType(body, outer.__globals__, name, defaults, tuple(map(types.CellType, held)))
+    made.__qualname__, made.__kwdefaults__ = f"{home[1]}.<locals>.{name}", keywords
+    return made
 
 
 class Unpickler(pickle.Unpickler):

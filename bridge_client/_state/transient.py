@@ -23,8 +23,11 @@ def is_a_signals_flag(name: str, value: Any) -> bool:
     return isinstance(value, bool) and bool(_OF_A_SIGNAL.search(name))
 
 
-def is_transient(name: str, value: Any, clock: float) -> bool:
-    """`clock` is what `time.monotonic()` gave in the process that saved, before training changed anything."""
+def is_transient(name: str, value: Any, present: Any, clock: tuple[float, float]) -> bool:
+    """`present` is what this process has there. `clock` is `time.monotonic()` as the fit began, and at the save.
+
+    That clock starts anywhere, so its readings look like any number. A name alone hides nothing.
+    """
     if isinstance(value, (str, os.PathLike)):
         # As a temporary folder.
         return os.path.isabs(value) and not os.path.lexists(value) and names.is_path(value)
@@ -32,5 +35,10 @@ def is_transient(name: str, value: Any, clock: float) -> bool:
     if not isinstance(value, float):
         # A count of tokens may pass today's number of seconds.
         return is_named_so and names.is_time(value)
-    is_near_now = abs(value - time.time()) < _NEAR_SECONDS
-    return is_near_now or (is_named_so and value >= clock) or bool(_OF_A_DURATION.search(name))
+    if abs(value - time.time()) < _NEAR_SECONDS:
+        return True
+    began, saved = clock
+    # A deadline, which this process has set for itself.
+    is_ahead = isinstance(present, float) and not present.is_integer() and present > time.monotonic()
+    is_a_reading = is_named_so and began <= value and (value <= saved or is_ahead)
+    return not value.is_integer() and (is_a_reading or (bool(_OF_A_DURATION.search(name)) and value <= saved - began))

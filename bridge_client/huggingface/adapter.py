@@ -14,18 +14,15 @@ from transformers.trainer import Trainer
 
 from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.fit import Fit
-from bridge_client._state import attribute_state, buffers, shards
+from bridge_client._state import attribute_state, buffers, shards, unsaved
 from bridge_client._state.attribute_state import OF_ANY_MODULE, Owner
 from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client._state.loaders import Tracked
 from bridge_client._state.parts import BUFFERS, LOADERS, WEIGHTS, Part
-from bridge_client.huggingface import compared, files, fingerprint, sharded
+from bridge_client.huggingface import compared, files, fingerprint, sharded, tensors
 from bridge_client.huggingface.batches import Batches
 from bridge_client.huggingface.loggers import Loggers
 from bridge_client.huggingface.progress import Progress
-from bridge_client.huggingface.tensors import Unsaved
-
-_REST = "the weights that the trainer does not save"
 
 
 class TrainerAdapter(FitAdapter):
@@ -38,7 +35,8 @@ class TrainerAdapter(FitAdapter):
         self.batches = Batches(trainer, fit)
         self.progress = Progress(trainer)
         self.loggers = Loggers(trainer, fit)
-        self._tensors = None if self.is_sharded() else fit.best_effort.run(_REST, lambda: Unsaved(trainer.model))
+        watch = None if self.is_sharded() else lambda: unsaved.Unsaved(tensors.left_out(trainer.model))
+        self._unsaved = watch and fit.best_effort.run(unsaved.PART, watch)
 
     @property
     def step(self) -> int:
@@ -66,8 +64,8 @@ class TrainerAdapter(FitAdapter):
 
     def add_to(self, folder: str, state: bytes | None) -> None:
         files.write_rank(folder, self.fit.group.rank, state)
-        if self.fit.group.rank == 0 and self._tensors is not None:
-            self._tensors.write(files.tensors_in(folder))
+        if self.fit.group.rank == 0 and self._unsaved is not None:
+            tensors.write(self.model, self._unsaved, files.tensors_in(folder))
 
     def is_sharded(self) -> bool:
         return files.is_sharded(self.trainer)
@@ -89,7 +87,8 @@ class TrainerAdapter(FitAdapter):
     def facts(self) -> dict[str, Any]:
         facts = {"sizes": self.sizes(), "is_training": self.model.training, "epochs": self.trainer.state.epoch}
         stepped = shards.stepped([self.trainer.optimizer]) if self.trainer.is_fsdp_enabled else None
-        return {**facts, sharded.STEPPED: stepped}
+        has_the_adapter = self._unsaved is not None and bool(tensors.adapters_of(self.model))
+        return {**facts, sharded.STEPPED: stepped, tensors.HAS_THE_ADAPTER: has_the_adapter}
 
     def sizes(self) -> list[int]:
         args = self.trainer.args

@@ -15,7 +15,7 @@ from bridge_client._protocol.errors import BridgeError
 from bridge_client._state.best_effort import say_once
 
 # An older loop counts the batches of a resumed epoch from zero, and so accumulates other ones.
-OLDEST, NEWEST_MAJOR = (4, 57), 5
+OLDEST = (4, 57)
 # What a fit wraps or calls.
 _SEAMS = (
     "_inner_training_loop",
@@ -60,10 +60,10 @@ def unknown_version() -> str:
     from transformers import __version__
     from transformers.trainer import Trainer
 
-    version = tuple(map(int, re.findall(r"\d+", __version__)[:2]))
-    if OLDEST <= version < (NEWEST_MAJOR + 1,) and all(hasattr(Trainer, name) for name in _SEAMS):
-        return ""
-    return f"transformers {__version__} is not among the known versions, {OLDEST[0]}.{OLDEST[1]} to {NEWEST_MAJOR}.x"
+    if tuple(map(int, re.findall(r"\d+", __version__)[:2])) < OLDEST:
+        return f"transformers {__version__} is older than {OLDEST[0]}.{OLDEST[1]}"
+    lacking = next((name for name in _SEAMS if not hasattr(Trainer, name)), None)
+    return f"the Trainer of transformers {__version__} has no `{lacking}`" if lacking else ""
 
 
 def _wrap(kind: Any, name: str, wrapper: Callable[..., Any]) -> None:

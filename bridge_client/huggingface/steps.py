@@ -96,10 +96,14 @@ class Steps:
 
     def _load_optimizer(self, load: Method, *arguments: Any, **keywords: Any) -> None:
         self._fit.state.optimizers_made()
-        with contextlib.ExitStack() as undo:
-            files.stand_in_for_the_scheduler(self._trainer, undo)
-            undo.enter_context(sharded.expecting(self._trainer, self._resume, self._fit.group))
-            load(*arguments, **keywords)
+
+        def load_it() -> None:
+            with contextlib.ExitStack() as undo:
+                files.stand_in_for_the_scheduler(self._trainer, undo)
+                undo.enter_context(sharded.expecting(self._trainer, self._resume, self._fit.group))
+                load(*arguments, **keywords)
+
+        load_it() if self._returning is None else self._returning.load_optimizer(load_it)
 
     def _train_begins(self, hooks: Method, *arguments: Any, **keywords: Any) -> Any:
         trainer, fit, resume, way_back = self._trainer, self._fit, self._resume, self._returning
@@ -160,6 +164,9 @@ class Steps:
             return self._trainer.control
         if not self._batches.place.steps:
             self._between_steps()
+        if self._returning is not None:
+            self._returning.epoch_begins_again()
+        self._fit.state.rebuilding.epoch_begins()
         control = self._hook(hooks, *arguments, **keywords)
         self._batches.epoch_begins()
         return control

@@ -1,6 +1,7 @@
-"""The model's tensors that training changes and the trainer's save leaves out.
+"""The model's tensors that we save beside the trainer's.
 
-Of a model with an adapter it saves only the adapter, though a script may train norms or a head beside that.
+Of a model with an adapter it saves only the adapter, though a script may train norms or a head beside that. And it
+saves an adapter for inference: AdaLoRA's without the ranks that it has cut, a prompt's encoder as its output.
 """
 
 from __future__ import annotations
@@ -11,25 +12,17 @@ from typing import Any
 
 import torch
 
-from bridge_client._state import digests
-from bridge_client._state.attributes import put_tensor
+from bridge_client._state import unsaved
+
+# Among a checkpoint's facts.
+HAS_THE_ADAPTER = "has_the_adapter"
 
 
-class Unsaved:
-    """Made before a checkpoint is loaded, so that what one brings counts as changed."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._first = {name: digests.of_array(tensor) for name, tensor in left_out(self._model).items()}
-
-    def write(self, path: str) -> None:
-        changed = {
-            name: tensor.detach()
-            for name, tensor in left_out(self._model).items()
-            if tensor.requires_grad or digests.of_array(tensor) != self._first.get(name)
-        }
-        if changed:
-            torch.save(changed, path)
+def write(model: Any, watched: unsaved.Unsaved, path: str) -> None:
+    others = left_out(model)
+    adapter = {name: one.detach() for name, one in _named(model).items() if adapters_of(model) and name not in others}
+    if kept := {**watched.changed(others), **adapter}:
+        torch.save(kept, path)
 
 
 def adapters_of(model: Any) -> set[str]:
@@ -49,12 +42,8 @@ def left_out(model: Any) -> dict[str, Any]:
 
 
 def read(model: Any, path: str) -> None:
-    if not os.path.exists(path):
-        return
-    present = _named(model)
-    for name, saved in torch.load(path, map_location="cpu", weights_only=True).items():
-        if name in present:
-            put_tensor(present[name], saved)
+    if os.path.exists(path):
+        unsaved.put(_named(model), torch.load(path, map_location="cpu", weights_only=True))
 
 
 def _named(model: Any) -> dict[str, Any]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 from transformers.trainer_utils import TrainOutput
 
 from bridge_client import _patches
 from bridge_client._session.resume import RESIZED, Resume
-from bridge_client._state.parts import ATTRIBUTES, LOADERS, SETTINGS, TRAINABLE, WEIGHTS
+from bridge_client._state.parts import ARCHITECTURE, ATTRIBUTES, LOADERS, TRAINABLE
 from bridge_client.huggingface import files, sharded, tensors
 from bridge_client.huggingface.adapter import TrainerAdapter
 from bridge_client.huggingface.batches import Place
@@ -30,12 +30,20 @@ class WayBack:
         # As they were loaded, before any hook ran.
         self._weights: list[str] | None = None
         self._groups: list[dict[str, Any]] = []
+        # The trainer loads before the script's hooks have added their layers, so an error counts only if it stays.
+        self._weights_error: Exception | None = None
+        self._optimizers_error: Exception | None = None
+        self._load_optimizer: Callable[[], None] = _patches.nothing
 
     def load_weights(self) -> None:
         if self._adapter.is_sharded():
             return sharded.load_weights(self._trainer, self.folder)
-        self._trainer._load_from_checkpoint(self.folder)
+        if not self.resume.facts.get(tensors.HAS_THE_ADAPTER) or files.loads_in_its_own_way(self._trainer):
+            self._weights_error = self._tried(lambda: self._trainer._load_from_checkpoint(self.folder))
         tensors.read(self._trainer.model, files.tensors_in(self.folder))
+
+    def load_optimizer(self, load: Callable[[], None]) -> None:
+        self._load_optimizer, self._optimizers_error = load, self._tried(load)
 
     def result(self) -> Any:
         """Of a train() that had finished, in place of the hooks and the steps."""
@@ -48,6 +56,7 @@ class WayBack:
             with _patches.entry("around the hooks", vars(hooks), "callbacks", callbacks):
                 hooks.call_event("on_train_begin", trainer.args, trainer.state, trainer.control)
             self._load_again_unless(loaded)
+        self._rebuild()
         ended = resume.saved(files.PROGRESS)["state"]
         self._fit.hand_back(resume)
         vars(trainer.state).update(ended, is_world_process_zero=trainer.is_world_process_zero())
@@ -79,9 +88,7 @@ class WayBack:
     def prepare(self) -> None:
         """For more training, before the hooks for its start."""
         trainer, resume, group = self._trainer, self.resume, self._fit.group
-        # The check of shards covers what is put back only after the hooks.
-        for name in (files.PROGRESS,) if self._adapter.is_sharded() else (files.PROGRESS, SETTINGS, WEIGHTS):
-            resume.restore(name)
+        resume.restore(files.PROGRESS)
         self._weights, groups = self._fit.state.weights(), trainer.optimizer.param_groups
         self._groups = [{name: one for name, one in group.items() if isinstance(one, float)} for group in groups]
         # Under FSDP the ranks race to see the best one's folder, and may remember different ones.
@@ -97,13 +104,36 @@ class WayBack:
                     "its last weights. Keep output_dir on storage that outlives an attempt"
                 )
 
+    def epoch_begins_again(self) -> None:
+        """Its hooks find the model as they did the first time."""
+        if self._fit.state.rebuilding.put(self.resume, as_the_epoch_began=True):
+            self.load_weights()
+
     def undo_the_hooks(self) -> None:
         """Those for the start of training and of the epoch had run before the save, and have now run again."""
         for group, numbers in zip(self._trainer.optimizer.param_groups, self._groups):
             group.update(numbers)
         self._load_again_unless(self._weights)
+        self._rebuild()
         for name in (TRAINABLE, ATTRIBUTES):
             self.resume.restore(name)
+
+    def _rebuild(self) -> None:
+        rebuilding, resume = self._fit.state.rebuilding, self.resume
+        is_changed = any((resume.saved(ARCHITECTURE) or {}).get(when) for when in ("now", "at_epoch"))
+        if rebuilding.put(resume) or is_changed or self._weights_error or self._optimizers_error:
+            self.load_weights()
+            self.load_optimizer(self._load_optimizer)
+        rebuilding.require(resume, self._weights_error, self._optimizers_error)
+
+    def _tried(self, load: Callable[[], None]) -> Exception | None:
+        try:
+            load()
+        except Exception as error:
+            if not self.resume.has(ARCHITECTURE):
+                raise
+            return error
+        return None
 
     def _load_again_unless(self, loaded: list[str] | None) -> None:
         has_moved = self._fit.state.weights() != loaded

@@ -6,7 +6,9 @@ import contextlib
 import functools
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Callable
+
+import torch
 
 from bridge_client._ranks.group import Group
 from bridge_client._session.adapter import FitAdapter
@@ -18,7 +20,7 @@ from bridge_client._state.loaders import Tracked
 from bridge_client._state.names import is_lightnings
 from bridge_client._state.parts import BUFFERS, WEIGHTS, Part
 from bridge_client._storage.catalog import Catalog
-from bridge_client.lightning import compared, fingerprint, loggers, stored, writer
+from bridge_client.lightning import callback_states, compared, fingerprint, loggers, stored, whole, writer
 from bridge_client.lightning.call import Call
 from bridge_client.lightning.exact import Place
 from bridge_client.lightning.internals import overrides
@@ -30,6 +32,7 @@ _MODULE = "the module"
 
 class TrainerAdapter(Call, FitAdapter):
     session: Fit
+    saving: whole.Saving
     takes_a_dirpath = True
 
     def __init__(
@@ -38,10 +41,10 @@ class TrainerAdapter(Call, FitAdapter):
         super().__init__(trainer)
         self._replays = replays
         self.session = Fit(self, stage, [signal, self.internals.requeue_signal()], catalog)
-        # None on a Lightning whose loops are unknown.
+        # None on a Lightning that lacks what the exact layer needs.
         self.place: Place | None = None
         # What the checkpoint that Lightning is making gets under our key.
-        self._to_add: dict[str, Any] | None = None
+        self._ours: dict[str, Any] | None = None
         self._has_ckpt_path = False
 
     @property
@@ -63,6 +66,7 @@ class TrainerAdapter(Call, FitAdapter):
 
     def _open(self, group: Group) -> None:
         self.session.meet(group, self._replays)
+        self.saving = whole.Saving(self.model, self.is_sharded(), self.session.best_effort)
 
     # Its checkpoints
 
@@ -75,22 +79,30 @@ class TrainerAdapter(Call, FitAdapter):
             stored.add_to_folder(path, self.session.group.rank, state)
 
     @contextlib.contextmanager
-    def adding(self, state: bytes | None, mark: str = "") -> Iterator[None]:
+    def adding(self, state: bytes | None, mark: str = "", is_the_scripts: bool = False) -> Iterator[None]:
         """Checkpoints that Lightning makes inside the block get our key."""
         group, best_effort, states = self.session.group, self.session.best_effort, {}
         if not self.saves_a_folder():
             # A strategy of the user's may have each rank write a checkpoint of its own.
             states = dict(enumerate(group.bytes_to_first(state))) or ({group.rank: state} if state else {})
         tables = best_effort.run(loggers.PART, lambda: loggers.csv_tables(self.trainer)) or []
-        self._to_add = stored.packed(group.size, states, tables, mark, list(best_effort.lost.values()))
+        ours = self._ours = stored.packed(group.size, states, tables, mark, list(best_effort.lost.values()))
+
+        def dump(make: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+            return self.saving.completed(make(*arguments, **keywords), ours, is_the_scripts)
+
         try:
-            yield
+            with self.internals.wrap("checkpoint's content", dump):
+                yield
         finally:
-            self._to_add = None
+            self._ours = None
 
     def add_to(self, checkpoint: dict[str, Any]) -> None:
-        if self._to_add is not None:
-            checkpoint[stored.KEY] = self._to_add
+        """Ours is the first `on_save_checkpoint`."""
+        if self._ours is not None and self.internals.has("checkpoint's content"):
+            self.saving.hooks_begin(checkpoint)
+        elif self._ours is not None:
+            checkpoint[stored.KEY] = self._ours
 
     def note(self) -> str:
         group, best_effort = self.session.group, self.session.best_effort
@@ -117,6 +129,8 @@ class TrainerAdapter(Call, FitAdapter):
         if self.internals.loads_into_a_template():
             flags = partial(shards.trainable, trainer.optimizers), partial(shards.make_trainable, trainer.optimizers)
             parts[THAWED] = Part("the choice of frozen shards", *flags)
+        if not final and self.session.group.size > 1:
+            parts[stored.CALLBACKS] = callback_states.part(trainer)
         if final:
             parts[RESULTS] = Part("what the finished fit left", self._results, self._put_results)
         if self.is_sharded():
@@ -133,12 +147,23 @@ class TrainerAdapter(Call, FitAdapter):
         # Metrics are a part of their own.
         metrics = [one.value for one in layers.values() if digests.is_from("torchmetrics", one.value)]
         in_metrics = {id(inner) for metric in metrics for inner in metric.modules()}
-        callbacks = (_owner(one, overrides(one, "state_dict", "on_save_checkpoint")) for one in self._own("callbacks"))
+        data = {} if self.trainer.datamodule is None else {"the data module": _data_owner(self.trainer.datamodule)}
+        loggers = (_owner(one, is_trusted=True) for one in self._own("loggers"))
         return {
             _MODULE: Owner(module, _fields_of_any_module(self.internals.package())),
             **{label: one for label, one in layers.items() if id(one.value) not in in_metrics},
-            **attribute_state.numbered([*callbacks, *(_owner(one, True) for one in self._own("loggers"))]),
+            **data,
+            **attribute_state.numbered([*self._callbacks(), *loggers]),
         }
+
+    def _callbacks(self) -> Iterator[Owner]:
+        own = self._own("callbacks")
+        yield from (_owner(one, saves_itself=overrides(one, "state_dict", "on_save_checkpoint")) for one in own)
+        for one in self.trainer.callbacks if self.session.group.size > 1 else ():
+            # Each rank's average of the weights has statistics of its own.
+            others = frozenset(name for name, value in vars(one).items() if not isinstance(value, torch.nn.Module))
+            if is_lightnings(type(one).__module__) and len(others) < len(vars(one)):
+                yield Owner(one, others, saves_itself=True)
 
     def saved_objects(self) -> list[Any]:
         return [self.trainer, *self.trainer.callbacks, *self.trainer.loggers]
@@ -210,12 +235,16 @@ class TrainerAdapter(Call, FitAdapter):
         return self._has_ckpt_path
 
 
-def _owner(one: Any, is_trusted: bool) -> Owner:
+def _data_owner(data_module: Any) -> Owner:
+    return Owner(data_module, frozenset({"trainer", "_hparams_initial", "_hparams_name"}))
+
+
+def _owner(one: Any, **kind: bool) -> Owner:
     """The private attributes of one that extends a class of Lightning's are that class's business."""
-    is_stock = any(is_lightnings(kind.__module__) for kind in type(one).__mro__ if "__init__" in vars(kind))
-    return Owner(one, frozenset(name for name in vars(one) if is_stock and name.startswith("_")), is_trusted)
+    is_stock = any(is_lightnings(base.__module__) for base in type(one).__mro__ if "__init__" in vars(base))
+    return Owner(one, frozenset(name for name in vars(one) if is_stock and name.startswith("_")), **kind)
 
 
 @functools.cache
 def _fields_of_any_module(package: Any) -> frozenset[str]:
-    return frozenset({*vars(package.LightningModule()), "_hparams", "_hparams_initial", "_hparams_name"})
+    return frozenset({*vars(package.LightningModule()), "_hparams_initial", "_hparams_name"}) - {"_hparams"}

@@ -121,7 +121,7 @@ class RequeueCallback(_Callback):
         if isinstance(call, Training) and not call.exact and trainer.is_global_zero:
             say_once(
                 f"warning: the exact resume is off, since {exact.why_not(trainer)}; a stop still saves, but the resume "
-                "is Lightning's own, which repeats the epoch's first samples. Upgrade requeue-bridge"
+                "is Lightning's own, which repeats the epoch's first samples. Upgrade the older of the two packages"
             )
         call.begin()
         self._unprotected = not call.session.is_active
@@ -155,6 +155,10 @@ class RequeueCallback(_Callback):
                 # A module that steps its own optimizers may do so any number of times in a batch.
                 by_batches = pl_module.automatic_optimization
                 self._call.session.will_end_at(trainer.estimated_stepping_batches if by_batches else trainer.max_steps)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if isinstance(self._call, Training) and self._call.session.is_active:
+            self._call.session.state.rebuilding.epoch_begins()
 
     def on_train_batch_start(self, trainer: Any, *arguments: Any, **keywords: Any) -> None:
         if self._call is not None:

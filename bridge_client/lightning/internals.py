@@ -15,12 +15,13 @@ from bridge_client import _patches
 from bridge_client._patches import nothing
 from bridge_client._state.names import is_lightnings
 
-TESTED = ((2, 2), (2, 6))
 # By the name of each patch, the method on the trainer that it wraps.
 _SEAMS = {
     "choose checkpoint": "_checkpoint_connector.resume_start",
     "install handlers": "_signal_connector.register_signal_handlers",
     "checkpoint's content": "_checkpoint_connector.dump_checkpoint",
+    "load weights": "strategy.load_model_state_dict",
+    "load optimizers": "_checkpoint_connector.restore_optimizers_and_schedulers",
     "sanity check": "_run_sanity_check",
     "fit": "fit_loop.run",
     "load data": "fit_loop.setup_data",
@@ -52,6 +53,10 @@ _ALSO_USED = (
     *("fit_loop._combined_loader", "fit_loop._data_fetcher", "fit_loop._last_train_dl_reload_epoch"),
     *("fit_loop._combined_loader_states_to_load", "fit_loop.on_advance_start", "fit_loop.epoch_loop.on_advance_end"),
     *("fit_loop.epoch_loop._results", "_logger_connector._first_loop_iter"),
+    *("fit_loop.on_run_start", "fit_loop.teardown", "fit_loop._data_source", "fit_loop.epoch_loop.on_run_start"),
+    *("fit_loop.epoch_loop._num_ready_batches_reached", "fit_loop.epoch_loop.val_loop._combined_loader"),
+    *("_logger_connector.on_batch_end", "_logger_connector.update_train_step_metrics"),
+    *("_checkpoint_connector.restore_training_state", "_checkpoint_connector._loaded_checkpoint"),
 )
 _CHECKPOINTER_VALUES = (
     *("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation"),
@@ -66,7 +71,9 @@ def overrides(owner: object, *hooks: str) -> bool:
 
 
 def has_start_hooks(owner: object) -> bool:
-    return overrides(owner, "on_train_start", "on_train_epoch_start")
+    """Of Lightning's own callbacks, only those for finetuning change what a checkpoint holds there."""
+    is_finetuning = any(kind.__name__ == "BaseFinetuning" for kind in type(owner).__mro__)
+    return is_finetuning or overrides(owner, "on_train_start", "on_train_epoch_start")
 
 
 class Internals:
@@ -82,9 +89,10 @@ class Internals:
     def has(self, *seams: str) -> bool:
         return all(self._exists(_SEAMS[seam]) for seam in seams)
 
-    def complete(self) -> bool:
+    def lacking(self) -> list[str]:
+        """The names that the exact layer needs, and that this Lightning does not have."""
         seams = (path for seam, path in _SEAMS.items() if seam not in _ONLY_IN_NEWER_LIGHTNING)
-        return all(map(self._exists, (*seams, *_PROGRESS, *_VALUES, *_ALSO_USED)))
+        return [path for path in (*seams, *_PROGRESS, *_VALUES, *_ALSO_USED) if not self._exists(path)]
 
     def wrap(self, seam: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
         """Does nothing where this Lightning lacks the method."""
@@ -139,10 +147,13 @@ class Internals:
         self.load(functools.partial(type(connector).resume_start, connector), path)
         connector._loaded_checkpoint = {}
 
+    def load_weights(self, checkpoint: dict[str, Any]) -> None:
+        self._trainer.strategy.load_model_state_dict(checkpoint, strict=self._trainer.lightning_module.strict_loading)
+
     def load_again(self, checkpoint: dict[str, Any]) -> None:
         """Weights, optimizers, schedulers and the loops' counters."""
         connector = self._trainer._checkpoint_connector
-        self._trainer.strategy.load_model_state_dict(checkpoint, strict=self._trainer.lightning_module.strict_loading)
+        self.load_weights(checkpoint)
         # Weight averaging keeps the weights that it trains under a key of its own.
         for callback in self._trainer.callbacks:
             callback.on_load_checkpoint(self._trainer, self._trainer.lightning_module, checkpoint)

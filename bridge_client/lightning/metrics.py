@@ -10,8 +10,6 @@ from bridge_client._state.digests import is_from
 from bridge_client._state.pickling import Bounded, TooLarge, Unpickler
 from bridge_client.lightning.internals import Internals
 
-# Rank 0 may hold every rank's state during a save.
-_MAX_BYTES = 4 * 1024 * 1024
 # What TorchMetrics' metrics, collections and wrappers keep besides the states that they declare.
 _UNDECLARED = (
     *("_update_count", "_groups", "_groups_checked", "_state_is_copy"),
@@ -24,9 +22,9 @@ class Metrics:
         self._trainer = trainer
         self._internals = internals
 
-    def capture(self) -> bytes | None:
+    def capture(self, most: int) -> bytes | None:
         """None where they are too large. They refer to live objects, which are kept by name."""
-        buffer, names = Bounded(_MAX_BYTES), {id(value): name for name, value in self._live().items()}
+        buffer, names = Bounded(most), {id(value): name for name, value in self._live().items()}
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, value: object) -> str | None:

@@ -30,7 +30,7 @@ from bridge_client._state.pickling import loads
 
 KEY = "requeue_bridge"
 # The names of Lightning's own parts.
-COUNTERS, METRICS, THAWED, RESULTS = "counters", "metrics", "thawed", "results"
+COUNTERS, METRICS, THAWED, RESULTS, CALLBACKS = "counters", "metrics", "thawed", "results", "callbacks"
 OF_THE_EXACT_LAYER = (COUNTERS, METRICS, LOADERS)
 
 

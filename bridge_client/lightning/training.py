@@ -17,7 +17,7 @@ from bridge_client._session.resume import STATE, Resume
 from bridge_client._state import shards
 from bridge_client._state.parts import WEIGHTS
 from bridge_client._storage.catalog import Catalog
-from bridge_client.lightning import fingerprint, loggers, stored, writer
+from bridge_client.lightning import fingerprint, loggers, stored, whole, writer
 from bridge_client.lightning.adapter import TrainerAdapter
 from bridge_client.lightning.exact import HOOKS, Exact, why_not
 from bridge_client.lightning.internals import has_start_hooks
@@ -37,6 +37,7 @@ class Training(TrainerAdapter):
         # Lightning's own dict, once it is loaded.
         self._checkpoint: dict[str, Any] | None = None
         self._copies: dict[str, Any] = {}
+        self._loading = whole.Loading(None, None)
         # Above 1 while a tuner's callback runs the same loop for its trials.
         self._depth = 0
         self._last_step = 0
@@ -89,6 +90,11 @@ class Training(TrainerAdapter):
         ours = stored.Stored(checkpoint, path)
         resume.read(lambda: ours.state(self.trainer.global_rank))
         resume.report("logs", *ours.lost)
+        if self.exact and not self.is_sharded():
+            self._loading = whole.Loading(self.model, checkpoint.get(stored.KEY))
+            patches = self.patches.enter_context(self._loading.patches)
+            patches.enter_context(self.internals.wrap("load weights", self._loading.weights))
+            patches.enter_context(self.internals.wrap("load optimizers", self._loading.optimizers))
         run("ModelCheckpoint's state", lambda: self._keep_the_best(checkpoint))
         run(loggers.PART, lambda: loggers.restore_csv_tables(self.trainer, ours.tables()))
         self._copies = run("the callbacks' state", lambda: self._copy(checkpoint)) or {}
@@ -159,27 +165,31 @@ class Training(TrainerAdapter):
             self._depth -= 1
 
     def _resume_with(self, checkpoint: dict[str, Any], resume: Resume, run: Callable[[], None]) -> None:
-        fit, place = self.session, self.place
-        if place and not self.is_sharded() and fit.group.any(resume.saved(WEIGHTS) not in (None, fit.state.weights())):
-            # A hook such as `on_fit_start` has set weights since Lightning loaded them.
+        fit, place, loading = self.session, self.place, self._loading
+        is_whole = place is not None and not self.is_sharded()
+        if is_whole and fit.group.any(loading.has_failed or resume.saved(WEIGHTS) not in (None, fit.state.weights())):
+            # A hook such as `on_fit_start` has set weights, or added some, since Lightning loaded them.
             self.internals.load_again(copy.copy(checkpoint))
-        if not fit.has_more_to_train(resume):
-            checkpoint.clear()
-            if place:
-                place.restore_end(resume)
-            return fit.hand_back(resume)
-        if resume.is_reopened:
+        if (goes_on := fit.has_more_to_train(resume)) and resume.is_reopened:
             fit.reopen(resume)
             self._undo_the_end(checkpoint)
-        if place is not None and fit.group.all(resume.has(COUNTERS)):
-            place.go_to(resume, checkpoint, lambda: self._load_shards_again(resume.checkpoint.path))
+        if goes_on and place is not None and fit.group.all(resume.has(COUNTERS)):
+            place.go_to(resume, checkpoint, loading, lambda: self._load_shards_again(resume.checkpoint.path))
             run = functools.partial(place.train, resume.facts["place"], run)
         else:
-            for name in (*stored.OF_THE_EXACT_LAYER, stored.RESULTS):
+            if fit.state.rebuilding.put(resume):
+                self.internals.load_again(checkpoint)
+            fit.state.rebuilding.require(resume, loading.weights_error, loading.optimizers_error)
+            for name in (*stored.OF_THE_EXACT_LAYER, stored.RESULTS) if goes_on else ():
                 resume.report(name, _OWN_RESUME)
         checkpoint.clear()
-        self.trainer.should_stop &= not resume.is_reopened
-        self._train(run, resume)
+        loading.end()
+        if goes_on:
+            self.trainer.should_stop &= not resume.is_reopened
+            return self._train(run, resume)
+        if place:
+            place.restore_end(resume)
+        fit.hand_back(resume)
 
     def _undo_the_end(self, checkpoint: dict[str, Any]) -> None:
         self.trainer.should_stop = False
@@ -228,9 +238,11 @@ class Training(TrainerAdapter):
         mark = checkpoints.MARK + secrets.token_hex(8) if writer.is_asynchronous(self.trainer) else ""
         with fit.saving() as began:
             state = fit.state.capture(**(self.exact.in_a_hook() if self.exact else {}))
-            with self.adding(state, mark):
+            with self.adding(state, mark, is_the_scripts=True):
                 save()
             if mark and not internals.async_saves_copy():
                 internals.finish_async_saves()
+        if not fit.group.all(self.saving.is_whole):
+            return
         add = functools.partial(stored.add_to_folder, rank=fit.group.rank, state=state)
         fit.adopt(path, None if mark else time.monotonic() - began, add if self.saves_a_folder() else None, mark)

@@ -1,17 +1,19 @@
 """Restoring what scripts keep in plain attributes must not break what worked without it."""
 
 import os
+import random
 import tempfile
 import time
 import types
 
+import numpy
 import pytest
 import torch
 
 from bridge_client import Interrupted
 from bridge_client._session import fit_state
 from tests.lightning.fits import alone, how_it_resumed, trainer
-from tests.workloads.models import At, Model, loader, pl
+from tests.workloads.models import At, Model, Witness, loader, pl
 
 
 class Averages(pl.Callback):
@@ -115,7 +117,7 @@ class HasADeadline(pl.Callback):
     def on_train_start(self, *_):
         folder = tempfile.TemporaryDirectory(dir=os.getcwd())
         self.deadline, self.until, self.scratch = time.time() + 3600, time.monotonic() + 3600, folder.name
-        self.witness = types.SimpleNamespace(folder=folder, values=(self.deadline, self.until, self.scratch))
+        self.witness = Witness(folder=folder, values=(self.deadline, self.until, self.scratch))
 
     def on_exception(self, *_):
         self.witness.folder.cleanup()
@@ -144,6 +146,53 @@ class HooksOnce(pl.Callback):
         return len(module.net._forward_hooks)
 
 
+class KeepsThingsInLists(pl.Callback):
+    """Helpers, models and generators in lists and dicts; a bag of values; a table of which few numbers change."""
+
+    def __init__(self):
+        self.meters, self.bag = {"steps": Meter()}, types.SimpleNamespace(steps=0)
+        self.means, self.draws = [torch.nn.Linear(1, 1)], {"noise": random.Random(0)}
+        self.losses, self.visits = torch.zeros(500_000), numpy.zeros(500_000)
+        self.flags, self.scaler = [0] * 5000, torch.amp.GradScaler("cpu")
+
+    def on_train_batch_end(self, trainer, module, *_):
+        at = trainer.global_step
+        self.meters["steps"].count += 1
+        self.bag.steps += self.draws["noise"].random()
+        self.means[0].bias.data += 1
+        self.losses[at] = self.visits[at] = self.flags[at] = 1
+        self.scaler.set_growth_interval(self.scaler.get_growth_interval() + 1)
+
+    def result(self, module):
+        sums = self.losses.sum().item(), self.visits.sum(), sum(self.flags), self.scaler.get_growth_interval()
+        return self.meters["steps"].count, self.bag.steps, self.means[0].bias.item(), sums
+
+
+class SavesOnlySome(AveragesAndSaves):
+    steps = 0
+
+    def on_train_batch_end(self, *_):
+        super().on_train_batch_end()
+        self.steps += 1
+
+    def result(self, module):
+        return super().result(module), self.steps
+
+
+class LooksLikeAClock(pl.Callback):
+    """Its values are larger than the clock of a node that has just started."""
+
+    def __init__(self):
+        self.t, self.last_loss, self.audio_seconds = 1e8, 5e7, 0.0
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.t, self.last_loss, self.audio_seconds = self.t - 1, self.last_loss / 1.001, self.audio_seconds + 3600.5
+        module.hparams["beta"] = module.hparams.get("beta", 0) + 1
+
+    def result(self, module):
+        return self.t, self.last_loss, self.audio_seconds, module.hparams["beta"]
+
+
 def script(kind, at=0):
     pl.seed_everything(0)
     trainer(callback := kind(), At(at)).fit(model := Model(), loader())
@@ -154,7 +203,7 @@ def script(kind, at=0):
     ("kind", "said"),
     [
         *((kind, "exactly") for kind in (Averages, AveragesAndSaves, Caches, MakesAHelper, WarmsUp, EndsDropout)),
-        *((kind, "exactly") for kind in (HasADeadline, SetsABias)),
+        *((kind, "exactly") for kind in (HasADeadline, SetsABias, KeepsThingsInLists, SavesOnlySome, LooksLikeAClock)),
         (HooksOnce, "the hooks that training had added to the model could not be restored"),
     ],
 )
@@ -216,3 +265,57 @@ def test_attributes_that_are_slow_to_copy_are_named_once_and_copied_only_for_a_s
     assert [record["step"] for record in agent.records("checkpoint")] == [17]
     agent.next_attempt()
     assert len(fit(at=0).losses) == 20
+
+
+def test_what_is_large_in_a_callback_with_a_state_is_checked_and_not_copied(agent, capsys):
+    class Forgets(pl.Callback):
+        def __init__(self):
+            self.kept, self.forgotten = torch.zeros(2_000_000), torch.zeros(2_000_000)
+
+        def on_train_batch_end(self, *_):
+            self.kept += 1
+            self.forgotten += 1
+
+        def state_dict(self):
+            return {"kept": self.kept}
+
+        def load_state_dict(self, state):
+            self.kept = state["kept"]
+
+    with pytest.raises(Interrupted):
+        trainer(Forgets(), At(3)).fit(Model(), loader())
+    assert os.path.getsize(agent.records("checkpoint")[-1]["path"]) < 9_000_000
+    agent.next_attempt()
+    trainer(Forgets(), At(0)).fit(Model(), loader())
+    assert how_it_resumed(capsys.readouterr().err) == "forgotten of Forgets 1 could not be restored"
+
+
+class Curriculum(pl.LightningDataModule):
+    """Each loader is longer than the last, and each batch is scaled by a count."""
+
+    loads = batches = 0
+
+    def train_dataloader(self):
+        self.loads += 1
+        self.latest = loader(2 + 2 * self.loads)
+        return self.latest
+
+    def on_after_batch_transfer(self, batch, _):
+        self.batches += 1
+        return batch[0], batch[1] * self.batches
+
+
+def test_a_data_module_keeps_its_counts(agent, capsys):
+    def fit(at):
+        pl.seed_everything(0)
+        fitted = trainer(At(at), max_epochs=3, reload_dataloaders_every_n_epochs=1)
+        fitted.fit(model := Model(), data := Curriculum())
+        return [one.tolist() for one in model.parameters()], data.loads, data.batches
+
+    with alone():
+        expected = fit(0)
+    for _ in range(2):
+        with pytest.raises(Interrupted):
+            fit(3)
+        agent.next_attempt()
+    assert fit(0) == expected and capsys.readouterr().err.count(", exactly\n") == 2

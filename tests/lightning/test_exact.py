@@ -2,13 +2,12 @@
 
 import re
 import signal
-import types
 
 import pytest
 
 from tests.lightning.fits import Killed, how_it_resumed, kill, stopped, undisturbed
 from tests.rig.selection import full, full_except
-from tests.workloads.models import CONFIGURATIONS, At, Fit, pl
+from tests.workloads.models import CONFIGURATIONS, At, Fit, Witness, pl
 
 BEST_TWO = {"monitor": "val", "save_top_k": 2, "save_last": True}
 # The result is the same, but the client cannot know that.
@@ -34,8 +33,7 @@ class AtEachNewBatch(pl.Callback):
     """Warns at each batch of a run once. A validation starts again after a stop, so it must get further each time."""
 
     def __init__(self, trained, warned):
-        # A resume leaves a library's object alone.
-        self.trained, self.witness = trained, types.SimpleNamespace(warned=warned)
+        self.trained, self.witness = trained, Witness(warned=warned)
 
     def on_train_batch_start(self, trainer, module, batch, index, *_):
         place = self.trained + len(module.seen), trainer.training, index

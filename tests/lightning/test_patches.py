@@ -9,7 +9,8 @@ import pytest
 
 from bridge_client import Interrupted
 from bridge_client.distributed import DistributedBridge
-from tests.lightning.fits import PLAIN, Killed, how_it_resumed, interrupt, kill, trainer
+from bridge_client.lightning import internals
+from tests.lightning.fits import PLAIN, Killed, how_it_resumed, interrupt, kill, trainer, undisturbed
 from tests.workloads.models import At, Fit, Model, loader, pl
 
 
@@ -60,12 +61,20 @@ def test_bridges_that_close_in_another_order_leave_no_patch(agent):
     assert vars(BaseProcess)["start"] is before
 
 
-def test_on_an_unknown_version_the_base_saves_and_resumes_and_says_so(agent, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(pl, "__version__", "2.99.0")
+def test_a_later_version_with_the_same_loops_resumes_exactly(agent, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(pl, "__version__", "3.99.0")
+    expected, *_ = undisturbed(PLAIN, tmp_path)
+    interrupt(agent, Fit(PLAIN, tmp_path / "stopped", 0, At(3)))
+    assert Fit(PLAIN, tmp_path / "stopped", 1).run().outcome() == expected
+    assert how_it_resumed(capsys.readouterr().err) == "exactly"
+
+
+def test_where_a_private_name_is_gone_the_base_saves_and_resumes_and_says_so(agent, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(internals, "_ALSO_USED", ("fit_loop._renamed",))
     during = []
     interrupt(agent, fit := Fit(PLAIN, tmp_path, 0, At(3, lambda: during.extend(traces(fit))), At(4)))
     assert "trainer.fit_loop.epoch_loop.advance" not in during != []
-    assert capsys.readouterr().err.count("the exact resume is off, since Lightning 2.99.0") == 1
+    assert capsys.readouterr().err.count("has no `trainer.fit_loop._renamed`") == 1
     assert Fit(PLAIN, tmp_path, 0).run().trainer.current_epoch == 2
     assert "Lightning's own resume" in how_it_resumed(capsys.readouterr().err)
     agent.next_attempt(99)

@@ -25,6 +25,10 @@ ROWS = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 
 
+# A resume leaves a library's object alone, so one of these holds what a single process has seen.
+Witness = type("Witness", (types.SimpleNamespace,), {"__module__": "builtins"})
+
+
 class Rows(Dataset):
     def __init__(self, size, augment=False, loads=None):
         self.size, self.augment, self.loads = size, augment, loads
@@ -167,8 +171,7 @@ class Model(pl.LightningModule):
         self.scheduler = scheduler
         self.net = torch.nn.Sequential(torch.nn.Linear(4, size), torch.nn.Dropout(0.3), torch.nn.Linear(size, 1))
         self.error = torchmetrics.MeanAbsoluteError()
-        # A resume leaves a library's object alone, so this is what one process has trained on.
-        self.witness = types.SimpleNamespace(seen=[])
+        self.witness = Witness(seen=[])
 
     @property
     def seen(self):
@@ -317,7 +320,7 @@ class At(pl.Callback):
     """Acts at the n-th start of a training or validation batch; by default, with the warning signal."""
 
     def __init__(self, n, act=lambda: signal.raise_signal(signal.SIGUSR1), rank=0):
-        self.n, self.act, self.rank, self.witness = n, act, rank, types.SimpleNamespace(count=0)
+        self.n, self.act, self.rank, self.witness = n, act, rank, Witness(count=0)
 
     @property
     def count(self):

@@ -4,7 +4,6 @@ import logging
 import os
 import signal
 import subprocess
-import types
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +11,7 @@ import lightning as L
 import sharding
 import stories
 import torch
+from models import Witness
 from stories import RANK, RANKS, Killed, together
 from torch.utils.data import DataLoader
 
@@ -59,8 +59,7 @@ class Night(L.Callback):
     """Lasts over a story's attempts. Warns once at each batch of `stops`, or of all; and notes what is trained."""
 
     def __init__(self, stops=None, kill_at=None):
-        # A resume leaves a library's object alone.
-        self.stops, self.witness = stops, types.SimpleNamespace(kill_at=kill_at, warned=set(), losses=[])
+        self.stops, self.witness = stops, Witness(kill_at=kill_at, warned=set(), losses=[])
 
     @property
     def losses(self):

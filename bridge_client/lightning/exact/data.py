@@ -41,8 +41,15 @@ class Data:
             self._loaded = {
                 "epoch": self._trainer.current_epoch,
                 "random": self._best_effort.run(PLACE, generators.take),
+                "attributes": self._best_effort.run(PLACE, self._sources_attributes),
             }
         load()
+
+    def _sources_attributes(self) -> dict[str, Any] | None:
+        """Those from which `train_dataloader()` makes a later epoch's loader."""
+        attributes = self._fit.state.attributes
+        is_later = self._trainer.current_epoch > 0
+        return attributes.capture_one(self._internals.data_sources()[0]) if attributes and is_later else None
 
     def loader_ready(self, load_states: Callable[[], None]) -> None:
         load_states()
@@ -104,6 +111,8 @@ class Data:
         loaded: dict[str, Any] = saved["loaded"] if saved else {"epoch": self._trainer.current_epoch, "random": None}
         self._internals.drop_loaders()
         self._best_effort.run("the random state", lambda: generators.put(loaded["random"] or {}))
+        if (attributes := self._fit.state.attributes) and (kept := loaded.get("attributes")):
+            self._best_effort.run(PLACE, lambda: attributes.restore_one(kept))
         self._standing_by = True
         self._internals.load_data_as_in(loaded["epoch"])
         self._standing_by = False

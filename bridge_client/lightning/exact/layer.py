@@ -14,10 +14,8 @@ from bridge_client.lightning.exact.place import Place
 def why_not(trainer: Any) -> str:
     """Why this Lightning gets no exact layer; empty where it does."""
     known = internals.Internals(trainer)
-    version, (oldest, newest) = known.package().__version__, internals.TESTED
-    if not oldest <= tuple(int(part) for part in version.split(".")[:2]) <= newest:
-        return f"Lightning {version} is not one of {oldest[0]}.{oldest[1]} to {newest[0]}.{newest[1]}, which it knows"
-    return "" if known.complete() else f"the loops of this Lightning {version} are not those that it knows"
+    version, lacking = known.package().__version__, known.lacking()
+    return f"this Lightning {version} has no `trainer.{lacking[0]}`" if lacking else ""
 
 
 class Exact:

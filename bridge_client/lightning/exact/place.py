@@ -20,7 +20,8 @@ from bridge_client._state.pickling import loads
 from bridge_client.lightning.exact.data import Data
 from bridge_client.lightning.internals import Internals, has_start_hooks, overrides
 from bridge_client.lightning.metrics import Metrics
-from bridge_client.lightning.stored import COUNTERS, METRICS, THAWED
+from bridge_client.lightning.stored import CALLBACKS, COUNTERS, METRICS, THAWED
+from bridge_client.lightning.whole import Loading
 
 # Those in which a save by ModelCheckpoint can be resumed from.
 HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
@@ -36,12 +37,14 @@ class Place:
         self._fit, self._best_effort = fit, fit.best_effort
 
     def parts(self, final: bool) -> dict[str, Part]:
-        metrics = Part("the running metrics", self._metrics.capture, self._put_metrics)
+        metrics = Part("the running metrics", lambda: self._metrics.capture(self._fit.state.room), self._put_metrics)
         counters = Part("the loops' counters", self._internals.counters, self._internals.set_counters)
         loaders = Part(PLACE, self.data.capture)
         return {METRICS: metrics} if final else {COUNTERS: counters, METRICS: metrics, LOADERS: loaders}
 
-    def go_to(self, resume: Resume, checkpoint: dict[str, Any], load_shards: Callable[[], None]) -> None:
+    def go_to(
+        self, resume: Resume, checkpoint: dict[str, Any], loading: Loading, load_shards: Callable[[], None]
+    ) -> None:
         """Where the checkpoint was made. This empties `checkpoint`, which is large."""
         trainer, internals, facts, group = self._trainer, self._internals, resume.facts, self._fit.group
         if is_tuned := trainer.global_step != checkpoint["global_step"]:
@@ -52,15 +55,20 @@ class Place:
         self.data.wake(resume)
         torch.set_grad_enabled(True)
         internals.begin_training()
+        rebuilding, is_rebuilt = self._fit.state.rebuilding, False
         if facts["place"] not in ("on_train_epoch_end", "end"):
+            if is_rebuilt := rebuilding.put(resume, as_the_epoch_began=True):
+                internals.load_weights(checkpoint)
             internals.begin_epoch()
         is_hooked = any(map(has_start_hooks, (trainer.lightning_module, *trainer.callbacks)))
+        is_hooked |= rebuilding.put(resume) or is_rebuilt
         if internals.is_sharded() and group.any(is_hooked or is_tuned):
             load_shards()
         self._best_effort.run("what the start hooks had done", lambda: self._undo_start_hooks(checkpoint, is_hooked))
+        rebuilding.require(resume, loading.weights_error, loading.optimizers_error)
         checkpoint.clear()
         # The shards' flags come second: a hook may have had gathered copies in hand, and left the shards as they were.
-        for name in (TRAINABLE, THAWED, BUFFERS, COUNTERS, ATTRIBUTES):
+        for name in (TRAINABLE, THAWED, BUFFERS, CALLBACKS, COUNTERS, ATTRIBUTES):
             resume.restore(name)
         if (
             resume.has_other_ranks
@@ -98,13 +106,11 @@ class Place:
                 callback.load_state_dict(checkpoint["callbacks"][callback.state_key])
 
     def _limits(self, facts: dict[str, Any]) -> list[str]:
-        place, stock = facts["place"], self._internals.package().callbacks
+        place = facts["place"]
         missed = place in HOOKS[:2] and overrides(self._trainer.lightning_module, place)
-        reshaping = any(isinstance(one, (stock.BaseFinetuning, stock.ModelPruning)) for one in self._trainer.callbacks)
         # A checkpoint of format 1 may have been made in the middle of DeepSpeed's accumulation.
         is_whole = self._internals.holds_no_gradients(facts.get("between_steps", True))
         limits = {
-            "a finetuning or pruning callback keeps state that no checkpoint holds": reshaping,
             "the checkpoint was made between optimizer steps, whose gradients are lost": not is_whole,
             f"the checkpoint was made before the module's own {place}, which is not made up for": missed,
             "the fit had ended in mid-epoch, and has run that epoch's end once already": facts.get(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.utils.prune
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, set_seed
 from transformers.trainer_utils import HPSearchBackend
 
@@ -141,7 +142,35 @@ def with_an_adapter(trains, settings="LoraConfig", **options):
     return build
 
 
+def grow(state, model, optimizer, lr_scheduler, **_):
+    if state.global_step in (1, 3):
+        model.net.append(layer := torch.nn.Linear(1, 1))
+        optimizer.add_param_group({"params": layer.parameters(), "lr": 0.01})
+        lr_scheduler.base_lrs.append(0.01)
+        lr_scheduler.lr_lambdas.append(lr_scheduler.lr_lambdas[0])
+
+
+def prune(state, model, **_):
+    torch.nn.utils.prune.l1_unstructured(model.net[0], "weight", 0.2)
+
+
+def with_adalora(output, at):
+    def allot(args, state, control, model, **_):
+        model.base_model.update_and_allocate(state.global_step)
+
+    ranks = {"init_r": 4, "target_r": 2, "tinit": 1, "tfinal": 1, "deltaT": 1, "total_step": 6}
+    trainer = with_an_adapter(lambda name: "lora_" in name, "AdaLoraConfig", fan_in_fan_out=True, **ranks)(output, at)
+    callback = TrainerCallback()
+    callback.on_pre_optimizer_step = allot
+    trainer.add_callback(callback)
+    return trainer
+
+
 SCRIPTS = {
+    "layers and groups added on the way": hooked("on_step_begin", grow),
+    "layers and groups added as an epoch begins": hooked("on_epoch_begin", grow),
+    "pruning in each epoch": hooked("on_epoch_end", prune),
+    "AdaLoRA": with_adalora,
     "a count named step": scaled("step", int, counts("step")),
     "a count named t": scaled("t", int, counts("t")),
     "a generator": scaled("draws", lambda: random.Random(1), lambda trainer: trainer.draws.random()),
