@@ -91,7 +91,8 @@ class FitState:
             made, schedulers = adapter.optimizers()
             saved = [*made, *(getattr(one, "optimizer", None) for one in made), *schedulers]
             saved += [adapter.wrapped_model, *adapter.saved_objects()]
-            return AttributeState(adapter.model, adapter.owners, saved, self.room, adapter.is_sharded())
+            # Not the bound method, which would hold the adapter.
+            return AttributeState(adapter.model, lambda: adapter.owners(), saved, self.room, adapter.is_sharded())
 
         self.attributes = self._best_effort.run(_ATTRIBUTES, attributes)
         self.rebuilding.hooks_begin()

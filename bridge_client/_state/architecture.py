@@ -10,6 +10,7 @@ import collections
 import contextlib
 import copy
 import io
+import itertools
 import pickle
 from collections.abc import Iterable
 from typing import Any
@@ -47,7 +48,7 @@ class Architecture:
         known = {*map(id, self._old.values())}
         self._old.update((("held", at), one) for at, one in enumerate(held) if id(one) not in known)
         self._old.update(((path, *place), hook) for path, one in self._layers.items() for place, hook in one.hooks())
-        self._old.update((("schedule", at), one) for at, one in enumerate(sum(self._schedules, [])))
+        self._old.update((("schedule", at), one) for at, one in enumerate(itertools.chain(*self._schedules)))
         self._keys = {id(one): key for key, one in self._old.items()}
 
     def changed_layers(self) -> list[str]:

@@ -106,6 +106,8 @@ class Tracked:
         # Left to the garbage collector, each worker would take five seconds to end.
         self.stand_by()
         self._patches.close()
+        # These lead back to the trainer, which the script may want to free.
+        self._iterate, self.dropped = lambda _: iter(()), _patches.nothing
 
     # Training
 

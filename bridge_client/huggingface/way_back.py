@@ -124,6 +124,7 @@ class WayBack:
         if rebuilding.put(resume) or is_changed or self._weights_error or self._optimizers_error:
             self.load_weights()
             self.load_optimizer(self._load_optimizer)
+        self._load_optimizer = _patches.nothing
         rebuilding.require(resume, self._weights_error, self._optimizers_error)
 
     def _tried(self, load: Callable[[], None]) -> Exception | None:

@@ -79,16 +79,8 @@ def test_litdata_trains_every_step(tmp_path, alone, at):
     assert run.resume() == "exactly"
 
 
-def test_a_hugging_face_stream_is_called_approximate(tmp_path):
+def test_a_hugging_face_stream_keeps_its_shuffle_buffer(tmp_path, alone):
     run = stopped(tmp_path, "datasets_stream.py", at=IN_FIRST_FIT)
-    assert_stopped_in_mid_epoch(run, fit=1)
-    assert [batch["step"] for batch in run.batches()] == list(range(run.result["steps"]))
-    how = run.resume()
-    assert how.startswith("approximate: ") and "IterableDataset" in how
-
-
-def test_a_hugging_face_stream_is_exact_with_replay(tmp_path, alone):
-    run = stopped(tmp_path, "datasets_stream.py", at=IN_FIRST_FIT, env={"REQUEUE_BRIDGE_REPLAY": "on"})
     assert_stopped_in_mid_epoch(run, fit=1)
     assert_same(run, alone("datasets_stream.py"))
     assert run.resume() == "exactly"

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from bridge_client import Interrupted
-from bridge_client._state import attribute_state, code, digests, generators, optimizers, order
+from bridge_client._state import architecture, attribute_state, code, digests, generators, optimizers, order, reach
 from bridge_client.lightning import loggers, metrics
 from bridge_client.lightning.exact import data
 from bridge_client.lightning.internals import Internals
@@ -19,24 +19,18 @@ from tests.workloads.models import ROWS, At, Fit, Model, Rows, StatefulStream, l
 
 
 def hidden_counter():
-    passes = itertools.count()
+    passes = 0
 
     class Hides:
         def __len__(self):
             return 10
 
         def __iter__(self):
-            return iter(random.Random(next(passes)).sample(range(10), 10))
+            nonlocal passes
+            passes += 1
+            return iter(random.Random(passes).sample(range(10), 10))
 
     return loader(sampler=Hides())
-
-
-class Generates(IterableDataset):
-    def __init__(self):
-        self.rows = ((index, ROWS[index]) for index in itertools.cycle(range(64)))
-
-    def __iter__(self):
-        return itertools.islice(self.rows, 10)
 
 
 class Noisy(Rows):
@@ -48,19 +42,18 @@ class Noisy(Rows):
     ("make", "named"),
     [
         (hidden_counter, "Hides keeps its order"),
-        (lambda: DataLoader(Generates(), 2), "Generates keeps its order"),
         (lambda: DataLoader(Noisy(10), 2), "augmentation that no seed fixes"),
     ],
-    ids=["hidden counter", "live generator", "system's entropy"],
+    ids=["hidden counter", "system's entropy"],
 )
 @pytest.mark.parametrize("how", ["stopped", "killed"])
 def test_an_order_that_is_lost_is_named(agent, capsys, make, named, how):
     def fit(at):
         saver = pl.callbacks.ModelCheckpoint(every_n_train_steps=1)
-        trainer(at, saver, enable_checkpointing=True).fit(Model(), make())
+        trainer(at, saver, enable_checkpointing=True, max_epochs=3).fit(Model(), make())
 
     with pytest.raises((Interrupted, Killed)):
-        fit(At(7) if how == "stopped" else At(8, kill))
+        fit(At(12) if how == "stopped" else At(13, kill))
     agent.next_attempt(99)
     fit(At(0))
     notes = how_it_resumed(capsys.readouterr().err)
@@ -128,7 +121,10 @@ def survives(agent, capsys, fit, plant=lambda attempt: None):
         *((attribute_state.AttributeState, name) for name in ("__init__", "capture", "restore")),
         *((generators, name) for name in ("take", "put")),
         *((order.Order, name) for name in ("watch", "take", "put")),
-        *((data.Data, name) for name in ("capture", "own_order")),
+        (data.Data, "capture"),
+        (order, "own_order"),
+        (reach, "walk"),
+        *((architecture.Architecture, name) for name in ("__init__", "changes", "put")),
         *((Internals, name) for name in ("counters", "set_counters", "cycle")),
         *((loggers, name) for name in ("csv_tables", "restore_csv_tables", "whereabouts", "return_to")),
         *((optimizers.Settings, name) for name in ("__init__", "apply_changes")),
@@ -169,7 +165,7 @@ def test_a_loader_that_fails_after_the_save_does_not_cost_the_requeue(agent, cap
         (fitted := trainer(at)).fit(Model(), stateful(Fails()))
         return fitted
 
-    assert "Fails restores its own state" in survives(agent, capsys, fit)
+    assert "the order that Fails gives could not be checked" in survives(agent, capsys, fit)
     assert len(agent.records("request")) == 1
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import multiprocessing.managers
 import os
 import random
 import signal
@@ -26,7 +27,7 @@ QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerat
 
 
 # A resume leaves a library's object alone, so one of these holds what a single process has seen.
-Witness = type("Witness", (types.SimpleNamespace,), {"__module__": "builtins"})
+Witness = multiprocessing.managers.Namespace
 
 
 class Rows(Dataset):

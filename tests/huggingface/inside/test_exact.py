@@ -2,10 +2,12 @@
 
 import contextlib
 import itertools
+import os
 import shutil
 
 import pytest
 import safetensors.torch
+import torch
 from transformers import TrainerCallback
 
 from bridge_client import Interrupted
@@ -126,6 +128,21 @@ def test_a_script_that_has_cleared_the_only_checkpoints_starts_again(agent, caps
     shutil.rmtree("output")
     assert finish(tiny("output", **BEST)) == undisturbed(tiny, **BEST)
     assert "no checkpoint left, so it trains afresh" in capsys.readouterr().err
+
+
+def counting(samples):
+    """In a place that nothing can reach."""
+    os.environ["CALLS"] = str(calls := int(os.environ.get("CALLS", 0)) + 1)
+    batch = torch.utils.data.default_collate(samples)
+    return {**batch, "inputs": batch["inputs"] + calls}
+
+
+def test_where_the_first_batch_differs_the_skipped_ones_are_loaded(agent, capsys):
+    options = {"collator": counting, "data": rows(12), "dataloader_num_workers": 1}
+    interrupt(agent, tiny("output", At(10), **options))
+    assert finish(tiny("output", **options)) == undisturbed(tiny, **options)
+    said = capsys.readouterr().err
+    assert "are loaded and dropped" in said and ", exactly\n" in said
 
 
 @pytest.mark.parametrize(

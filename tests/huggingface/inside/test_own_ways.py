@@ -14,7 +14,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from bridge_client import BridgeError
 from bridge_client._transport.link import Link
-from bridge_client.huggingface import RequeueCallback
+from bridge_client.huggingface import RequeueCallback, hooks
 from tests.huggingface.inside.trains import alone, finish, interrupt, train, undisturbed, untrained, verdicts
 from tests.workloads.trainers import BEST, EACH_EPOCH, SET_UPS, WORSENS, At, Regressor, tiny
 
@@ -66,11 +66,17 @@ def test_the_switch_turns_off_all_but_the_explicit_callback(agent, monkeypatch, 
     assert resumed_explicitly(agent, 2) == expected and verdicts(capsys) == ["exactly"]
 
 
-def test_an_unknown_version_warns_once_and_trains_and_the_explicit_callback_still_resumes(agent, monkeypatch, capsys):
+def test_a_later_version_with_the_same_methods_resumes_exactly(agent, monkeypatch, capsys):
     monkeypatch.setattr(transformers, "__version__", "6.0.0")
+    interrupt(agent, tiny("output", At(2)))
+    assert finish(tiny("output")) == undisturbed(tiny) and verdicts(capsys) == ["exactly"]
+
+
+def test_where_a_method_is_gone_it_warns_once_and_the_explicit_callback_still_resumes(agent, monkeypatch, capsys):
+    monkeypatch.setattr(hooks, "_SEAMS", ("_renamed",))
     expected = undisturbed(tiny)
     assert [finish(tiny("unprotected")) for _ in range(2)] == [expected] * 2 and not agent.records("client")
-    assert capsys.readouterr().err.count("since transformers 6.0.0 is not among the known versions") == 1
+    assert capsys.readouterr().err.count("has no `_renamed`") == 1
     assert resumed_explicitly(agent, 2)["weights"] == expected["weights"]
 
 
