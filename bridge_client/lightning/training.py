@@ -219,6 +219,7 @@ class Training(TrainerAdapter):
         is_whole = self._depth == 1 and self.internals.current_hook() in HOOKS and not callback.save_weights_only
         if is_whole:
             fit.rescue_the_sound_one()
+            is_whole = self.exact is None or self.exact.could_resume_in_this_hook()
         if is_whole and not (self.is_sharded() and checkpoints.is_url(checkpoints.locate(path))) and fit.would_adopt():
             self._adopt(callback, functools.partial(save, trainer, path), path)
         else:

@@ -200,3 +200,25 @@ def test_unusual_parameters_and_batches(agent, capsys):
         return fitted
 
     assert survives(agent, capsys, fit) == "exactly"
+
+
+class CountsAfterEachBatch(Model):
+    def on_train_batch_end(self, *_):
+        self.net[2].bias.data += 0.1
+
+
+@pytest.mark.parametrize(
+    ("kind", "saves", "options", "steps"),
+    [
+        (Model, {"save_on_train_epoch_end": False}, {"accumulate_grad_batches": 2, "val_check_interval": 3}, []),
+        (Model, {"save_on_train_epoch_end": False}, {"accumulate_grad_batches": 2, "val_check_interval": 4}, [2]),
+        (CountsAfterEachBatch, {"every_n_train_steps": 1}, {}, []),
+    ],
+    ids=["within a step", "between steps", "before the module's hook"],
+)
+def test_the_scripts_checkpoint_counts_only_where_a_resume_would_be_exact(agent, kind, saves, options, steps):
+    saver = pl.callbacks.ModelCheckpoint(**saves)
+    with pytest.raises(Killed):
+        fitted = trainer(saver, At(7, kill), enable_checkpointing=True, num_sanity_val_steps=0, **options)
+        fitted.fit(kind(), loader(), loader(2))
+    assert saver.best_model_path and [one["step"] for one in agent.records("checkpoint")] == steps

@@ -48,6 +48,10 @@ class Exact:
         if not self._internals.data_is_due():
             self._internals.drop_loaders()
 
+    def could_resume_in_this_hook(self) -> bool:
+        """If not, the run is better served by an older checkpoint."""
+        return not self.place.limits(self.in_a_hook())
+
     def in_a_hook(self) -> dict[str, Any]:
         """The facts of a save by ModelCheckpoint."""
         hook = str(self._internals.current_hook())

@@ -77,7 +77,7 @@ class Place:
         ):
             resume.report(METRICS, _AFRESH)
         resume.report(LOADERS, *self.data.restore())
-        resume.report("hooks", *self._limits(facts))
+        resume.report("hooks", *self.limits(facts))
 
     def train(self, place: str, run: Callable[[], None]) -> None:
         """After `go_to`, this stands in for Lightning's fit loop, which is `run`."""
@@ -105,7 +105,8 @@ class Place:
             if checkpoint["callbacks"].get(callback.state_key):
                 callback.load_state_dict(checkpoint["callbacks"][callback.state_key])
 
-    def _limits(self, facts: dict[str, Any]) -> list[str]:
+    def limits(self, facts: dict[str, Any]) -> list[str]:
+        """What a resume from this place cannot make up for. Formats 1 and 2 were resumed from at any."""
         place = facts["place"]
         missed = place in HOOKS[:2] and overrides(self._trainer.lightning_module, place)
         # A checkpoint of format 1 may have been made in the middle of DeepSpeed's accumulation.
