@@ -51,6 +51,22 @@ def deep_resume(folder):
     yield Figure(name, str(ours), f"stock: {stock}", "0", not ours)
 
 
+def workers(folder):
+    for side in (224, 32):
+        turns = result(folder, "workers.py", side)
+        added, stock = [ours - stock for ours, stock in turns], statistics.mean(stock for _, stock in turns)
+        share, error = statistics.mean(added) / stock, statistics.stdev(added) / math.sqrt(len(added)) / stock
+        name, beside = f"Time added to a loader with workers, images of {side}", f"stock: {1000 * stock:.1f} ms a batch"
+        yield Figure(name, f"{100 * share:.1f} ± {100 * error:.1f} %", beside, "2 %", share <= 0.02)
+
+
+def places(folder):
+    resumes, whole = result(folder, "places.py")
+    early, late = (statistics.median(took for at, took in resumes if (at > 2000) == is_late) for is_late in (0, 1))
+    name, beside = "A resume late in an epoch of 4,000 batches", f"early: {early:.2f} s; loading all: {whole:.1f} s"
+    yield Figure(name, f"{late:.2f} s", beside, "early + 0.1 s", late <= early + 0.1)
+
+
 def search(folder):
     fits, steps, ours, stock = result(folder, "search.py")
     added, fit, name = 1000 * (ours - stock) / fits, 1000 * stock / fits, f"A search of {fits:,} short fits"
