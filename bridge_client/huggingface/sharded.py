@@ -67,7 +67,10 @@ def expecting(trainer: Any, resume: Resume | None, group: Group) -> Iterator[Non
 
 
 def beside_the_adapter(trainer: Any, group: Group) -> Part:
-    """Under FSDP the trainer saves only the adapter, though a script may train norms or a head beside that."""
+    """Under FSDP the trainer saves only the adapter, though a script may train norms or a head beside that.
+
+    Under FSDP1, PEFT's load takes the wrappers' names for another model's, and passes over the adapter too.
+    """
 
     def find() -> dict[str, Any]:
         model = trainer.model
@@ -78,7 +81,9 @@ def beside_the_adapter(trainer: Any, group: Group) -> Part:
             if hasattr(type(layer), "reshard"):
                 layer.reshard()
         optimized = {id(one) for settings in trainer.optimizer.param_groups for one in settings["params"]}
-        return {name: digests.local_part(one) for name, one in tensors.left_out(model).items() if id(one) in optimized}
+        is_first = trainer.accelerator.state.fsdp_plugin.fsdp_version == 1
+        named = model.named_parameters() if is_first else tensors.left_out(model).items()
+        return {name: digests.local_part(one) for name, one in named if id(one) in optimized}
 
     def take() -> tuple[int, dict[str, Any]] | None:
         kept = {name: one.to("cpu", copy=True) for name, one in find().items()}
@@ -87,8 +92,8 @@ def beside_the_adapter(trainer: Any, group: Group) -> Part:
     def put(saved: tuple[int, dict[str, Any]]) -> list[str]:
         ranks, kept = saved
         if ranks != group.size:
-            lost = f"what was trained beside the adapter, such as {next(iter(kept))}, is in shards for {ranks} ranks"
-            group.say(f"warning: {lost}, and is not restored; go back to that number")
+            lost = f"trained weights such as {next(iter(kept))} are kept in shards for {ranks} ranks"
+            group.say(f"warning: {lost}, and are not restored; go back to that number")
             return [lost]
         for name, shard in find().items():
             shard.copy_(kept.get(name, shard))

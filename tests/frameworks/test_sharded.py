@@ -29,8 +29,8 @@ TRAINERS_EXACT = {
 }
 TRAINERS_STORIES = (*TRAINERS_EXACT, "lost_state", "edited_rate")
 TRAINERS_IN_CI = (
-    *("fsdp1:unused_layer", "fsdp1:lost_state", "fsdp2:lora", "fsdp2-whole:full_disk"),
-    *("zero2:buffers", "zero2:edited_rate", "zero3:hook"),
+    *("fsdp1:unused_layer", "fsdp1:lost_state", "fsdp1:lora", "fsdp2:lora"),
+    *("fsdp2-whole:full_disk", "zero2:buffers", "zero2:edited_rate", "zero3:hook"),
 )
 
 
