@@ -153,7 +153,8 @@ def is_a_source(value: Any, depth: int = 0) -> bool:
     kind = type(value)
     is_indexed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not isinstance(value, _NO_RECORDS)
     is_a_table = is_indexed and not (isinstance(value, _CONTAINERS) or digests.is_plain(value))
-    return is_a_table or issubclass(kind, (Dataset, DataLoader, Sampler))
+    # By `isinstance`, since accelerate's loaders only pose as PyTorch's.
+    return is_a_table or isinstance(value, (Dataset, DataLoader, Sampler))
 
 
 def copy_of(value: object, most: int) -> bytes | None:
