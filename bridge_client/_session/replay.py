@@ -9,8 +9,9 @@ from bridge_client._protocol import environment
 from bridge_client._protocol.fingerprints import OTHER_DATA
 from bridge_client._ranks.group import Group
 from bridge_client._session.resume import OUT_OF_TURN, RESIZED, Resume
-from bridge_client._state.loaders import Position, Tracked, is_replayable
+from bridge_client._state.loaders import Tracked
 from bridge_client._state.parts import LOADERS
+from bridge_client._state.passes import Position, is_replayable
 
 # Among a checkpoint's facts.
 IN_VAIN = "replay_was_in_vain"

@@ -26,36 +26,12 @@ from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client._state.digests import is_from
 from bridge_client._state.generators import Snapshot
 from bridge_client._state.order import Order, Saved, is_stateful, parts
+from bridge_client._state.passes import Pass, Position, is_replayable, pass_of
 from bridge_client._state.pickling import loads
-from bridge_client._state.worker_process import Filler
-from bridge_client._state.workers import Workers, is_unknown, with_indices
+from bridge_client._state.skipping import Skipping
+from bridge_client._state.workers import Workers, is_unknown
 
-Position = dict[str, Any]
 _MAX_HISTORY_BYTES = 4 << 20
-
-
-@dataclasses.dataclass
-class _Pass:
-    """A loader's order is drawn when its iterator is made, or at its first fetch. The fields' names are stored."""
-
-    count: int = 0
-    is_exhausted: bool = False
-    # The random state at those two moments; at the first of them in the first pass; and before the latest fetch.
-    made: Snapshot | None = None
-    first: Snapshot | None = None
-    born: Snapshot | None = None
-    latest: Snapshot | None = None
-    # What the samplers and data sets held at the two moments, and in the first pass.
-    order: tuple[Saved, Saved] = dataclasses.field(default_factory=lambda: ({}, {}))
-    born_order: Saved = dataclasses.field(default_factory=dict)
-    # As it began: a stateful loader's own state, and by path the persistent workers of an earlier pass.
-    first_state: Any = None
-    waiting: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # The earlier passes, for as long as they could be needed; and how long loading them has taken.
-    history: tuple[bytes, ...] | None = ()
-    history_seconds: float = 0.0
-    # Of this pass, in earlier processes.
-    seconds: float = 0.0
 
 
 class Tracked:
@@ -89,7 +65,7 @@ class Tracked:
             self._patches.enter_context(workers.attached())
         # A wrapper that fetches ahead has drawn for the next batch before the last step. The last are loaded again.
         self._reloads = ahead + (not self._workers) if ahead else 0
-        self._pass = _Pass()
+        self._pass = Pass()
         self._iterator: Iterator[Any] = iter(())
         self._owned: dict[str, Any] = {}
         self._running: set[tuple[str, int]] = set()
@@ -140,7 +116,7 @@ class Tracked:
     def pass_begins(self) -> None:
         """Its iterator is about to be made, and then goes to `follow`."""
         self._forget_the_resume()
-        self._pass = self._best_effort.run(PLACE, self._next_pass) or _Pass(history=None)
+        self._pass = self._best_effort.run(PLACE, self._next_pass) or Pass(history=None)
         self._offset, self._waited, self.replay_seconds = 0, 0.0, None
         for workers in self._workers.values():
             workers.is_held = False
@@ -192,7 +168,7 @@ class Tracked:
 
     def wake(self, position: Position, replays: bool, replays_all: bool = False) -> None:
         """What was there before the pass. Call it before the script's hooks change the data set, as they did later."""
-        now = self._pass = _read(position)
+        now = self._pass = pass_of(position)
         self._replays, self._has_replayed_all = replays, replays_all and is_replayable(position)
         if self._has_replayed_all:
             return self._replay_history(now)
@@ -232,7 +208,7 @@ class Tracked:
         """Make the pass's iterator again, leave out so many indices, and load the rest of the way."""
         now, own = self._pass, self._workers.get("")
         fillers = skipped % self.loader.num_workers if own and self._hands_out_turns() else 0
-        skipping = _Skipping(self.loader, skipped, fillers, self._drop) if skipped else None
+        skipping = Skipping(self.loader, skipped, fillers, self._drop) if skipped else None
         if own and skipped and self._hands_out_turns() and not own.are_waiting:
             own.expect(self._states(position) or {})
         self._offset, self.replay_seconds = skipped - fillers, now.seconds if skipped else None
@@ -276,7 +252,7 @@ class Tracked:
         elif now.count and now.first_state is not None:
             self.replay_seconds = now.seconds
 
-    def _replay_history(self, now: _Pass) -> None:
+    def _replay_history(self, now: Pass) -> None:
         self._put(now.born, now.born_order)
         for ago, packed in zip(range(len(now.history or ()), 0, -1), now.history or ()):
             made, first, fetches = loads(zlib.decompress(packed))
@@ -323,11 +299,11 @@ class Tracked:
         generators.put(snapshot or {}, self.loader)
         self._order.put(order, self.loader, self.stateful)
 
-    def _next_pass(self) -> _Pass:
+    def _next_pass(self) -> Pass:
         last, waiting, (made, order) = self._pass, self._waiting(), self._moment()
         reached = reach.walk(self.loader)
         self._running, self._owned = self._running_now(reached), reach.owned_generators(reached)
-        begun = _Pass(made=made, born=made, order=(order, {}), born_order=order, waiting=waiting)
+        begun = Pass(made=made, born=made, order=(order, {}), born_order=order, waiting=waiting)
         if last.made is None:
             return begun
         history = None
@@ -383,76 +359,9 @@ class Tracked:
         yield from batches
 
 
-def is_replayable(position: Position) -> bool:
-    """Whether it needs a replay of all passes, and has what that takes."""
-    return bool(position.get("runs_on")) and position["history"] is not None
-
-
-def estimated(position: Position, count: int) -> Position:
-    """For another batch size or number of ranks. A new rank's workers must not draw what an old one's do."""
-    waiting = {path: one and {"states": {}} for path, one in position.get("waiting", {}).items()}
-    kept = {name: one for name, one in position.items() if name not in ("next", "workers", "runs_on")}
-    return {**kept, "count": count, "state": None, **({"waiting": waiting} if "waiting" in position else {})}
-
-
-def _read(position: Position) -> _Pass:
-    """Formats 1 and 2 have only some of the fields."""
-    names = {field.name for field in dataclasses.fields(_Pass)}
-    fields: Position = {"history": None, **position}
-    return _Pass(**{name: value for name, value in fields.items() if name in names})
-
-
 def _keeps_its_place(loader: Any) -> bool:
     # The sampler that Lightning adds for DDP hides the state of the one inside, and the loader would reshuffle.
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
     dataset = getattr(loader, "dataset", None)
     hidden = isinstance(sampler, DistributedSampler) and not (is_stateful(sampler) or is_stateful(dataset))
     return is_stateful(loader) and not hidden
-
-
-class _Skipping:
-    """A loader's index sampler without its first entries. Workers take batches in turn, which `fillers` keep."""
-
-    def __init__(self, loader: Any, count: int, fillers: int, drop: Callable[[Iterator[Any], int], None]) -> None:
-        self._loader, self._sampler = loader, loader._index_sampler
-        self._count, self._fillers, self._drop = count, fillers, drop
-        self._latest: Iterator[Any] = iter(())
-
-    @contextlib.contextmanager
-    def in_place(self, workers: Workers | None) -> Iterator[None]:
-        """For the pass that begins in this block."""
-        if workers and workers.are_waiting:
-            self._loader._iterator._index_sampler = self
-        with _patches.method("index sampler", self._loader, "_get_iterator", self._make):
-            yield
-        if workers and workers.are_waiting:
-            self._loader._iterator._index_sampler = self._sampler
-
-    def _make(self, make: Callable[[], Any]) -> Any:
-        with with_indices(self._loader, self):
-            return make()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A spawned worker's data set may lead back to the loader.
-        return list, ()
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __iter__(self) -> Iterator[Any]:
-        # A loader with workers makes two iterators, and uses the second.
-        self._latest = iter(self._sampler)
-        return self._rest(self._latest)
-
-    def skip(self) -> None:
-        if self._count:
-            count, self._count = self._count, 0
-            self._drop(self._latest, count)
-
-    def _rest(self, indices: Iterator[Any]) -> Iterator[Any]:
-        self.skip()
-        yield from [Filler] * self._fillers
-        yield from indices

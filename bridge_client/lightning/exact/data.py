@@ -11,8 +11,9 @@ from bridge_client._session.fit import Fit
 from bridge_client._session.resume import RESIZED, Resume
 from bridge_client._state import generators, order
 from bridge_client._state.best_effort import PLACE
-from bridge_client._state.loaders import Tracked, estimated
+from bridge_client._state.loaders import Tracked
 from bridge_client._state.parts import LOADERS
+from bridge_client._state.passes import estimated
 from bridge_client._state.workers import OfEvaluations
 from bridge_client.lightning import fingerprint
 from bridge_client.lightning.internals import Internals
