@@ -18,7 +18,7 @@ from tests.lightning.fits import PLAIN, Killed, how_it_resumed, interrupt, kill,
 from tests.workloads.models import ROWS, At, Fit, Model, Rows, StatefulStream, loader, pl, stateful
 
 
-def hidden_counter():
+def hidden_counter(**options):
     passes = 0
 
     class Hides:
@@ -30,7 +30,7 @@ def hidden_counter():
             passes += 1
             return iter(random.Random(passes).sample(range(10), 10))
 
-    return loader(sampler=Hides())
+    return loader(sampler=Hides(), **options)
 
 
 class Noisy(Rows):
@@ -41,10 +41,11 @@ class Noisy(Rows):
 @pytest.mark.parametrize(
     ("make", "named"),
     [
-        (hidden_counter, "Hides keeps its order"),
+        (hidden_counter, ": Hides keeps its order"),
+        (lambda: hidden_counter(num_workers=1, persistent_workers=True), ": Hides keeps its order"),
         (lambda: DataLoader(Noisy(10), 2), "augmentation that no seed fixes"),
     ],
-    ids=["hidden counter", "system's entropy"],
+    ids=["hidden counter", "with workers", "system's entropy"],
 )
 @pytest.mark.parametrize("how", ["stopped", "killed"])
 def test_an_order_that_is_lost_is_named(agent, capsys, make, named, how):
