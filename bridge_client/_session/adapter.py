@@ -96,6 +96,13 @@ class FitAdapter(Adapter, abc.ABC):
     def optimizers(self) -> tuple[list[Any], list[Any]]:
         """The optimizers, and the schedulers."""
 
+    def optimizer_setup(self) -> Any:
+        """What `replace_optimizers` needs to put these in place of the script's first; None where it cannot."""
+        return None
+
+    def replace_optimizers(self, setup: Any) -> None:
+        raise NotImplementedError
+
     def saved_objects(self) -> list[Any]:
         """Those that the framework keeps, besides the models and the optimizers, and that an owner may refer to."""
         return []
@@ -120,6 +127,10 @@ class FitAdapter(Adapter, abc.ABC):
     @abc.abstractmethod
     def peek(self) -> Any:
         """The next training batch, or None. Training need not go on after this."""
+
+    def hooks_precede_the_fetch(self) -> bool:
+        """Whether, at this safe point, a hook of the script's may yet change the next batch."""
+        return False
 
     @abc.abstractmethod
     def loaders(self) -> list[Tracked]:

@@ -63,7 +63,7 @@ class Fit(Session):
     # From the start of the evaluation under way: the state that a stop in it saves, and a digest of the weights.
     _before_evaluation: bytes | None = None
     _weights: list[str] | None = None
-    _is_first_of_evaluation = False
+    _is_first_of_evaluation = _is_first_of_epoch = False
     # Where training would go on, if the run were extended.
     _going_on: bytes | None = None
 
@@ -133,6 +133,7 @@ class Fit(Session):
         if resume is None:
             return
         self._restore_rest(resume)
+        self._is_first_of_epoch = False
         if resume.is_reopened and resume.reports.get(WEIGHTS) == [OTHER_WEIGHTS]:
             resume.reports[WEIGHTS] = ["the hooks at the end of the fit had changed the weights"]
         if resume.facts.get("limits", limits := adapter.limits()) != limits and adapter.schedule_follows_limits():
@@ -197,8 +198,16 @@ class Fit(Session):
         elif self.save_is_due() and self._has_stepped and self._is_worth_checkpoints():
             self.save_and_go_on(lambda: self.state.capture(**facts))
 
+    def epoch_begins(self) -> None:
+        """Before its hooks."""
+        self.state.rebuilding.epoch_begins()
+        self._is_first_of_epoch = True
+
     def step_fetched(self) -> None:
         self._is_unsaved = self._has_stepped = True
+        if self._is_first_of_epoch:
+            self._is_first_of_epoch = False
+            self.state.hooks_have_run()
 
     @property
     def wants_the_batch(self) -> bool:
@@ -392,6 +401,7 @@ class Fit(Session):
             self.save(capture)
         # After the save, which a slow or broken loader must not cost.
         if self._batches.wants_a_batch and (in_turn or self.group.any(self._batches.data_order().unchecked)):
+            in_turn = in_turn and not adapter.hooks_precede_the_fetch()
             self._batches.check(self.best_effort.run(PLACE, adapter.peek), in_turn, is_trained=False)
         self.leave(adapter.step)
 

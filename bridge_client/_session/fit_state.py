@@ -157,6 +157,10 @@ class FitState:
             resume.report("gradients", *[buckets.OTHER_ORDER] * is_unknown)
             resume.report("gradients", *self._best_effort.run(buckets.PART, lambda: buckets.hooks_state(wrapped)) or ())
 
+    def hooks_have_run(self) -> None:
+        if self.attributes is not None:
+            self._best_effort.run(_ATTRIBUTES, self.attributes.hooks_have_run)
+
     def settle(self) -> None:
         """On every rank, where any may capture next."""
         if self.buckets is not None:

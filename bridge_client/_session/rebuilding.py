@@ -6,6 +6,7 @@ held against the model after the first, and is known as of the moment before the
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from bridge_client._protocol.errors import BridgeError
@@ -26,6 +27,7 @@ class Rebuilding:
     def __init__(self, adapter: FitAdapter, best_effort: BestEffort) -> None:
         self._adapter, self._best_effort = adapter, best_effort
         self._made: list[Any] | None = None
+        self._kinds_made: list[str] = []
         # Before and after the hooks for the start of training. A finished fit runs none.
         self._before: Architecture | None = None
         self._after: Architecture | None = None
@@ -37,6 +39,7 @@ class Rebuilding:
 
     def optimizers_made(self) -> None:
         if self._made is None and not self._adapter.is_sharded():
+            self._kinds_made = self._kinds()
             self._made = self._best_effort.run(PART, lambda: groups_of(self._optimizers()))
 
     def hooks_begin(self) -> None:
@@ -59,14 +62,23 @@ class Rebuilding:
         if saved is None or (architecture := self._since(saved["is_final"])) is None:
             return False
         changes = saved["at_epoch" if as_the_epoch_began else "now"]
-        return bool(self._best_effort.run(PART, lambda: architecture.put(changes, self._optimizers())))
+
+        def put() -> bool:
+            has_changed = architecture.put_layers(changes)
+            if "optimizers" in changes and changes["kinds"] != self._kinds():
+                self._adapter.replace_optimizers(architecture.unpickled_optimizers(changes["optimizers"]))
+                has_changed = True
+            return architecture.put_groups(changes, self._optimizers()) or has_changed
+
+        return bool(self._best_effort.run(PART, put))
 
     def require(self, resume: Resume, weights_error: Exception | None, optimizers_error: Exception | None) -> None:
         """After the last load. Names that the script's own save has left out are no fault, as we have kept those."""
         saved, error = resume.saved(ARCHITECTURE), optimizers_error or weights_error
         resume.report(ARCHITECTURE)
         if saved is not None and (architecture := self._since(saved["is_final"])) is not None:
-            if not architecture.is_as(saved["now"], self._optimizers()):
+            has_the_kinds = saved["now"].get("kinds", self._kinds()) == self._kinds()
+            if not (has_the_kinds and architecture.is_as(saved["now"], self._optimizers())):
                 problem = saved["now"].get("problem", "the layers that training had changed cannot be made again")
                 raise BridgeError(f"{resume.checkpoint.path} cannot be resumed from: {problem}; {_REMEDY}") from error
             error = optimizers_error or (None if saved["tensors"] == self._tensors() else weights_error)
@@ -86,10 +98,22 @@ class Rebuilding:
 
     def _changes(self, architecture: Architecture | None) -> Changes:
         changes = architecture.changes(self._optimizers()) if architecture else {}
+        if architecture and (kinds := self._kinds()) != self._kinds_made:
+            changes["kinds"] = kinds
+            with contextlib.suppress(Exception):
+                if (setup := self._adapter.optimizer_setup()) is not None:
+                    changes["optimizers"] = architecture.pickled_optimizers(setup, self._optimizers())
+            if "optimizers" not in changes:
+                changes["problem"] = f"training has changed to {' and '.join(kinds)}, which cannot be copied"
         if "problem" in changes and self._best_effort.speaks:
             outlook = "a resume will fail, unless a hook for the start of each epoch does the same"
             say_once(f"warning: {changes['problem']}, so {outlook}; {_REMEDY}", topic=PART)
         return changes
+
+    def _kinds(self) -> list[str]:
+        optimizers, schedulers = self._adapter.optimizers()
+        inner = [getattr(one, "optimizer", one) for one in optimizers] + list(schedulers)
+        return [type(one).__name__ for one in inner if one is not None]
 
     def _optimizers(self) -> list[Any]:
         return self._adapter.optimizers()[0]

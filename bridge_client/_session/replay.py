@@ -17,6 +17,7 @@ from bridge_client._state.passes import Position, is_replayable
 IN_VAIN = "replay_was_in_vain"
 # Of the attempt.
 _SHARE = 0.1
+_OF_THE_EPOCH = "this epoch's earlier batches"
 
 
 class Missed(BaseException):
@@ -59,13 +60,17 @@ class Replay:
         is_checked = bool(found and expected) and not expected.startswith(OUT_OF_TURN)
         if found and found == expected.removeprefix(OUT_OF_TURN):
             self.was_in_vain = False
+            needed = [one.replay_seconds or 0 for one in loaders if one.is_in_doubt and not self._tries]
+            if self._affords(resume, needed, "a worker's state was too costly to keep", _OF_THE_EPOCH):
+                self._tries = 1
+                raise Missed(replays=True)
         elif self._tries == 0:
             # A stateful loader's own way is the surer one, unless a check tells otherwise.
             doubted = [one for one in loaders if bool(expected or self._is_forced) or not one.stateful]
             doubted = [one for one in doubted if is_checked or (is_unproven and (one.stateful or one.has_workers))]
             why = f"the first batch {'was not the one that came after the save' if is_checked else 'cannot be checked'}"
             needed = [one.replay_seconds for one in doubted if one.replay_seconds is not None]
-            if self._affords(resume, needed, why, "this epoch's earlier batches"):
+            if self._affords(resume, needed, why, _OF_THE_EPOCH):
                 self._tries = 1
                 raise Missed(replays=True)
         elif self.has_run:

@@ -12,10 +12,11 @@ import copy
 import io
 import itertools
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
 from bridge_client._protocol.fingerprints import digest
@@ -66,9 +67,7 @@ class Architecture:
                 found["problem"] = f"training has changed the layers of {layer}, and they cannot be copied ({error})"
         if _ids(now := groups_of(optimizers)) != _ids(self._made):
             found["groups"] = keys = self._group_keys(now)
-            if [kind for kind, _ in now] != [kind for kind, _ in self._made]:
-                found["problem"] = f"training has changed the optimizer to {' and '.join(name for name, _ in keys)}"
-            elif any(None in group for _, groups in keys for group in groups):
+            if any(None in group for _, groups in keys for group in groups):
                 found["problem"] = "training has given the optimizer a parameter that is not in the model"
             elif self._can_pickle(self._schedules):
                 found["schedules"] = self._pickled(self._schedules)
@@ -76,8 +75,8 @@ class Architecture:
                 found["problem"] = "training has given a scheduler a function that cannot be copied"
         return found
 
-    def put(self, changes: Changes, optimizers: list[Any]) -> bool:
-        """Returns whether anything has changed, so that the checkpoint is to be loaded again."""
+    def put_layers(self, changes: Changes) -> bool:
+        """Returns whether anything has changed, as `put_groups` does."""
         is_rebuilt = not self._has_layers(changes) and ("layers" in changes or "layout" not in changes)
         if is_rebuilt:
             layers = self._unpickled(changes["layers"]) if "layers" in changes else {}
@@ -86,11 +85,14 @@ class Architecture:
                     layer.become(*layers.get(path, layer.first))
             # A hook that is added later must not get the number of one of these.
             RemovableHandle.next_id = max(RemovableHandle.next_id, changes.get("next_hook", 0))
+        return is_rebuilt
+
+    def put_groups(self, changes: Changes, optimizers: list[Any]) -> bool:
         for present, saved in zip(self._schedules, self._unpickled(changes.get("schedules", pickle.dumps([])))):
             present[:] = present if len(present) == len(saved) else saved
         if self._has_groups(changes, optimizers):
-            return is_rebuilt
-        known = {**self._old, **{("new", name): one for name, one in self._model.named_parameters()}}
+            return False
+        known = {**self._old, **self._new()}
         for optimizer, (_, groups) in zip(optimizers, changes["groups"]):
             if all(key in known for group in groups for key in group):
                 del optimizer.param_groups[len(groups) :]
@@ -98,6 +100,14 @@ class Architecture:
                 for group, keys in zip(optimizer.param_groups, groups):
                     group["params"] = [known[key] for key in keys]
         return True
+
+    def pickled_optimizers(self, setup: object, optimizers: list[Any]) -> bytes:
+        """Without their state. They are read once the layers are there."""
+        states = {id(one.state): ("state", at) for at, one in enumerate(optimizers)}
+        return self._pickled(setup, {**{id(one): key for key, one in self._new().items()}, **states})
+
+    def unpickled_optimizers(self, pickled: bytes) -> Any:
+        return self._unpickled(pickled, self._new())
 
     def is_as(self, changes: Changes, optimizers: list[Any]) -> bool:
         return ("layout" not in changes or self._has_layers(changes)) and self._has_groups(changes, optimizers)
@@ -109,8 +119,11 @@ class Architecture:
         return "groups" not in changes or changes["groups"] == self._group_keys(groups_of(optimizers))
 
     def _group_keys(self, optimizers: list[tuple[type, list[list[Any]]]]) -> list[tuple[str, list[list[Any]]]]:
-        keys = {**{id(one): ("new", name) for name, one in self._model.named_parameters()}, **self._keys}
+        keys = {**{id(one): key for key, one in self._new().items()}, **self._keys}
         return [(kind.__name__, [[keys.get(id(x)) for x in group] for group in groups]) for kind, groups in optimizers]
+
+    def _new(self) -> dict[Any, Any]:
+        return {("new", name): one for name, one in self._model.named_parameters()}
 
     def _layout(self) -> str:
         """The same in each process whose model is made alike, of the same old and new parts."""
@@ -122,10 +135,13 @@ class Architecture:
             return bool(self._pickled(value))
         return False
 
-    def _pickled(self, value: object) -> bytes:
-        buffer, keys, loaded = Bounded(_MAX_BYTES), self._keys, {*map(id, saved_tensors(self._model).values())}
+    def _pickled(self, value: object, more_keys: Mapping[int, Any] | None = None) -> bytes:
+        keys = {**(more_keys or {}), **self._keys}
+        buffer, loaded = Bounded(_MAX_BYTES), {*map(id, saved_tensors(self._model).values())}
 
         class ByReference(Pickler):
+            takes_closures = True
+
             def persistent_id(self, one: Any) -> Any:
                 if not isinstance(one, torch.Tensor):
                     return (keys[id(one)],) if id(one) in keys else None
@@ -137,8 +153,8 @@ class Architecture:
         ByReference(buffer).dump(value)
         return buffer.getvalue()
 
-    def _unpickled(self, pickled: bytes) -> Any:
-        known = dict(self._old)
+    def _unpickled(self, pickled: bytes, more: Mapping[Any, Any] | None = None) -> Any:
+        known = {**self._old, **(more or {})}
 
         class ByReference(Unpickler):
             def persistent_load(self, reference: Any) -> Any:
@@ -150,7 +166,7 @@ class Architecture:
                         known[key] = torch.nn.Parameter(empty, trains) if is_a_parameter else empty
                     elif known[key].shape != shape:
                         known[key].data = known[key].new_zeros(shape)
-                return known[key]
+                return known[key] if key in known or key[0] != "state" else collections.defaultdict(dict)
 
         return ByReference(io.BytesIO(pickled)).load()
 
@@ -158,7 +174,7 @@ class Architecture:
 class _Layer:
     def __init__(self, layer: Any) -> None:
         self._layer, self._fields, self._parts = layer, {*vars(layer)}, _parts(layer)
-        self.first: tuple[type, dict[str, Any]] = type(layer), self._tables()
+        self.first: tuple[type, dict[str, Any]] = parametrize.type_before_parametrizations(layer), self._tables()
 
     def has_changed(self) -> bool:
         return _parts(self._layer) != self._parts
@@ -174,7 +190,7 @@ class _Layer:
         """With what a library has set on its layer for that change. The user's attributes are a part of their own."""
         added = {} if is_the_users(self._layer) else vars(self._layer)
         fields = {name: one for name, one in added.items() if name not in self._fields and can_pickle(one)}
-        return type(self._layer), {**self._tables(), **fields}
+        return parametrize.type_before_parametrizations(self._layer), {**self._tables(), **fields}
 
     def become(self, kind: type, fields: dict[str, Any]) -> None:
         layer, own = self._layer, vars(self._layer)
@@ -183,6 +199,11 @@ class _Layer:
         # An attribute would hide a parameter or a layer of its name.
         for name in own.keys() & {*layer._parameters, *layer._buffers, *layer._modules}:
             del own[name]
+        if parametrize.is_parametrized(layer):
+            # Such a layer has a class of its own, which is made at run time.
+            parametrize._inject_new_class(layer)
+            for name in layer.parametrizations:
+                parametrize._inject_property(layer, name)
 
     def _tables(self) -> dict[str, Any]:
         return {name: copy.copy(vars(self._layer)[name]) for name in _TABLES if name in vars(self._layer)}

@@ -6,6 +6,7 @@ Only what has changed since the first hook is kept, as the script builds the res
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import time
 from collections import Counter
@@ -14,7 +15,7 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
-from bridge_client._state import held
+from bridge_client._state import held, reach
 from bridge_client._state.attributes import (
     Attributes,
     Copies,
@@ -42,6 +43,19 @@ class Owner(NamedTuple):
     is_trusted: bool = False
     # The framework keeps its `state_dict`, of rank 0. So what is large in it is only checked.
     saves_itself: bool = False
+
+
+class AllBut(frozenset[str]):
+    """As `skipped`, this has only these names watched."""
+
+    def __contains__(self, name: object) -> bool:
+        return not super().__contains__(name)
+
+
+def settings_of(value: object, names: Iterable[str]) -> Owner:
+    """The numbers among a trainer's settings, which a hook may change."""
+    kinds = (bool, int, float, type(None))
+    return Owner(value, AllBut(name for name in names if type(vars(value).get(name, "")) in kinds))
 
 
 def numbered(owners: Iterable[Owner]) -> dict[str, Owner]:
@@ -85,10 +99,13 @@ class AttributeState:
         labels = [label for label, kind in self._kinds.items() if final or not kind.is_trusted]
         # A finished fit's values are only read, so there a copy of an alias is as good.
         live = set() if final else self._live_memory()
-        copies, states = {label: self._copies(label, live, final) for label in labels}, self._states(set(labels), final)
+        changed, states = {label: self._owners[label].changed() for label in labels}, self._states(set(labels), final)
+        copies = {label: self._copies(label, changed[label], live, final) for label in labels}
         uncopied = [(label, name) for label, kept in copies.items() for name, copy in kept.items() if not copy]
         return {
             "attributes": {label: kept for label, kept in copies.items() if kept},
+            "passed_over": {label: names for label in labels if (names := [*changed[label].keys() - copies[label]])},
+            "gone": {label: names for label in labels if (names := self._owners[label].gone())},
             "states": states,
             "digests": {one: self._digest(*one) for one in (*uncopied, *states) if self._kinds[one[0]].saves_itself},
             "clock": self._clock,
@@ -109,7 +126,10 @@ class AttributeState:
         ]
         if lacks_hooks := goes_on and kept.get("hooks", 0) > self.layers.added_hooks():
             lost.append("the hooks that training had added to the model")
-        self.layers.put_in_eval_mode(kept.get("eval", []) if goes_on else [])
+        elif goes_on and kept.get("hooks", math.inf) < self.layers.added_hooks():
+            lost.append("the removal of hooks from the model")
+        self.layers.put_modes(kept.get("eval") if goes_on else None)
+        self.hooks_have_run()
         live = self._live_memory()
         for label, owner in self._owners.items():
             copies, remade = kept["attributes"].get(label, {}), owner.changed() if goes_on else {}
@@ -117,7 +137,7 @@ class AttributeState:
             as_good = {
                 name
                 for name, one in remade.items()
-                if held.aliases(one, live) or not (is_data(one) or is_the_users(one))
+                if held.aliases(one, live) or not (is_data(one) or is_the_users(one) or reach.is_running(one))
             }
             missing = [name for name in copies.keys() - as_good if not copies[name] and (label, name) not in restored]
             lost += [f"{name} of {label}" for name in sorted(missing) if (label, name) not in states]
@@ -125,11 +145,18 @@ class AttributeState:
             self._put_copies(label, kept, remade, bool(missing or lacks_hooks), goes_on)
         return lost
 
+    def hooks_have_run(self) -> None:
+        """Those for the start of an epoch. A resume runs them again, and so makes the same objects."""
+        for label, owner in self._owners.items():
+            if label not in self._of_libraries:
+                owner.hooks_have_run()
+
     def capture_one(self, value: object) -> dict[str, Any]:
         """Only the plain attributes of this owner, and of its helpers."""
         own = next((label for label, one in self._owners.items() if one.owner is value), None)
         labels = [label for label in self._owners if label == own or label.endswith(f" of {own}")]
-        copies = {label: self._copies(label, self._live_memory(), False) for label in labels}
+        live = self._live_memory()
+        copies = {label: self._copies(label, self._owners[label].changed(), live, False) for label in labels}
         return {"attributes": copies, "clock": self._clock, "saved_at": time.monotonic()}
 
     def restore_one(self, kept: dict[str, Any]) -> None:
@@ -221,14 +248,17 @@ class AttributeState:
     def _digest(self, label: str, name: str) -> str:
         return held.digest_of(self._owners[label].fields().get(name))
 
-    def _copies(self, label: str, live: set[int], final: bool) -> Copies:
+    def _copies(self, label: str, changed: dict[str, Any], live: set[int], final: bool) -> Copies:
         attributes, before = self._owners[label], self._before_the_signal.get(label)
         now = vars(attributes.owner)
 
         def is_copied(value: Any) -> bool:
+            if reach.is_running(value) or inspect.isfunction(value) or inspect.isbuiltin(value):
+                # A method of a list or a generator would come back as one of a copy.
+                return inspect.ismodule(getattr(value, "__self__", inspect) or inspect)
             return not is_a_source(value) and is_data(value) and not held.aliases(value, live)
 
-        copies = attributes.copies(self._room(label, final), is_copied)
+        copies = attributes.copies(changed, self._room(label, final), is_copied)
         for name in list(copies):
             follows_the_signal = (
                 before is not None and is_a_signals_flag(name, now.get(name)) and before.get(name) is not now[name]
@@ -250,10 +280,15 @@ class AttributeState:
         owner, copies = self._owners[label], kept["attributes"].get(label, {})
         values = {name: (loads(copy[1]), copy[0]) for name, copy in copies.items() if copy}
         kind, clock = self._kinds[label], (kept.get("clock", 0), kept.get("saved_at", math.inf))
-        if "clock" in kept and not (kind.is_trusted or kind.saves_itself or label in self._of_libraries):
+        if "gone" in kept and not (kind.is_trusted or kind.saves_itself or label in self._of_libraries):
             # The hooks have set these, and training had since put them back to what they were at first.
-            back = (remade.keys() - copies.keys()) & owner.first_scalars.keys()
-            values.update((name, (owner.first_scalars[name], False)) for name in back)
+            back = remade.keys() - copies.keys() - {*kept["passed_over"].get(label, ())}
+            values.update((name, (owner.first_scalars[name], False)) for name in back & owner.first_scalars.keys())
+            for name in (
+                *kept["gone"].get(label, ()),
+                *(one for one in back if owner.is_new(one) and is_data(remade[one])),
+            ):
+                vars(owner.owner).pop(name, None)
         for name, (value, in_place) in values.items():
             # Format 2 did not know when a signal had come.
             is_held_back = (isinstance(value, bool) and holds_flags_back) or (

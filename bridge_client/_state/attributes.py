@@ -15,19 +15,19 @@ import pickle
 import types
 import zlib
 from collections.abc import Iterator
-from typing import Any, Callable, Optional
+from typing import Any, Callable, NamedTuple, Optional
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from bridge_client._patches import is_ours
-from bridge_client._state import code, digests
+from bridge_client._state import code, digests, reach
 from bridge_client._state.pickling import dumps
 
 # By name: whether it is still the object that it was, and its pickle. None for one that cannot be copied.
 Copies = dict[str, Optional[tuple[bool, bytes]]]
 _ITEMS, _MAX_DEPTH = 128, 8
-_MAX_READ_BYTES, _MAX_HASHED = 32 << 20, 1 << 20
+_MAX_READ_BYTES, _MAX_HASHED, _MAX_NODES = 32 << 20, 1 << 20, 2000
 _BUFFER = "the buffer "
 _CONTAINERS = (dict, list, tuple, set, collections.deque)
 _NO_RECORDS = (torch.nn.Module, torch.Tensor, enum.Enum, io.IOBase)
@@ -54,15 +54,25 @@ def closer_signature(value: Any) -> Any:
     def closely(one: Any) -> Any:
         if isinstance(one, torch.Tensor):
             return 0 if one.is_inference() else one._version
-        if digests.is_array(one) and type(one).__name__ == "ndarray" and one.nbytes <= _MAX_READ_BYTES:
+        if type(one).__name__ == "ndarray" and one.nbytes <= _MAX_READ_BYTES:
             return zlib.adler32(one.tobytes())
-        if type(one) in (list, dict) and _ITEMS < len(one) <= _MAX_HASHED:
+        if isinstance(one, _CONTAINERS) and _ITEMS < len(one) <= _MAX_HASHED:
             with contextlib.suppress(TypeError):
-                return hash(tuple(one.values() if type(one) is dict else one))
-        return None
+                return hash(tuple(one.values() if isinstance(one, dict) else one))
+        # Whether an iterator has moved, nothing shows.
+        return len(one) if isinstance(one, _CONTAINERS) else object() if reach.is_running(one) else signature(one, 1)
 
-    inner = itertools.islice(value.values() if isinstance(value, dict) else value, _ITEMS) if _holds(value) else ()
-    return signature(value), closely(value), list(map(closely, inner))
+    nodes = [value]
+    for node in nodes:
+        if isinstance(node, _CONTAINERS) and len(nodes) < _MAX_NODES:
+            nodes += itertools.islice(node.values() if isinstance(node, dict) else node, _ITEMS)
+    return signature(value), list(map(closely, nodes))
+
+
+class _Method(NamedTuple):
+    """Of the owner itself. Checkpoints name this class."""
+
+    name: str
 
 
 class Attributes:
@@ -75,7 +85,9 @@ class Attributes:
         self._skipped, self._signature = skipped, signature
         fields = () if is_new else self.fields().items()
         self._first = {name: (id(value), signature(value)) for name, value in fields}
-        self.first_scalars = {name: value for name, value in fields if type(value) in (bool, int, float)}
+        self.first_scalars = {name: value for name, value in fields if type(value) in (bool, int, float, type(None))}
+        # Of those that the hooks for the start of training and of the epoch have left.
+        self._of_the_hooks: dict[str, int] = {}
 
     def fields(self) -> dict[str, Any]:
         """With a module's buffers that its `state_dict` leaves out."""
@@ -92,12 +104,28 @@ class Attributes:
             name: one for name, one in self.fields().items() if name not in first or signature(one) != first[name][1]
         }
 
-    def copies(self, most: int, is_copied: Callable[[Any], bool]) -> Copies:
-        """Of those that have changed, up to `most` bytes each."""
-        # A strategy sets `forward` anew for each step.
-        changed = {name: one for name, one in self.changed().items() if not (inspect.ismethod(one) or is_ours(one))}
-        copies = {name: copy_of(value, most) if is_copied(value) else None for name, value in changed.items()}
-        return {name: None if copy is None else (self.is_the_first(name), copy) for name, copy in copies.items()}
+    def gone(self) -> list[str]:
+        return sorted(self._first.keys() - self.fields().keys())
+
+    def is_new(self, name: str) -> bool:
+        return name not in self._first
+
+    def hooks_have_run(self) -> None:
+        self._of_the_hooks = {name: id(value) for name, value in vars(self.owner).items()}
+
+    def copies(self, changed: dict[str, Any], most: int, is_copied: Callable[[Any], bool]) -> Copies:
+        """Up to `most` bytes each. With each goes whether others may hold it too, once the script has made it again."""
+        found: Copies = {}
+        for name, value in changed.items():
+            # A strategy sets `forward` anew for each step.
+            if inspect.ismethod(value) and value.__self__ is self.owner and value.__name__ != name:
+                is_there = getattr(type(self.owner), value.__name__, None) is value.__func__
+                found[name] = (False, dumps(_Method(value.__name__), most)) if is_there else None
+            elif not (inspect.ismethod(value) or is_ours(value)):
+                copy = copy_of(value, most) if is_copied(value) else None
+                is_shared = self.is_the_first(name) or self._of_the_hooks.get(name) == id(value)
+                found[name] = None if copy is None else (is_shared, copy)
+        return found
 
     def is_the_first(self, name: str) -> bool:
         """Whether the attribute is still the object that it was, which others may also hold."""
@@ -105,11 +133,12 @@ class Attributes:
 
     def put(self, name: str, value: Any, in_place: bool) -> None:
         present = self._get(name)
-        in_place &= isinstance(value, type(present))
-        if in_place and isinstance(present, (list, collections.deque, dict, set)):
-            present.clear()
-            (present.update if isinstance(present, (dict, set)) else present.extend)(value)
-        elif in_place and digests.is_array(present) and present.shape == value.shape and hasattr(value, "__setitem__"):
+        if isinstance(value, _Method):
+            value = getattr(self.owner, value.name)
+        in_place &= isinstance(value, type(present)) and (self.is_the_first(name) or not digests.is_array(present))
+        if in_place and _fill(present, value):
+            return
+        if in_place and digests.is_array(present) and present.shape == value.shape and hasattr(value, "__setitem__"):
             with torch.no_grad():
                 present[...] = value
         elif name.startswith(_BUFFER) and isinstance(self.owner, torch.nn.Module):
@@ -122,6 +151,28 @@ class Attributes:
         return (
             fields.get("_buffers", {}).get(name.removeprefix(_BUFFER)) if name.startswith(_BUFFER) else fields.get(name)
         )
+
+
+def _fill(present: Any, value: Any, depth: int = 0) -> bool:
+    """Give a container or a helper what `value` holds, and keep the inner ones too. False for any other."""
+    if type(value) is not type(present) or depth > _MAX_DEPTH:
+        return False
+    if isinstance(present, dict):
+        items = {
+            key: present[key] if key in present and _fill(present[key], one, depth + 1) else one
+            for key, one in value.items()
+        }
+        present.clear()
+        # Not `update`, which in a Counter adds.
+        for key, one in items.items():
+            present[key] = one
+    elif isinstance(present, (list, collections.deque, set)):
+        present.clear()
+        (present.update if isinstance(present, set) else present.extend)(value)
+    else:
+        is_a_helper = is_the_users(present) and not isinstance(present, (*_NO_RECORDS, tuple))
+        return is_a_helper and _fill(vars(present), vars(value), depth + 1)
+    return True
 
 
 def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
@@ -152,7 +203,7 @@ def is_a_source(value: Any, depth: int = 0) -> bool:
         return is_a_source(next(iter(value.values() if isinstance(value, dict) else value), None), depth + 1)
     kind = type(value)
     is_indexed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not isinstance(value, _NO_RECORDS)
-    is_a_table = is_indexed and not (isinstance(value, _CONTAINERS) or digests.is_plain(value))
+    is_a_table = is_indexed and not (isinstance(value, _CONTAINERS) or digests.is_plain(value) or is_the_users(value))
     # By `isinstance`, since accelerate's loaders only pose as PyTorch's.
     return is_a_table or isinstance(value, (Dataset, DataLoader, Sampler))
 

@@ -16,6 +16,7 @@ class Layers:
         self._model = model
         self._trainable_at_first = self._trainable()
         self._hooks_at_first = self._hooks()
+        self._in_eval_mode: list[str] | None = None
 
     def trainable_changes(self) -> dict[str, bool]:
         """Only these, so that a layer which the user has since frozen in the script stays so."""
@@ -27,14 +28,16 @@ class Layers:
             if wanted.get(name, parameter.requires_grad) != parameter.requires_grad:
                 parameter.requires_grad_(wanted[name])
 
-    def in_eval_mode(self) -> list[str]:
-        """While the model trains, as frozen BatchNorm is."""
-        return [name for name, layer in self._model.named_modules() if self._model.training and not layer.training]
+    def in_eval_mode(self) -> list[str] | None:
+        """While the model trains, as frozen BatchNorm is. In an evaluation, what was found last."""
+        if self._model.training:
+            self._in_eval_mode = [name for name, layer in self._model.named_modules() if not layer.training]
+        return self._in_eval_mode
 
-    def put_in_eval_mode(self, names: list[str]) -> None:
-        layers = dict(self._model.named_modules())
-        for name in layers.keys() & set(names):
-            layers[name].training = False
+    def put_modes(self, in_eval_mode: list[str] | None) -> None:
+        names = set(in_eval_mode or ())
+        for name, layer in () if in_eval_mode is None else self._model.named_modules():
+            layer.training = name not in names
 
     def added_hooks(self) -> int:
         """How many of the user's own functions training has hung on layers and parameters."""

@@ -29,6 +29,7 @@ from bridge_client._state.order import Order, Saved, is_stateful, parts
 from bridge_client._state.passes import Pass, Position, is_replayable, pass_of
 from bridge_client._state.pickling import loads
 from bridge_client._state.skipping import Skipping
+from bridge_client._state.worker_process import UNKNOWN
 from bridge_client._state.workers import Workers, is_unknown
 
 _MAX_HISTORY_BYTES = 4 << 20
@@ -57,6 +58,8 @@ class Tracked:
         self.drew_from: set[str] = set()
         # Where the way back was a short cut: how long a replay would take.
         self.replay_seconds: float | None = None
+        # And whether it lacked the state of a worker, so that no first batch can prove it.
+        self.is_in_doubt = False
         self._order, self._best_effort, self._ahead = order, best_effort, ahead
         self._iterate = iterate or (lambda _: iter(loader))
         self._workers = best_effort.run(PLACE, lambda: Workers.within(loader)) or {}
@@ -117,7 +120,7 @@ class Tracked:
         """Its iterator is about to be made, and then goes to `follow`."""
         self._forget_the_resume()
         self._pass = self._best_effort.run(PLACE, self._next_pass) or Pass(history=None)
-        self._offset, self._waited, self.replay_seconds = 0, 0.0, None
+        self._offset, self._waited, self.replay_seconds, self.is_in_doubt = 0, 0.0, None, False
         for workers in self._workers.values():
             workers.is_held = False
 
@@ -167,7 +170,7 @@ class Tracked:
     # The way back
 
     def wake(self, position: Position, replays: bool, replays_all: bool = False) -> None:
-        """What was there before the pass. Call it before the script's hooks change the data set, as they did later."""
+        """What was there before the pass. Persistent workers get the data set as it is now, with its first numbers."""
         now = self._pass = pass_of(position)
         self._replays, self._has_replayed_all = replays, replays_all and is_replayable(position)
         if self._has_replayed_all:
@@ -200,6 +203,7 @@ class Tracked:
             own.revive({"states": {}})
         self._running, self._owned = self._running_now(), reach.owned_generators(reach.walk(loader))
         now.seconds = 0.0 if self.replay_seconds is None else now.seconds
+        self.is_in_doubt = self.replay_seconds is not None and UNKNOWN in (self._states(position) or {}).values()
         waiting = position.get("next", now.waiting).values()
         is_lost = any(map(is_unknown, waiting)) and not self._has_replayed_all
         return ["what a loader's persistent workers draw starts afresh"] * is_lost

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import re
 from collections.abc import Iterator
@@ -45,6 +46,19 @@ class Settings:
             how = "has changed" if has_text else f"was {before[key]} and is now {now[key]}"
             changes.append(f"{name} of {place.rstrip(' 0123456789.')} {how}")
         return list(dict.fromkeys(changes))
+
+
+@contextlib.contextmanager
+def with_the_same_groups(optimizers: list[Any]) -> Iterator[None]:
+    """A load replaces an optimizer's groups, which a hook may have kept in order to change the rate."""
+    before = [(one, one.param_groups) for one in optimizers]
+    yield
+    for optimizer, groups in before:
+        if optimizer.param_groups is not groups and len(optimizer.param_groups) == len(groups):
+            for old, new in zip(groups, map(dict, optimizer.param_groups)):
+                old.clear()
+                old.update(new)
+            optimizer.param_groups = groups
 
 
 def _places(optimizers: list[Any], schedulers: list[Any]) -> Iterator[tuple[str, dict[str, Any]]]:

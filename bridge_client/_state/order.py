@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import pickle
 import re
 from collections.abc import Iterator
@@ -14,17 +15,18 @@ from bridge_client._patches import is_ours
 from bridge_client._state import code, digests, generators, reach
 from bridge_client._state.attributes import Attributes
 from bridge_client._state.names import extends_lightning, is_lightnings
-from bridge_client._state.pickling import dumps, loads
+from bridge_client._state.pickling import TooLarge, dumps, loads
 
 # By part and attribute: how the value is stored, and the stored value.
 Saved = dict[str, dict[str, tuple[str, bytes]]]
 
 _MAX_BYTES = 8 << 20
-_MAX_PARTS = 64
+_MAX_PARTS = 256
 _MAX_LISTED = 32
 _STOCK = ("torch.", "torchdata.")
 # In place of a part's name: the generators that are in the loader's reach.
 _GENERATORS = "generators"
+_UNFIT = (pickle.PicklingError, TypeError, AttributeError, RuntimeError)
 # Numbers that mean something only in this process.
 _HANDLE = re.compile(r"(^|_)(fd|fds|pid|handle|fileno|descriptor)(_|$)")
 
@@ -55,6 +57,8 @@ def parts(loader: object) -> Iterator[tuple[str, Any]]:
 
 def _belongs(inner: object, outer: object) -> bool:
     kind = type(inner)
+    if _is_a_transform(inner):
+        return True
     if (
         kind in digests.SCALARS
         or isinstance(inner, (type, torch.Tensor, torch.nn.Module))
@@ -69,6 +73,16 @@ def _belongs(inner: object, outer: object) -> bool:
     package = kind.__module__.partition(".")[0]
     kindred = not _is_stock(inner) and package == type(outer).__module__.partition(".")[0]
     return kindred or code.is_own(kind) or (_is_stock(outer) and hasattr(kind, "__iter__") and not _is_table(inner))
+
+
+def _is_a_transform(value: object) -> bool:
+    """Or a collator: an object that is called."""
+    is_an_object = hasattr(value, "__dict__") and type(value).__module__ not in ("builtins", "functools")
+    return (
+        callable(value)
+        and is_an_object
+        and not (isinstance(value, type) or is_ours(value) or extends_lightning(type(value)))
+    )
 
 
 def _is_table(part: object) -> bool:
@@ -101,19 +115,34 @@ class _Part:
         }
         self._lengths = repr(sorted((name, len(items)) for name, items in lists.items())).encode()
         self._given_up = False
+        # By name, the ids of handles that the process which takes this up will have made by then.
+        self._made_again: dict[str, int] = {}
 
     def take(self) -> dict[str, tuple[str, bytes]]:
-        """All that has changed, or none of it: a flag that says "loaded" must not come without what was loaded."""
-        if self._given_up:
-            return {}
-        changed = {name: value for name, value in self._attributes.changed().items() if not is_ours(value)}
-        try:
-            stored = {name: self._stored(name, value) for name, value in changed.items()}
-        except (pickle.PicklingError, TypeError, AttributeError):
-            # Most often a cache. Where it does decide the order, the check of the next batch shows it.
-            self._given_up = True
-            return {}
-        return {**stored, "": ("lengths", self._lengths)}
+        """All that has changed; or beside a handle, only lists: a flag for "opened" must not come without the file."""
+        stored, is_whole = {}, True
+        for name, value in {} if self._given_up else self._attributes.changed().items():
+            try:
+                if not (is_ours(value) or self._made_again.get(name) == id(value)):
+                    stored[name] = self._stored(name, value)
+            except TooLarge:
+                # Most often a cache. Where it does decide the order, the check of the next batch shows it.
+                self._given_up = True
+                return {}
+            except _UNFIT:
+                is_whole = False
+        if is_whole and not self._given_up:
+            return {**stored, "": ("lengths", self._lengths)}
+        fields = vars(self._attributes.owner)
+        lists = {name: one for name, one in stored.items() if isinstance(fields.get(name), (list, collections.deque))}
+        return {**lists, "": ("lists", self._lengths)} if lists else {}
+
+    def will_be_made_again(self) -> None:
+        for name, value in self._attributes.changed().items():
+            try:
+                self._stored(name, value)
+            except _UNFIT:
+                self._made_again[name] = id(value)
 
     def _stored(self, name: str, value: Any) -> tuple[str, bytes]:
         way = "in place" if self._attributes.is_the_first(name) else "anew"
@@ -125,6 +154,8 @@ class _Part:
             # Inner lists may have been shuffled too.
             if None not in first and not isinstance(value[0], list):
                 return f"shuffled {way}", dumps(first, self._most)
+        if _is_a_transform(value):
+            return "transform", dumps(value, self._most)
         if _HANDLE.search(name) or not digests.is_plain(value):
             raise TypeError(name)
         return way, dumps(value, self._most)
@@ -143,10 +174,13 @@ class _Part:
                 # Formats 1 and 2.
                 if has_a_generator:
                     generators.write(fields[name], loads(stored))
+            elif way == "transform":
+                # One that a hook has just made, a callback may hold.
+                self._attributes.put(name, loads(stored), name in present)
             elif not resized:
                 value = [self._lists[name][at] for at in loads(stored)] if way.startswith("shuffled") else loads(stored)
                 self._attributes.put(name, value, way.endswith("in place"))
-        if "" in saved:
+        if saved.get("", ("",))[0] == "lengths":
             self._rewind(present.keys() - saved.keys())
 
     def _rewind(self, names: set[str]) -> None:
@@ -162,17 +196,23 @@ class _Part:
 class Order:
     """Only what has changed since a part was first seen is kept, up to `most` bytes each; the rest is built again."""
 
-    def __init__(self, most: int = _MAX_BYTES) -> None:
+    def __init__(self, most: int = _MAX_BYTES, is_in_a_worker: bool = False) -> None:
+        self._is_in_a_worker = is_in_a_worker
         self._parts: dict[int, _Part] = {}
         self._most = most
 
     def watch(self, loaders: list[Any]) -> list[dict[str, Any]]:
         """Begin with the parts that are new, and forget those of replaced loaders. Gives the attributes of all."""
         earlier, self._parts = self._parts, {}
-        found = [part for loader in loaders for _, part in _own_parts(loader, False)]
+        found = [part for loader in loaders for _, part in self._own_parts(loader, False)]
         for part in found:
             self._parts[id(part)] = earlier.get(id(part)) or self._part(part)
         return list(map(vars, found))
+
+    def first_batch_is_made(self) -> None:
+        """A process that takes this state up makes one first, and with it any handle."""
+        for part in self._parts.values():
+            part.will_be_made_again()
 
     def take(self, loader: object, stateful: bool = False) -> Saved:
         """`stateful` says that the loader restores those of its parts that have a `state_dict`."""
@@ -181,7 +221,7 @@ class Order:
         return {**self.take_attributes(loader, stateful), _GENERATORS: states}
 
     def take_attributes(self, loader: object, stateful: bool = False) -> Saved:
-        return {name: taken for name, part in _own_parts(loader, stateful) if (taken := self._part(part).take())}
+        return {name: taken for name, part in self._own_parts(loader, stateful) if (taken := self._part(part).take())}
 
     def put(self, saved: Saved, loader: object, stateful: bool = False) -> None:
         self.put_attributes(saved, loader, stateful)
@@ -191,7 +231,7 @@ class Order:
                     generators.write(one, loads(states[name][1]))
 
     def put_attributes(self, saved: Saved, loader: object, stateful: bool = False) -> None:
-        for name, part in _own_parts(loader, stateful):
+        for name, part in self._own_parts(loader, stateful):
             if name in saved:
                 self._part(part).put(saved[name])
 
@@ -200,8 +240,10 @@ class Order:
             self._parts[id(part)] = _Part(part, self._most)
         return self._parts[id(part)]
 
-
-def _own_parts(loader: object, stateful: bool) -> list[tuple[str, Any]]:
-    found = [(name, part) for name, part in parts(loader) if hasattr(part, "__dict__") and not _is_stock(part)]
-    restored = tuple(f"{name}." for name, part in found if stateful and is_stateful(part))
-    return [(name, part) for name, part in found if not f"{name}.".startswith(restored)]
+    def _own_parts(self, loader: object, stateful: bool) -> list[tuple[str, Any]]:
+        found = [(name, part) for name, part in parts(loader) if hasattr(part, "__dict__") and not _is_stock(part)]
+        if self._is_in_a_worker:
+            # No hook reaches them there, and some note each call's parameters.
+            found = [(name, part) for name, part in found if code.is_own(type(part)) or not _is_a_transform(part)]
+        restored = tuple(f"{name}." for name, part in found if stateful and is_stateful(part))
+        return [(name, part) for name, part in found if not f"{name}.".startswith(restored)]

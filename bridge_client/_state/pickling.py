@@ -28,15 +28,20 @@ class Bounded(io.BytesIO):
 
 
 def dumps(value: object, most: int) -> bytes:
-    pickle.dump(value, buffer := Bounded(most))
+    Pickler(buffer := Bounded(most)).dump(value)
     return buffer.getvalue()
 
 
 class Pickler(pickle.Pickler):
     """Also takes a function that another has made, as libraries put them on layers. Its code stays in its source."""
 
+    # A copy of a closure would lead to copies of the live objects in it.
+    takes_closures = False
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not types.FunctionType or ".<locals>." not in value.__qualname__:
+            return NotImplemented
+        if value.__closure__ and not self.takes_closures:
             return NotImplemented
         home = value.__module__, value.__qualname__.partition(".<locals>.")[0]
         if (body := value.__code__) not in (bodies := list(_bodies(_outer(*home).__code__))):

@@ -19,8 +19,8 @@ from bridge_client._state.order import Order
 # In place of a state that could not be read.
 UNKNOWN = b""
 _MAX_BYTES = 256 << 10
-# Beyond these, the data set's attributes are no longer followed.
-_FREE_SECONDS, _SHARE_OF_TIME = 0.5, 0.01
+# Beyond these, a batch goes without its state.
+_FREE_SECONDS, _SHARE_OF_TIME = 1.0, 0.05
 
 
 class Filler:
@@ -88,7 +88,7 @@ class Worker:
 
     def _prepare(self, task: Any) -> None:
         # By now the script's `worker_init_fn` has run.
-        state = self._state = self._state or _State(self._source, self._follows_attributes)
+        state = self._state = self._state or _State(self._source, self._follows_attributes, not self._is_a_stream)
         is_a_batch = type(task) is tuple
         state.is_stale |= not is_a_batch
         if not self._saved or is_a_batch == (self._starts_a_pass and self._is_a_stream):
@@ -109,13 +109,13 @@ class Worker:
 
 
 class _State:
-    def __init__(self, source: object, follows_attributes: bool) -> None:
+    def __init__(self, source: object, follows_attributes: bool, warms_up: bool) -> None:
         # The data set has made or changed something at its first batch.
         self.starts_late = False
         # Its attributes may have changed in a way that a glance does not show, as when a pass shuffles a list.
         self.is_stale = False
-        self._source, self._count = source, 0
-        self._order = Order(_MAX_BYTES) if follows_attributes else None
+        self._source, self._warms_up, self._count = source, warms_up, 0
+        self._order = Order(_MAX_BYTES, is_in_a_worker=True) if follows_attributes else None
         self._fields = [] if self._order is None else self._order.watch([source])
         self._glance = _glance(self._fields)
         self._attributes = b""
@@ -123,20 +123,33 @@ class _State:
         self._at_first = _glance(self._look_around())
 
     def take(self) -> bytes:
+        began = time.thread_time()
+        if self._spent > _FREE_SECONDS + _SHARE_OF_TIME * (time.monotonic() - self._began):
+            return UNKNOWN
         self._count += 1
-        has_moved = self._glance != (glance := _glance(self._fields))
-        self._glance = glance
-        if has_moved or self.is_stale:
-            self._take_attributes()
         # Ever more seldom: most generators are there from the first batch on.
-        if not self._count & (self._count - 1) or any(fields.get(name) is not one for fields, name, one in self._homes):
+        if not self._count & (self._count - 1):
             around = self._look_around()
-            self.starts_late |= self._count == 1 and _glance(around) != self._at_first
+            if self._count == 1 and _glance(around) != self._at_first:
+                self._started_late()
+        # A data set may replace a generator by a new one at any time.
+        for name, (fields, field) in self._homes.items():
+            self._generators[name] = (
+                fields[field] if generators.is_generator(fields.get(field)) else self._generators[name]
+            )
+        has_moved = self._glance != (glance := _glance(self._fields))
+        if self._order is not None and (has_moved or self.is_stale):
+            self._attributes = pickle.dumps(self._order.take_attributes(self._source))
+        self._glance, self.is_stale = glance, False
         states = {name: _plain(generators.read(one)) for name, one in self._generators.items()}
-        return pickle.dumps({"generators": states, "attributes": self._attributes, "starts_late": self.starts_late})
+        taken = pickle.dumps({"generators": states, "attributes": self._attributes, "starts_late": self.starts_late})
+        self._spent += time.thread_time() - began
+        return taken
 
     def put(self, saved: bytes, with_attributes: bool) -> None:
         fields = pickle.loads(saved)
+        if fields["starts_late"]:
+            self._started_late()
         if self._order is not None and with_attributes and fields["attributes"]:
             self._order.put_attributes(pickle.loads(fields["attributes"]), self._source)
         self._look_around()
@@ -144,24 +157,23 @@ class _State:
             state = fields["generators"][name]
             native = torch.frombuffer(bytearray(state), dtype=torch.uint8) if type(state) is bytes else state
             generators.write(self._generators[name], native)
-        self.is_stale, self.starts_late = True, fields["starts_late"]
+        self.is_stale = True
+
+    def _started_late(self) -> None:
+        self.starts_late = True
+        if self._order is not None and self._warms_up:
+            self._order.first_batch_is_made()
 
     def _look_around(self) -> list[dict[str, Any]]:
         """Finds the generators, and gives the attributes of all that is in reach."""
         reached = reach.walk(self._source)
         self._generators = {**generators.of_the_process(), **reach.owned_generators(reached)}
         fields = [one for _, value in reached if type(one := getattr(value, "__dict__", None)) is dict]
-        # A data set may replace a generator by a new one at any time.
-        self._homes = [
-            (one, name, value) for one in fields for name, value in one.items() if generators.is_generator(value)
-        ]
+        names = {id(one): name for name, one in self._generators.items()}
+        self._homes = {
+            names[id(value)]: (one, field) for one in fields for field, value in one.items() if id(value) in names
+        }
         return fields
-
-    def _take_attributes(self) -> None:
-        began, self.is_stale, self._attributes = time.thread_time(), False, b""
-        if self._order is not None and self._spent <= _FREE_SECONDS + _SHARE_OF_TIME * (time.monotonic() - self._began):
-            self._attributes = pickle.dumps(self._order.take_attributes(self._source))
-            self._spent += time.thread_time() - began
 
 
 def _glance(owners: list[dict[str, Any]]) -> list[Any]:

@@ -36,7 +36,9 @@ class Workers:
         self.loader = loader
         # While a pass is under way, another iterator of the loader is somebody else's.
         self.is_held = False
-        self._inbox: _Inbox | None = None
+        # Persistent ones may have started for an earlier fit, or before the trainer asked for its loader again.
+        inbox = getattr(loader._iterator, "_data_queue", None) if loader.persistent_workers else None
+        self._inbox = inbox if isinstance(inbox, _Inbox) else None
         self._expected: States = {}
         self._seed: int | None = None
         self._is_reviving = False
@@ -45,7 +47,8 @@ class Workers:
     def within(cls, loader: object) -> dict[str, Workers]:
         """By path: those of the loader, or of the loaders that it wraps."""
         found = ((path, one) for path, one in reach.walk(loader) if issubclass(type(one), DataLoader))
-        return {path: cls(one) for path, one in found if getattr(one, "num_workers", 0)}
+        # A data module's method leads to its other loaders.
+        return {path: cls(one) for path, one in found if getattr(one, "num_workers", 0) and "__self__" not in path}
 
     def attached(self) -> contextlib.AbstractContextManager[None]:
         return _patches.method("loader's workers", self.loader, "_get_iterator", self._make)
@@ -104,7 +107,8 @@ class Workers:
         self.loader._iterator, self._inbox, self.is_held = None, None, False
 
     def _make(self, make: Callable[[], Any]) -> Any:
-        if self.is_held and not self.loader.persistent_workers:
+        is_followed = isinstance(self.loader.multiprocessing_context, _Context)
+        if is_followed or (self.is_held and not self.loader.persistent_workers):
             return make()
         context = _Context(self.loader.multiprocessing_context, self._start)
         # The loader takes only a real context by its property.

@@ -14,7 +14,7 @@ from transformers.trainer import Trainer
 
 from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.fit import Fit
-from bridge_client._state import attribute_state, buffers, shards, unsaved
+from bridge_client._state import attribute_state, buffers, code, shards, unsaved
 from bridge_client._state.attribute_state import OF_ANY_MODULE, Owner
 from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client._state.loaders import Tracked
@@ -103,6 +103,7 @@ class TrainerAdapter(FitAdapter):
         )
         return {
             "the trainer": Owner(self.trainer, _trainers_names() - {"compute_loss_func"}),
+            "the arguments": attribute_state.settings_of(args := self.trainer.args, args.__dataclass_fields__),
             "the model": Owner(self.model, OF_ANY_MODULE),
             **attribute_state.layers("the model", self.model),
             **attribute_state.numbered(callbacks),
@@ -135,6 +136,10 @@ class TrainerAdapter(FitAdapter):
 
     def peek(self) -> Any:
         return fingerprint.plain(self.batches.peek())
+
+    def hooks_precede_the_fetch(self) -> bool:
+        hooks = (one.on_epoch_begin for one in self.trainer.callback_handler.callbacks)
+        return not self.batches.place.steps and any(code.is_own(hook) for hook in hooks if inspect.isroutine(hook))
 
     def loaders(self) -> list[Tracked]:
         return [self.batches.tracked]

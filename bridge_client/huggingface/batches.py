@@ -152,7 +152,7 @@ class Batches:
             self.tracked.begins_at(self.place.batches)
 
     def wake(self, resume: Resume) -> None:
-        """Before any hook."""
+        """After the hooks, as the trainer starts its workers after those of the first epoch."""
         saved = self._saved = resume.saved(LOADERS)
         self._epoch, tracked, replay = saved.get("pass", self.place.epoch), self.tracked, self._fit.replay
         position = saved["position"] = saved.get("position") or _of_format_2(saved)
@@ -164,8 +164,6 @@ class Batches:
     def go_back(self, replays: bool | None = None) -> list[str]:
         """To the place, the first time after `wake`. The caller then restores the random state."""
         tracked = self.tracked
-        if not self._saved:
-            return []
         if replays is not None:
             tracked.wake(self._saved["position"], replays)
         if not self.is_between_passes:

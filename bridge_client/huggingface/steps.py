@@ -117,8 +117,6 @@ class Steps:
             way_back.prepare()
         if way_back is None or way_back.is_resized:
             self._batches.estimate()
-        elif way_back.finds_its_place:
-            self._batches.wake(way_back.resume)
         trainer.control = hooks(*arguments, **keywords)
         # A callback may have set a handler of its own.
         fit.listen()
@@ -143,7 +141,9 @@ class Steps:
         had_stopped = resume.facts["stopped_early"] and not resume.is_reopened
         control.should_training_stop = had_stopped or trainer.state.global_step >= trainer.state.max_steps
         way_back.undo_the_hooks()
-        if not control.should_training_stop:
+        if way_back.finds_its_place:
+            self._batches.wake(resume)
+        if way_back.finds_its_place and not control.should_training_stop:
             resume.report(LOADERS, *self._batches.go_back())
         resume.report(LOADERS)
         self._fit.training_begins(resume)
@@ -166,7 +166,7 @@ class Steps:
             self._between_steps()
         if self._returning is not None:
             self._returning.epoch_begins_again()
-        self._fit.state.rebuilding.epoch_begins()
+        self._fit.epoch_begins()
         control = self._hook(hooks, *arguments, **keywords)
         self._batches.epoch_begins()
         return control

@@ -8,6 +8,7 @@ from transformers.trainer_utils import TrainOutput
 
 from bridge_client import _patches
 from bridge_client._session.resume import RESIZED, Resume
+from bridge_client._state import optimizers
 from bridge_client._state.parts import ARCHITECTURE, ATTRIBUTES, LOADERS, TRAINABLE
 from bridge_client.huggingface import files, sharded, tensors
 from bridge_client.huggingface.adapter import TrainerAdapter
@@ -123,7 +124,8 @@ class WayBack:
         is_changed = any((resume.saved(ARCHITECTURE) or {}).get(when) for when in ("now", "at_epoch"))
         if rebuilding.put(resume) or is_changed or self._weights_error or self._optimizers_error:
             self.load_weights()
-            self.load_optimizer(self._load_optimizer)
+            with optimizers.with_the_same_groups([self._trainer.optimizer]):
+                self.load_optimizer(self._load_optimizer)
         self._load_optimizer = _patches.nothing
         rebuilding.require(resume, self._weights_error, self._optimizers_error)
 

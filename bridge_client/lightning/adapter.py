@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Callable
@@ -153,6 +154,7 @@ class TrainerAdapter(Call, FitAdapter):
             _MODULE: Owner(module, _fields_of_any_module(self.internals.package())),
             **{label: one for label, one in layers.items() if id(one.value) not in in_metrics},
             **data,
+            "the trainer": attribute_state.settings_of(self.trainer, _settings(self.internals.package())),
             **attribute_state.numbered([*self._callbacks(), *loggers]),
         }
 
@@ -173,6 +175,12 @@ class TrainerAdapter(Call, FitAdapter):
 
     def optimizers(self) -> tuple[list[Any], list[Any]]:
         return self.trainer.optimizers, [config.scheduler for config in self.trainer.lr_scheduler_configs]
+
+    def optimizer_setup(self) -> Any:
+        return self.trainer.optimizers, self.trainer.lr_scheduler_configs
+
+    def replace_optimizers(self, setup: Any) -> None:
+        self.trainer.strategy.optimizers, self.trainer.strategy.lr_scheduler_configs = setup
 
     def _own(self, kind: str) -> list[Any]:
         homes = ((one, type(one).__module__) for one in getattr(self.trainer, kind))
@@ -243,6 +251,12 @@ def _owner(one: Any, **kind: bool) -> Owner:
     """The private attributes of one that extends a class of Lightning's are that class's business."""
     is_stock = any(is_lightnings(base.__module__) for base in type(one).__mro__ if "__init__" in vars(base))
     return Owner(one, frozenset(name for name in vars(one) if is_stock and name.startswith("_")), **kind)
+
+
+@functools.cache
+def _settings(package: Any) -> frozenset[str]:
+    # The accumulation is among the loops' counters.
+    return frozenset(inspect.signature(package.Trainer).parameters) - {"accumulate_grad_batches"}
 
 
 @functools.cache

@@ -158,7 +158,7 @@ class RequeueCallback(_Callback):
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if isinstance(self._call, Training) and self._call.session.is_active:
-            self._call.session.state.rebuilding.epoch_begins()
+            self._call.session.epoch_begins()
 
     def on_train_batch_start(self, trainer: Any, *arguments: Any, **keywords: Any) -> None:
         if self._call is not None:

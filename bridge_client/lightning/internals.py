@@ -13,6 +13,7 @@ from typing import Any, Callable
 
 from bridge_client import _patches
 from bridge_client._patches import nothing
+from bridge_client._state import optimizers
 from bridge_client._state.names import is_lightnings
 
 # By the name of each patch, the method on the trainer that it wraps.
@@ -55,6 +56,7 @@ _ALSO_USED = (
     *("fit_loop.epoch_loop._results", "_logger_connector._first_loop_iter"),
     *("fit_loop.on_run_start", "fit_loop.teardown", "fit_loop._data_source", "fit_loop.epoch_loop.on_run_start"),
     *("fit_loop.epoch_loop._num_ready_batches_reached", "fit_loop.epoch_loop.val_loop._combined_loader"),
+    "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
     *("_logger_connector.on_batch_end", "_logger_connector.update_train_step_metrics"),
     *("_checkpoint_connector.restore_training_state", "_checkpoint_connector._loaded_checkpoint"),
 )
@@ -158,7 +160,8 @@ class Internals:
         for callback in self._trainer.callbacks:
             callback.on_load_checkpoint(self._trainer, self._trainer.lightning_module, checkpoint)
         connector._loaded_checkpoint = checkpoint
-        connector.restore_training_state()
+        with optimizers.with_the_same_groups(self._trainer.optimizers):
+            connector.restore_training_state()
         connector._loaded_checkpoint = {}
         self.forget_restart()
 
@@ -352,6 +355,15 @@ class Internals:
             loop.setup_data()
             self._trainer.training = True
         return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)
+
+    @property
+    def validation_loaded_in(self) -> float:
+        """The epoch, from which Lightning tells when to make those loaders again."""
+        return self._fit.epoch_loop.val_loop._last_val_dl_reload_epoch  # type: ignore[no-any-return]
+
+    @validation_loaded_in.setter
+    def validation_loaded_in(self, epoch: float) -> None:
+        self._fit.epoch_loop.val_loop._last_val_dl_reload_epoch = epoch
 
     def iterating(
         self, stand_ins: list[Any], made: Callable[[], None], fetching: Callable[[], None]

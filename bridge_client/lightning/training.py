@@ -46,6 +46,8 @@ class Training(TrainerAdapter):
         super().begin()
         if self.session.is_active:
             self.wrap("install handlers", self._loop_begins)
+            if self.exact:
+                self.exact.follow_the_data(self.patches)
             if (resume := self.session.resume()) is not None:
                 self._take_up(resume)
 

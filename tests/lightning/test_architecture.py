@@ -44,6 +44,15 @@ def fill_a_bank(trainer, module):
     module.register_buffer("bank", torch.cat([getattr(module, "bank", torch.ones(0)), torch.rand(2)]))
 
 
+def change_the_optimizer(trainer, module):
+    trainer.optimizers = [optimizer := torch.optim.SGD(module.parameters(), 0.01, momentum=0.9)]
+    trainer.lr_scheduler_configs[0].scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.8**step)
+
+
+def change_the_scheduler(trainer, module):
+    trainer.lr_scheduler_configs[0].scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(trainer.optimizers[0], 9)
+
+
 def hook(name, act, when=lambda trainer: True):
     def run(self, trainer, module, *_):
         if when(trainer):
@@ -92,6 +101,9 @@ SCRIPTS = {
     "observers in a later epoch": in_epoch_1(quantise),
     "a layer for each epoch": hook("on_train_epoch_start", grow),
     "a layer in mid-epoch": hook("on_train_batch_end", grow, lambda trainer: trainer.global_step == 2),
+    "another optimizer": in_epoch_1(change_the_optimizer),
+    "another scheduler": in_epoch_1(change_the_scheduler),
+    "a parametrization": in_epoch_1(lambda _, module: torch.nn.utils.parametrizations.spectral_norm(module.net[0])),
     "a new head": in_epoch_1(swap_the_head),
     "another activation": in_epoch_1(swap_the_dropout),
     "a buffer that grows": hook("on_train_batch_end", fill_a_bank),
@@ -143,15 +155,15 @@ def add_a_lock(trainer, module):
     layer.lock = threading.Lock()
 
 
-def change_the_optimizer(trainer, module):
-    trainer.optimizers = [torch.optim.SGD(module.parameters(), 0.01)]
+def train_a_stranger(trainer, module):
+    trainer.optimizers[0].add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
 
 
 @pytest.mark.parametrize(
     ("act", "problem"),
     [
         (add_a_lock, "training has changed the layers of the model's net, and they cannot be copied"),
-        (change_the_optimizer, "training has changed the optimizer to SGD"),
+        (train_a_stranger, "training has given the optimizer a parameter that is not in the model"),
     ],
 )
 def test_what_cannot_be_made_again_is_told_at_the_first_save_and_never_trained_on(agent, capsys, act, problem):

@@ -1,5 +1,6 @@
 """Restoring what scripts keep in plain attributes must not break what worked without it."""
 
+import itertools
 import os
 import random
 import tempfile
@@ -193,6 +194,61 @@ class LooksLikeAClock(pl.Callback):
         return self.t, self.last_loss, self.audio_seconds, module.hparams["beta"]
 
 
+class ThawsDropout(pl.Callback):
+    def setup(self, trainer, module, stage):
+        module.net[1].eval()
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.global_step == 2:
+            module.net[1].train()
+
+    def result(self, module):
+        return module.net[1].training
+
+
+class SharesWhatItMakes(pl.Callback):
+    """With the optimizer, with a hook on a layer, and between two of its attributes."""
+
+    def on_train_start(self, trainer, module):
+        self.groups, self.history = trainer.optimizers[0].param_groups, {"sums": []}
+        self.sums = self.history["sums"]
+        self.outputs = outputs = []
+        module.net.register_forward_hook(lambda layer, _, output: outputs.append(output.sum().item()))
+
+    def on_train_batch_end(self, *_):
+        self.sums.append(self.outputs.pop())
+        self.groups[0]["eps"] *= 2
+
+    def result(self, module):
+        return self.history
+
+
+class ChangesItsWays(pl.Callback):
+    """Deep in a dict, in an iterator, by another method, by a deletion, and in the trainer's settings."""
+
+    def __init__(self):
+        self.settings, self.scales = {"losses": [{"weight": 1.0}]}, itertools.cycle([1, 2, 3, 4])
+        self.act, self.anchor, self.warm = self.add, None, True
+
+    def add(self):
+        self.settings["losses"][0]["weight"] += next(self.scales)
+
+    def multiply(self):
+        self.settings["losses"][0]["weight"] *= next(self.scales)
+
+    def on_train_start(self, *_):
+        self.anchor = torch.ones(2)
+
+    def on_train_batch_end(self, trainer, *_):
+        self.act()
+        if trainer.global_step == 2:
+            self.act, self.anchor, trainer.gradient_clip_val = self.multiply, None, 0.01
+            del self.warm
+
+    def result(self, module):
+        return self.settings, self.anchor, hasattr(self, "warm")
+
+
 def script(kind, at=0):
     pl.seed_everything(0)
     trainer(callback := kind(), At(at)).fit(model := Model(), loader())
@@ -204,6 +260,7 @@ def script(kind, at=0):
     [
         *((kind, "exactly") for kind in (Averages, AveragesAndSaves, Caches, MakesAHelper, WarmsUp, EndsDropout)),
         *((kind, "exactly") for kind in (HasADeadline, SetsABias, KeepsThingsInLists, SavesOnlySome, LooksLikeAClock)),
+        *((kind, "exactly") for kind in (ThawsDropout, SharesWhatItMakes, ChangesItsWays)),
         (HooksOnce, "the hooks that training had added to the model could not be restored"),
     ],
 )
@@ -319,3 +376,15 @@ def test_a_data_module_keeps_its_counts(agent, capsys):
             fit(3)
         agent.next_attempt()
     assert fit(0) == expected and capsys.readouterr().err.count(", exactly\n") == 2
+
+
+def test_a_second_loaders_iterator_is_named(agent, capsys):
+    class Unlabelled(pl.Callback):
+        def on_train_start(self, *_):
+            self.batches = iter(loader())
+
+    with pytest.raises(Interrupted):
+        trainer(Unlabelled(), At(3)).fit(Model(), loader())
+    agent.next_attempt()
+    trainer(Unlabelled(), At(0)).fit(Model(), loader())
+    assert how_it_resumed(capsys.readouterr().err) == "batches of Unlabelled 1 could not be restored"

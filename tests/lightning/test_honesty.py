@@ -125,7 +125,7 @@ def survives(agent, capsys, fit, plant=lambda attempt: None):
         (data.Data, "capture"),
         (order, "own_order"),
         (reach, "walk"),
-        *((architecture.Architecture, name) for name in ("__init__", "changes", "put")),
+        *((architecture.Architecture, name) for name in ("__init__", "changes", "put_layers")),
         *((Internals, name) for name in ("counters", "set_counters", "cycle")),
         *((loggers, name) for name in ("csv_tables", "restore_csv_tables", "whereabouts", "return_to")),
         *((optimizers.Settings, name) for name in ("__init__", "apply_changes")),

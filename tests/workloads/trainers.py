@@ -28,16 +28,15 @@ class At(TrainerCallback):
     """Acts at the n-th step or batch of an evaluation; by default, with the warning signal."""
 
     def __init__(self, n=0, act=warn, rank=0):
-        self.ticks = iter(range(1, 10**6))
-        self.tick = lambda args: next(self.ticks) == n and args.process_index == rank and act()
+        # In a closure, which a resume leaves alone.
+        ticks = iter(range(1, 10**6))
+        self.tick = lambda args: next(ticks) == n and args.process_index == rank and act()
+        self.count = lambda: next(ticks) - 1
 
     def on_step_begin(self, args, state, control, **more):
         self.tick(args)
 
     on_prediction_step = on_step_begin
-
-    def count(self):
-        return next(self.ticks) - 1
 
 
 class Tally(TrainerCallback):
@@ -79,6 +78,17 @@ def masking(samples):
     """Draws from the generator that dropout uses, as the collator for masked language models does."""
     batch = torch.utils.data.default_collate(samples)
     return {**batch, "inputs": batch["inputs"] * torch.rand(batch["inputs"].shape).round()}
+
+
+class Hardens:
+    """A collator that counts its batches."""
+
+    batches = 0
+
+    def __call__(self, samples):
+        self.batches += 1
+        batch = masking(samples)
+        return {**batch, "inputs": batch["inputs"] * self.batches}
 
 
 class OwnLoader(Trainer):

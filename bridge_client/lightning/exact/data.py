@@ -76,7 +76,8 @@ class Data:
     def load_validation_data(self, load: Callable[[], None]) -> None:
         load()
         for number, loader in enumerate(self._internals.validation_loaders()):
-            self._best_effort.run(PLACE, lambda: self._evaluations.meet(number, loader))  # noqa: B023
+            if not any(tracked.loader is loader for tracked in self.tracked):
+                self._best_effort.run(PLACE, lambda: self._evaluations.meet(number, loader))  # noqa: B023
 
     def _loaders(self) -> list[Any]:
         return [*self._internals.train_loaders(), *self._internals.validation_loaders()]
@@ -104,6 +105,7 @@ class Data:
             "order": [self._order.take(loader, self._stateful(loader)) for loader in self._loaders()],
             "first_data": self._first_data,
             "validates": bool(self._internals.validation_loaders()),
+            "validation_loaded_in": self._internals.validation_loaded_in,
             "evaluations": self._evaluations.capture(),
         }
 
@@ -148,6 +150,8 @@ class Data:
                 self._wake(saved := self._rescaled(saved, self._ranks_before), False)
             lost = self._evaluations.restore(_evaluations(saved))
             self._internals.validation_loaders(set_up=_validates(saved))
+            if "validation_loaded_in" in saved:
+                self._internals.validation_loaded_in = saved["validation_loaded_in"]
             return [*lost, *self._go_to(saved, self._internals.epoch_is_over(), self._loaders())]
 
         return self._or_start_over(go_there)

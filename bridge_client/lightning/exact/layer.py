@@ -27,25 +27,29 @@ class Exact:
         self._is_the_fit: Callable[[], bool] = bool
         self._step_at_fetch = -1
 
+    def follow_the_data(self, patches: contextlib.ExitStack) -> None:
+        """Before `configure_optimizers`, where `estimated_stepping_batches` makes the loaders and their iterator."""
+        data = self.place.data
+        patches.enter_context(self._internals.wrap("load data", data.load_data))
+        patches.enter_context(self._internals.wrap("loader ready", data.loader_ready))
+        patches.enter_context(self._internals.wrap("validation data", data.load_validation_data))
+        patches.callback(data.close)
+
     def attach(self, patches: contextlib.ExitStack, is_the_fit: Callable[[], bool]) -> None:
         """`is_the_fit` says no during the sanity check and a tuner's trials."""
-        data, self._is_the_fit = self.place.data, is_the_fit
+        self._is_the_fit = is_the_fit
         for patch in (
-            self._internals.wrap("load data", data.load_data),
-            self._internals.wrap("loader ready", data.loader_ready),
-            self._internals.wrap("validation data", data.load_validation_data),
             self._internals.wrap("train batch", self._train_batch),
             self._internals.wrap("validation", self._validation),
             self._internals.wrap("epoch end", self._epoch_ends),
             self._internals.wrap("training end", self._training_ends),
         ):
             patches.enter_context(patch)
-        patches.callback(data.close)
         patches.callback(setattr, self, "_is_the_fit", bool)
 
     def start_afresh(self) -> None:
         """Loaders that an earlier call of the trainer has made are not tracked."""
-        if not self._internals.data_is_due():
+        if not (self._internals.data_is_due() or self.place.data.tracked):
             self._internals.drop_loaders()
 
     def could_resume_in_this_hook(self) -> bool:

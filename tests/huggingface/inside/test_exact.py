@@ -24,7 +24,7 @@ from tests.huggingface.inside.trains import (
     untrained,
     verdicts,
 )
-from tests.workloads.trainers import BEST, SET_UPS, WORSENS, At, rows, tiny
+from tests.workloads.trainers import BEST, SET_UPS, WORSENS, At, Hardens, rows, tiny
 
 
 def reference(name):
@@ -128,6 +128,29 @@ def test_a_script_that_has_cleared_the_only_checkpoints_starts_again(agent, caps
     shutil.rmtree("output")
     assert finish(tiny("output", **BEST)) == undisturbed(tiny, **BEST)
     assert "no checkpoint left, so it trains afresh" in capsys.readouterr().err
+
+
+class Scaled(torch.utils.data.Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return {**rows(6)[index], "inputs": self.scale(rows(6)[index]["inputs"])}
+
+
+class GivesATransform(TrainerCallback):
+    def on_train_begin(self, args, state, control, train_dataloader, **_):
+        train_dataloader.dataset.scale = lambda row: row * state.num_train_epochs
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_collators_count_and_a_transform_from_a_hook(agent, capsys, workers):
+    def make(output, at=0):
+        options = {"dataloader_num_workers": workers, "dataloader_persistent_workers": bool(workers)}
+        return tiny(output, At(at), GivesATransform(), data=Scaled(), collator=Hardens(), **options)
+
+    interrupt(agent, make("output", 4))
+    assert finish(make("output")) == undisturbed(make) and verdicts(capsys) == ["exactly"]
 
 
 def counting(samples):
