@@ -243,16 +243,20 @@ class Tracked:
         if own:
             waiting = position.get("next", now.waiting if replays else {}).get("")
             own.expect((waiting["states"] if waiting else None if replays else self._states(position)) or {})
-        loader.load_state_dict(copy.deepcopy(now.first_state if replays else position["state"]))
+        # As a pass begins, the state of a Hugging Face stream is still that of the pass before.
+        is_afresh = replays and is_from("datasets", getattr(loader, "dataset", None))
+        loader.load_state_dict({} if is_afresh else copy.deepcopy(now.first_state if replays else position["state"]))
         self._resumed = True
-        if not now.count:
+        if is_afresh or not now.count:
             self._forget_the_resume()
         self._iterator = iter(loader)
         if now.count and is_from("litdata", loader) and loader.generator is None:
             self._iterator = self._seeded_as_at_first(self._iterator)
         if replays:
             generators.put(now.first or {}, loader)
-            self._drop(self._noted(self._iterator), now.count)
+            if self._drop(self._noted(self._iterator), now.count) < now.count:
+                # Else the rest of the epoch would be left out.
+                self._load(position, replays=False)
         elif now.count and now.first_state is not None:
             self.replay_seconds = now.seconds
 
@@ -265,12 +269,13 @@ class Tracked:
             generators.put(first or {}, self.loader)
             self._drop(self._noted(iterator), fetches)
 
-    def _drop(self, iterator: Iterator[Any], count: int) -> None:
-        next(itertools.islice(iterator, min(count, 1)), None)
+    def _drop(self, iterator: Iterator[Any], count: int) -> int:
+        """Returns how many there were."""
+        dropped = sum(1 for _ in itertools.islice(iterator, min(count, 1)))
         before = generators.take()
-        for _ in itertools.islice(iterator, max(count - 1, 0)):
-            pass
+        dropped += sum(1 for _ in itertools.islice(iterator, max(count - 1, 0)))
         self.drew_from = generators.differences(before, generators.take())
+        return dropped
 
     def _noted(self, batches: Iterator[Any]) -> Iterator[Any]:
         began = time.monotonic()

@@ -14,7 +14,7 @@ from bridge_client._state.workers import Workers, with_indices
 class Skipping:
     """A loader's index sampler without its first entries. Workers take batches in turn, which `fillers` keep."""
 
-    def __init__(self, loader: Any, count: int, fillers: int, drop: Callable[[Iterator[Any], int], None]) -> None:
+    def __init__(self, loader: Any, count: int, fillers: int, drop: Callable[[Iterator[Any], int], int]) -> None:
         self._loader, self._sampler = loader, loader._index_sampler
         self._count, self._fillers, self._drop = count, fillers, drop
         self._latest: Iterator[Any] = iter(())

@@ -5,6 +5,7 @@ It stands in for the worker's two queues. The state rides on the batch's number,
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import pickle
 import time
@@ -177,12 +178,15 @@ class _State:
 
 
 def _glance(owners: list[dict[str, Any]]) -> list[Any]:
-    """Changes when an attribute is set, or a list or dict grows."""
-    return [
-        one if type(one) in (int, float) else (id(one), len(one)) if type(one) in (list, dict) else id(one)
-        for fields in owners
-        for one in fields.values()
-    ]
+    """Changes when an attribute is set, or an item is added or dropped."""
+    return [_at_a_glance(one) for fields in owners for one in fields.values()]
+
+
+def _at_a_glance(value: Any) -> Any:
+    kind = type(value)
+    if kind in (list, collections.deque) and value:
+        return len(value), id(value[0]), id(value[-1])
+    return value if kind in (int, float) else (id(value), len(value)) if kind in (dict, set) else id(value)
 
 
 def _plain(state: Any) -> Any:

@@ -63,10 +63,12 @@ class Model(L.LightningModule):
 
 
 class Averager(L.Callback):
-    """Its average has no bearing on the loss. With the fault, its own `load_state_dict` forgets that."""
+    """Its average has no bearing on the loss. With the fault, it is too large for us, and its own load forgets it."""
 
     def setup(self, trainer, module, stage):
         self.average = copy.deepcopy(module.net)
+        if "average" in PLANTED:
+            self.average[0].weight.data = self.average[0].weight.data.repeat(1, 300_000)
 
     def on_train_batch_end(self, trainer, module, *_):
         for mean, weight in zip(self.average.parameters(), module.net.parameters()):
