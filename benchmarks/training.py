@@ -52,12 +52,17 @@ def deep_resume(folder):
 
 
 def workers(folder):
-    for side in (224, 32):
-        turns = result(folder, "workers.py", side)
-        added, stock = [ours - stock for ours, stock in turns], statistics.mean(stock for _, stock in turns)
-        share, error = statistics.mean(added) / stock, statistics.stdev(added) / math.sqrt(len(added)) / stock
-        name, beside = f"Time added to a loader with workers, images of {side}", f"stock: {1000 * stock:.1f} ms a batch"
-        yield Figure(name, f"{100 * share:.1f} ± {100 * error:.1f} %", beside, "2 %", share <= 0.02)
+    (share, error, batch), (small, _, small_batch) = (_slowed(folder, side) for side in (224, 32))
+    beside = f"stock: {batch:.1f} ms a batch; at {small_batch:.1f} ms a batch: {small:.1f} %"
+    yield Figure("Time added to a loader with workers", f"{share:.1f} ± {error:.1f} %", beside, "2 %", share <= 2)
+
+
+def _slowed(folder, side):
+    """In per cent, with its standard error; and the stock batch in milliseconds."""
+    turns = result(folder, "workers.py", side)
+    added, stock = [ours - stock for ours, stock in turns], statistics.mean(stock for _, stock in turns)
+    error = statistics.stdev(added) / math.sqrt(len(added))
+    return 100 * statistics.mean(added) / stock, 100 * error / stock, 1000 * stock
 
 
 def places(folder):

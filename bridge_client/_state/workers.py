@@ -26,6 +26,7 @@ _WORKERS_ARGUMENTS = {"dataset", "collate_fn", "index_queue", "data_queue", "wor
 _ITERATORS_FIELDS = {"_data_queue", "_rcvd_idx", "_task_info", "_base_seed"}
 # A wrapper may have fetched this many batches that training has not had.
 _MAX_AHEAD = 4
+_SETTLED_EVERY = 16
 _WAIT_SECONDS = 20.0
 
 
@@ -246,7 +247,8 @@ class _Inbox:
         if isinstance(number, Receipt):
             self._receipts[int(number)], self.seconds = number, self.seconds + number.seconds
             self._ended.update([number.worker] * number.is_last)
-            self._settle(self._given() - _MAX_AHEAD)
+            if not number % _SETTLED_EVERY:
+                self._settle(self._given() - _MAX_AHEAD)
         elif not isinstance(number, int):
             # A worker is ready for a new pass, whose numbers begin at 0 once all are.
             self._settle(math.inf)
