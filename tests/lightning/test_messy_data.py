@@ -131,3 +131,20 @@ def test_where_a_workers_state_is_too_costly_no_first_batch_is_trusted(agent, ca
     monkeypatch.setattr(worker_process, "_FREE_SECONDS", -100)
     assert stopped_twice(agent, name) == expected
     assert capsys.readouterr().err.count("are loaded and dropped") == 1
+
+
+def test_the_states_pass_through_the_thread_that_pins_memory(agent, capsys, monkeypatch):
+    """With no GPU PyTorch starts no such thread, so it is told that there is one."""
+    pinned = []
+    answers = {"is_available": True, "current_device_index": 0, "set_device_index": None}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.accelerator, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: pinned.append(1) or tensor)
+    monkeypatch.setitem(
+        SCRIPTS, "pinned", lambda: (Model(), loader(8, augment=True, pin_memory=True, **PERSISTENT), {})
+    )
+    with alone():
+        expected = script("pinned")
+    assert pinned and stopped_twice(agent, "pinned") == expected
+    said = capsys.readouterr().err
+    assert said.count(", exactly\n") == 2 and "dropped" not in said, said
