@@ -129,7 +129,8 @@ def aliases(value: Any, live: set[int]) -> bool:
 
 def _is_own(value: Any) -> bool:
     """A data set may cache all its samples."""
-    return is_the_users(value) and not is_a_source(value) and not isinstance(value, (dict, list, tuple, set))
+    is_data = isinstance(value, (dict, list, tuple, set)) or digests.is_plain(value)
+    return is_the_users(value) and not (is_data or is_a_source(value))
 
 
 def _all_tensors(one: Any) -> dict[str, Any]:

@@ -199,7 +199,7 @@ class Averages(TrainerCallback):
     """No hook for the start makes its model again, and its function cannot be copied."""
 
     def on_step_end(self, args, state, control, model, **more):
-        self.average = torch.optim.swa_utils.AveragedModel(model, avg_fn=lambda mine, *_: mine)
+        self.average = torch.optim.swa_utils.AveragedModel(model, avg_fn=lambda mine, *_: mine / state.epoch)
 
 
 class Forgets(Trainer):
