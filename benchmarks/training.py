@@ -13,10 +13,12 @@ from tests.rig.agent import OFFLINE, run
 STEP_MICROSECONDS = 100
 
 
-def result(folder, script, *arguments):
+def result(folder, script, *arguments, env=None):
     """What a workload prints last, under a real agent."""
     command = (sys.executable, tools.CHECKOUT / "benchmarks/workloads" / script, *arguments)
-    done = run(*OFFLINE, "bridge-agent", "rehearse", "--stop-after=never", "--finish", "--", *command, cwd=folder)
+    done = run(
+        *OFFLINE, "bridge-agent", "rehearse", "--stop-after=never", "--finish", "--", *command, cwd=folder, env=env
+    )
     if done.returncode:
         raise RuntimeError(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
@@ -59,7 +61,9 @@ def workers(folder):
 
 def _slowed(folder, side):
     """In per cent, with its standard error; and the stock batch in milliseconds."""
-    turns = result(folder, "workers.py", side)
+    # Whether glibc gives each batch's memory back depends on the heap's layout, which differs between two workers.
+    malloc = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+    turns = result(folder, "workers.py", side, env=malloc)
     added, stock = [ours - stock for ours, stock in turns], statistics.mean(stock for _, stock in turns)
     error = statistics.stdev(added) / math.sqrt(len(added))
     return 100 * statistics.mean(added) / stock, 100 * error / stock, 1000 * stock
