@@ -75,8 +75,10 @@ class Fit(Session):
         self._fingerprint = self._adapter.fingerprint(self.stage, self.best_effort)
         self.logs = Logs(self._adapter, self._agent, group.rank, self.best_effort)
         self.state = FitState(self._adapter, group.size, self.best_effort, group.say)
-        self.state.mark_the_logs = self.logs.mark
         self.replay = Replay(group, environment.switch(environment.REPLAY, False) if replays is None else replays)
+        # Not through `self`, a cycle that would keep the model alive.
+        logs, replay = self.logs, self.replay
+        self.state.facts = lambda: {**logs.mark(), IN_VAIN: replay.was_in_vain}
         self._batches = BatchCheck(self._adapter, self._agent, group, self.best_effort, self.replay)
         is_awaited = self._search.awaits(self._fingerprint.kind)
         self.weights_are_made()
@@ -139,7 +141,6 @@ class Fit(Session):
         if resume.facts.get("limits", limits := adapter.limits()) != limits and adapter.schedule_follows_limits():
             resume.report("schedule", "the steps so far followed the schedule of the earlier limits")
         resume.report("dropout", *cudnn.lost_dropout(adapter.model))
-        self.state.facts[IN_VAIN] = self.replay.was_in_vain
         self._batches.awaits(resume)
 
     # A fit that had finished
@@ -230,7 +231,6 @@ class Fit(Session):
     def batch_fetched(self, batch: Any) -> None:
         """Before any hook has seen it."""
         self._batches.check(batch)
-        self.state.facts[IN_VAIN] = self.replay.was_in_vain
         if self.trace is not None and self.trace.running:
             self.trace.batch(batch)
 

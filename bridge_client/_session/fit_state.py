@@ -51,9 +51,8 @@ class FitState:
         # None where the order of a sum cannot matter.
         self.buckets: buckets.Buckets | None = None
         self._until_wrapped = contextlib.ExitStack()
-        self.mark_the_logs: Callable[[], dict[str, Any]] = dict
         # The fit's own, for each capture.
-        self.facts: dict[str, Any] = {}
+        self.facts: Callable[[], dict[str, Any]] = dict
         self._adapter, self._ranks, self._best_effort, self._say = adapter, ranks, best_effort, say
         self._settings: optimizers.Settings | None = None
         # The processor's seconds that copying attributes has taken since then, and which attribute was the largest.
@@ -141,10 +140,9 @@ class FitState:
             parts = {name: run(one.label, lambda: pickled(one)) for name, one in self.parts(final).items()}  # noqa: B023
             end = {"limits": adapter.limits(), "stopped_early": adapter.stops_early()}
             end.update(converged=adapter.has_converged(), continued=adapter.continues_by_itself())
-            end.update(self.mark_the_logs())
             kept = {name: one for name, one in parts.items() if one is not None}
             lost = list(self._best_effort.lost.values())
-            return RankState(self._ranks, kept, lost, {**end, **self.facts, **adapter.facts(), **facts}).packed()
+            return RankState(self._ranks, kept, lost, {**end, **self.facts(), **adapter.facts(), **facts}).packed()
 
         return run(STATE, pack)
 

@@ -120,8 +120,10 @@ class _Part:
 
     def take(self) -> dict[str, tuple[str, bytes]]:
         """All that has changed; or beside a handle, only lists: a flag for "opened" must not come without the file."""
+        if self._given_up:
+            return {}
         stored, is_whole = {}, True
-        for name, value in {} if self._given_up else self._attributes.changed().items():
+        for name, value in self._attributes.changed().items():
             try:
                 if not (is_ours(value) or self._made_again.get(name) == id(value)):
                     stored[name] = self._stored(name, value)
@@ -131,7 +133,7 @@ class _Part:
                 return {}
             except _UNFIT:
                 is_whole = False
-        if is_whole and not self._given_up:
+        if is_whole:
             return {**stored, "": ("lengths", self._lengths)}
         fields = vars(self._attributes.owner)
         lists = {name: one for name, one in stored.items() if isinstance(fields.get(name), (list, collections.deque))}
