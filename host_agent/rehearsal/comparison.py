@@ -30,8 +30,11 @@ class Comparison:
         # What the first step overwrites is scratch, which no checkpoint needs.
         lasting = {(one.rank, one.name) for one in found if one.at == 1}
         is_cut_short = any(one.part == PLACE and one.at <= 1 for one in found)
-        self._found = [one for one in found if one.at or is_cut_short or (one.rank, one.name) in lasting]
-        self._overwritten = [one for one in found if not (one.at or is_cut_short or (one.rank, one.name) in lasting)]
+        self._found: list[Difference] = []
+        self._overwritten: list[Difference] = []
+        for one in found:
+            counts = one.at or is_cut_short or (one.rank, one.name) in lasting
+            (self._found if counts else self._overwritten).append(one)
 
     def control_request(self) -> traces.Request | None:
         """None where a control could tell nothing."""
