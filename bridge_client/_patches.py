@@ -16,7 +16,11 @@ PATCHES = {
     "worker start": "BaseProcess.start: a signal to the whole job would kill a loader's workers before the save.",
     "loader's workers": "A loader's `_get_iterator`: only its queues can carry each worker's state, and bring it back.",
     "index sampler": "A resumed loader skips ahead by index, without loading. Only while its iterator is made.",
-    "parameters' order": "DDP's class, until a resumed fit has made its own: nothing else can order the buckets.",
+    "parameters' order": "DDP's class, until a resumed fit has made its reducer: nothing else can order the buckets.",
+    "step's loss": "`rehearse --compare` notes each loss.",
+    # Resumable
+    "model's use": "Module's `train` and `state_dict`: code that a resume runs again may need the weights of then.",
+    "bar's batches": "A progress bar around a loader shows the batches that we fetch from that loader.",
     # Both Trainers
     "MLflow's run": "One that goes on refuses a changed parameter; and Hugging Face's callback cannot be given its id.",
     # Lightning's base
@@ -62,7 +66,6 @@ PATCHES = {
     "after a step": "No hook comes before an evaluation, or after the last callback has dealt with a save.",
     "own resume": "The trainer's finds its place from the step, replaces callbacks, and times only the last attempt.",
     "TensorBoard's folder": "A trial's has the time in its name.",
-    "step's loss": "`rehearse --compare` notes each loss.",
 }
 
 # These do not pass through this module, and so stand apart.

@@ -42,6 +42,9 @@ MASKS = {
 OTHER_DATA = "the data has changed"
 # Begins the fingerprint of a checkpoint that a loop has written in its own way.
 OWN = "own:"
+# Begins a checkpoint's note where the loop learns its limit only after its fingerprint is made. The limit follows, if
+# the loop can go on from its end.
+LIMIT = "limit="
 
 
 def encoded(exact: str, forms: Mapping[str, str]) -> str:

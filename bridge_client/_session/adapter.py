@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from bridge_client._state.best_effort import BestEffort
@@ -146,14 +147,17 @@ class FitAdapter(Adapter, abc.ABC):
 
     # Its end
 
-    @property
-    @abc.abstractmethod
-    def should_stop(self) -> bool:
-        """The flag with which a script ends training."""
+    # The flag with which a script ends training.
+    should_stop = False
 
-    @should_stop.setter
-    @abc.abstractmethod
-    def should_stop(self, value: bool) -> None: ...
+    @contextlib.contextmanager
+    def going_on(self) -> Iterator[None]:
+        """Around the script's signal handler. If that ended training, a half-trained model would be the result."""
+        stopping = self.should_stop
+        try:
+            yield
+        finally:
+            self.should_stop = stopping
 
     def stops_early(self) -> bool:
         """Whether the script is ending training before its limits."""

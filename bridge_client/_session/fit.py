@@ -239,7 +239,7 @@ class Fit(Session):
         adapter, group = self._adapter, self.group
         if not adapter.stops_early() or adapter.has_converged():
             return
-        heard = self._agent.listen().has_reached_the_script
+        heard = self.script_has_heard
         # Some ranks may never ask, so the longer wait is only for one whose thread has told of a signal.
         if group.any_rank(f"should-stop/{place}", heard, lambda: 15.0 if group.peek("signal") else 1.0):
             adapter.should_stop = False
@@ -323,8 +323,14 @@ class Fit(Session):
             if then_loads_the_best and self._is_unsaved:
                 self._save_at_the_end(lambda: self._going_on, final=False)
 
-    def finish(self, **facts: Any) -> None:
-        """The hooks for the end of training have run."""
+    def may_end_here(self, **facts: Any) -> None:
+        """No hook ends a loop of one's own, and the script may do anything next. So it saves now, to `finish` later."""
+        self.state.settle()
+        if not self.trains_in_vain and self._is_worth_checkpoints():
+            self._save_at_the_end(functools.partial(self.state.capture, **facts), final=False)
+
+    def finish(self, is_saved: bool = False, **facts: Any) -> None:
+        """The hooks for the end of training have run. `is_saved` says that the newest checkpoint is the result."""
         if self.trains_in_vain:
             self.leave(None)
         has_trained = self._batches.resume and self._batches.resume.checkpoint.step != self._adapter.step
@@ -333,6 +339,8 @@ class Fit(Session):
         self._search.last_fit_seconds = time.monotonic() - self._began
         if not self._is_worth_checkpoints():
             return self._search.explain(self.group)
+        if is_saved:
+            return self.record(self._completed(self.describe(self.known[0].path, self.known[0].step, final=True)))
         self._save_at_the_end(functools.partial(self.state.capture, True, going_on=self._going_on, **facts), final=True)
 
     def model_is_final(self) -> None:

@@ -186,13 +186,9 @@ class FitState:
 
     @contextlib.contextmanager
     def around_a_handler(self) -> Iterator[None]:
-        """Scripts answer a warning by ending training, which would make a half-trained model the stage's result."""
-        stopping = self._adapter.should_stop
-        try:
-            with self.attributes.around_a_handler() if self.attributes else contextlib.nullcontext():
-                yield
-        finally:
-            self._adapter.should_stop = stopping
+        of_attributes = self.attributes.around_a_handler() if self.attributes else contextlib.nullcontext()
+        with self._adapter.going_on(), of_attributes:
+            yield
 
     def _check_weights(self, saved: list[str]) -> list[str]:
         return [] if saved == self.weights() else [OTHER_WEIGHTS]

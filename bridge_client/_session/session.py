@@ -80,6 +80,11 @@ class Session:
         return self._agent.stopped_at is not None
 
     @property
+    def script_has_heard(self) -> bool:
+        """Whether a signal handler of the script's has run on this rank."""
+        return self._agent.listen().has_reached_the_script
+
+    @property
     def known(self) -> list[Checkpoint]:
         """The stage's checkpoints, newest first."""
         return self._catalog.known

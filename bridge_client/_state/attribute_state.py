@@ -43,6 +43,8 @@ class Owner(NamedTuple):
     is_trusted: bool = False
     # The framework keeps its `state_dict`, of rank 0. So what is large in it is only checked.
     saves_itself: bool = False
+    # It may come and go during training, as a call of a function does. All that it holds is then copied.
+    is_passing: bool = False
 
 
 class AllBut(frozenset[str]):
@@ -78,7 +80,7 @@ class AttributeState:
     def __init__(
         self, model: Any, owners: Callable[[], Mapping[str, Owner]], saved: Iterable[Any], most: int, is_sharded: bool
     ) -> None:
-        self._model, self._listed, self._most, self._is_sharded = model, owners, most, is_sharded
+        self._model, self._listed, self.most, self._is_sharded = model, owners, most, is_sharded
         self.layers = Layers(model)
         self._clock = time.monotonic()
         self._owners: dict[str, Attributes] = {}
@@ -93,6 +95,7 @@ class AttributeState:
         self._before_the_signal: dict[str, dict[str, Any]] = {}
         self._meet(is_new=False)
         self._first = {place: (id(one), held.signature(one)) for place, one in self._objects().items()}
+        self._first_kinds = {place: type(one) for place, one in self._objects().items()}
 
     def capture(self, final: bool) -> dict[str, Any]:
         self._meet()
@@ -150,6 +153,15 @@ class AttributeState:
         for label, owner in self._owners.items():
             if label not in self._of_libraries:
                 owner.hooks_have_run()
+
+    def watched(self) -> dict[str, Any]:
+        """By label, the owners and their helpers."""
+        self._meet()
+        return {label: one.owner for label, one in self._owners.items()}
+
+    def has_seen(self, value: object) -> bool:
+        """Whether it has been watched from the start: as an owner, a helper, or an attribute of one."""
+        return id(value) in self._seen or any(one.has_held(value) for one in self._owners.values())
 
     def capture_one(self, value: object) -> dict[str, Any]:
         """Only the plain attributes of this owner, and of its helpers."""
@@ -209,8 +221,8 @@ class AttributeState:
         for label, owner in owners.items():
             is_a_layer = isinstance(owner.value, torch.nn.Module) and owner.value is not model
             is_known = label in self._owners and self._owners[label].owner is owner.value
-            if not is_known and (not is_new or (is_a_layer and not self._is_sharded)):
-                self._add(label, owner, is_new, is_a_layer and not is_the_users(owner.value))
+            if not is_known and (not is_new or owner.is_passing or (is_a_layer and not self._is_sharded)):
+                self._add(label, owner, is_new, is_a_layer and not held.keeps_no_caches(owner.value))
 
     def _add(self, label: str, owner: Owner, is_new: bool, is_a_librarys: bool) -> None:
         attributes = self._owners[label] = Attributes(owner.value, owner.skipped, closer_signature, is_new)
@@ -225,7 +237,7 @@ class AttributeState:
                     f"{name} of {label}",
                     inner,
                     False,
-                    is_a_librarys if helper is not value else not is_the_users(value),
+                    is_a_librarys if helper is not value else not held.keeps_no_caches(value),
                 )
 
     def _objects(self) -> dict[tuple[str, str], Any]:
@@ -243,7 +255,7 @@ class AttributeState:
         return {address for one in modules for address in held.memory_of(one)}
 
     def _room(self, label: str, final: bool) -> int:
-        return min(self._most, _SMALL_BYTES) if self._kinds[label].saves_itself and not final else self._most
+        return min(self.most, _SMALL_BYTES) if self._kinds[label].saves_itself and not final else self.most
 
     def _digest(self, label: str, name: str) -> str:
         return held.digest_of(self._owners[label].fields().get(name))
@@ -309,7 +321,9 @@ class AttributeState:
             if label not in labels or is_plain or is_the_same:
                 continue
             # A sharded module's `state_dict()` is an exchange between ranks.
-            if isinstance(one, torch.nn.Module) and self._is_sharded:
+            is_gathered = isinstance(one, torch.nn.Module) and self._is_sharded
+            # The state of one optimizer would wreck another.
+            if is_gathered or self._first_kinds.get((label, name), type(one)) is not type(one):
                 found[label, name] = None
             elif self._kinds[label].saves_itself and held.size(one) > room:
                 # What differs between the ranks, as BatchNorm's statistics do, is mostly the smallest.

@@ -131,12 +131,16 @@ class Attributes:
         """Whether the attribute is still the object that it was, which others may also hold."""
         return name in self._first and id(self._get(name)) == self._first[name][0]
 
+    def has_held(self, value: object) -> bool:
+        fields = vars(self.owner)
+        return any(fields.get(name) is value and first == id(value) for name, (first, _) in self._first.items())
+
     def put(self, name: str, value: Any, in_place: bool) -> None:
         present = self._get(name)
         if isinstance(value, _Method):
             value = getattr(self.owner, value.name)
         in_place &= isinstance(value, type(present)) and (self.is_the_first(name) or not digests.is_array(present))
-        if in_place and _fill(present, value):
+        if in_place and refill(present, value):
             return
         if in_place and digests.is_array(present) and present.shape == value.shape and hasattr(value, "__setitem__"):
             with torch.no_grad():
@@ -153,13 +157,13 @@ class Attributes:
         )
 
 
-def _fill(present: Any, value: Any, depth: int = 0) -> bool:
+def refill(present: Any, value: Any, depth: int = 0) -> bool:
     """Give a container or a helper what `value` holds, and keep the inner ones too. False for any other."""
     if type(value) is not type(present) or depth > _MAX_DEPTH:
         return False
     if isinstance(present, dict):
         items = {
-            key: present[key] if key in present and _fill(present[key], one, depth + 1) else one
+            key: present[key] if key in present and refill(present[key], one, depth + 1) else one
             for key, one in value.items()
         }
         present.clear()
@@ -167,11 +171,14 @@ def _fill(present: Any, value: Any, depth: int = 0) -> bool:
         for key, one in items.items():
             present[key] = one
     elif isinstance(present, (list, collections.deque, set)):
+        # Others may hold the helpers in a list too, as a progress line does its meters.
+        if type(present) is list and len({*map(id, present)}) == len(value) and all(map(is_the_users, value)):
+            value = [old if refill(old, new, depth + 1) else new for old, new in zip(present, value)]
         present.clear()
         (present.update if isinstance(present, set) else present.extend)(value)
     else:
         is_a_helper = is_the_users(present) and not isinstance(present, (*_NO_RECORDS, tuple))
-        return is_a_helper and _fill(vars(present), vars(value), depth + 1)
+        return is_a_helper and refill(vars(present), vars(value), depth + 1)
     return True
 
 

@@ -37,40 +37,79 @@ def made_in_order(names: list[str]) -> contextlib.AbstractContextManager[None]:
     return _patches.attribute("parameters' order", DistributedDataParallel, "_ddp_init_helper", in_order)
 
 
+def make_again(wrapped: Any, saved: dict[str, Any]) -> None:
+    """On every rank, for DDP modules that the script had made before it came to us. As unpickling one does."""
+    for ddp, one in zip(_rebuilding(wrapped), [saved, *saved.get("others", ())]):
+        # A hook that is built in cannot be read back.
+        if not one["names"] or (ddp._get_ddp_logging_data().get("comm_hook") and not ddp._comm_hooks):
+            continue
+        parameters, are_sparse = ddp._build_parameters_for_reducer()
+        ddp._remove_autograd_hooks()
+        with made_in_order(one["names"]):
+            labels = ddp._build_debug_param_to_name_mapping(parameters)
+            ddp._ddp_init_helper(parameters, are_sparse, labels, ddp.static_graph)
+        ddp._has_rebuilt_buckets = ddp._static_graph_delay_allreduce_enqueued = False
+        if ddp.static_graph:
+            ddp.reducer._set_static_graph()
+            ddp.logger._set_static_graph()
+        for hook, state in ddp._comm_hooks:
+            torch.distributed._register_comm_hook(ddp.reducer, state, hook)
+
+
 class Buckets:
     """`wrapped` is the model as training calls it. Each `step` is the number of optimizer steps so far."""
 
     def __init__(self, wrapped: Any) -> None:
         self.first_step = 0
-        found = (one for one in wrapped.modules() if isinstance(one, DistributedDataParallel))
-        self._ddp: Any = next((one for one in found if hasattr(one, "reducer") and _rebuilds(one)), None)
-        self.are_used = self._ddp is not None
-        self._names: list[str] = []
-        self._is_settled = False
+        self._orders = list(map(_Order, _rebuilding(wrapped)))
+        self.are_used = bool(self._orders)
 
     def are_undecided(self, step: int) -> bool:
         """With a static graph, the second step decides, and is itself summed as the first."""
-        return not self._names and self._ddp.static_graph and step == self.first_step + 1
+        return step == self.first_step + 1 and any(not one.names and one.ddp.static_graph for one in self._orders)
 
     def settle(self, step: int) -> None:
         """On every rank: the exchange that the next step would begin with."""
-        if not self._is_settled and step > self.first_step and not self.are_undecided(step):
-            self._is_settled = True
-            # The step will raise the same, if there is one.
-            with contextlib.suppress(RuntimeError):
-                self._ddp._has_rebuilt_buckets |= self._ddp.reducer._rebuild_buckets()
+        for one in self._orders if step > self.first_step and not self.are_undecided(step) else ():
+            one.settle()
 
     def capture(self, step: int) -> dict[str, Any]:
-        if self._is_settled and not self._names:
-            buckets = self._ddp.reducer._get_zeros_like_grad_buckets()
-            self._names = _names(self._ddp, [one for bucket in buckets for one in bucket.parameters()])
-        return {"names": self._names, "is_unknown": not self._names and step > self.first_step}
+        first, *others = (one.capture(step > self.first_step) for one in self._orders)
+        return {**first, "others": others}
 
     def restore(self, saved: dict[str, Any]) -> list[str]:
-        if _made_with.get(self._ddp) == saved["names"]:
-            self._ddp.reducer._push_all_rebuilt_params()
-            self._names = saved["names"]
-        return [OTHER_ORDER] * (saved["is_unknown"] or self._names != saved["names"])
+        kept = [saved, *saved.get("others", ())]
+        are_back = [order.restore(one) for order, one in zip(self._orders, kept)]
+        return [OTHER_ORDER] * (len(kept) != len(self._orders) or not all(are_back))
+
+
+class _Order:
+    """That of one DDP module. Of several, one may have its first backward pass much later than another."""
+
+    def __init__(self, ddp: Any) -> None:
+        self.ddp = ddp
+        self.names: list[str] = []
+        self._was_asked = False
+
+    def settle(self) -> None:
+        if not (self._was_asked and self.ddp._has_rebuilt_buckets):
+            # The step will raise the same, if there is one.
+            with contextlib.suppress(RuntimeError):
+                self.ddp._has_rebuilt_buckets |= self.ddp.reducer._rebuild_buckets()
+                self._was_asked = True
+
+    def capture(self, has_stepped: bool) -> dict[str, Any]:
+        if self._was_asked and self.ddp._has_rebuilt_buckets and not self.names:
+            buckets = self.ddp.reducer._get_zeros_like_grad_buckets()
+            self.names = _names(self.ddp, [one for bucket in buckets for one in bucket.parameters()])
+        is_unused = self._was_asked and not self.ddp._static_graph_delay_allreduce_enqueued
+        return {"names": self.names, "is_unknown": not self.names and has_stepped and not is_unused}
+
+    def restore(self, saved: dict[str, Any]) -> bool:
+        if _made_with.get(self.ddp) == saved["names"]:
+            self.ddp.reducer._push_all_rebuilt_params()
+            self.names = saved["names"]
+        return not saved["is_unknown"] and self.names == saved["names"]
 
 
 def hooks_state(wrapped: Any) -> list[str]:
@@ -80,8 +119,9 @@ def hooks_state(wrapped: Any) -> list[str]:
     return [f"the {type(state).__name__} of DDP's communication hook starts afresh" for state in states]
 
 
-def _rebuilds(ddp: Any) -> bool:
-    return bool(ddp.static_graph or not ddp.find_unused_parameters)
+def _rebuilding(wrapped: Any) -> list[Any]:
+    found = (one for one in wrapped.modules() if isinstance(one, DistributedDataParallel) and hasattr(one, "reducer"))
+    return [one for one in found if one.static_graph or not one.find_unused_parameters]
 
 
 def _names(ddp: Any, parameters: list[Any]) -> list[str]:

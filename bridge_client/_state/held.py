@@ -44,7 +44,13 @@ def helper(value: Any, owner: object) -> object:
     package = type(value).__module__.partition(".")[0]
     is_kindred = package == type(owner).__module__.partition(".")[0] and package not in ("torch", "builtins")
     is_plain = is_kindred and hasattr(value, "__dict__") and not (callable(value) or extends_lightning(type(value)))
-    return value if _is_own(value) or (is_plain and not hasattr(type(value), "__len__")) else None
+    is_a_helper = _is_own(value) or _is_a_metric(value) or (is_plain and not hasattr(type(value), "__len__"))
+    return value if is_a_helper else None
+
+
+def keeps_no_caches(value: object) -> bool:
+    """What a library's object changes in private is mostly a cache, and a metric's sums are not."""
+    return is_the_users(value) or _is_a_metric(value)
 
 
 def has_a_state(value: Any) -> bool:
@@ -125,6 +131,10 @@ def memory_of(module: Any) -> set[int]:
 def aliases(value: Any, live: set[int]) -> bool:
     """Whether it holds tensors that change with a model, as those of a `state_dict()` do. A copy would not."""
     return bool(live) and any(isinstance(one, torch.Tensor) and address(one) in live for one in leaves(value))
+
+
+def _is_a_metric(value: object) -> bool:
+    return digests.is_from("torchmetrics", value)
 
 
 def _is_own(value: Any) -> bool:

@@ -133,6 +133,12 @@ class Tracked:
         self.pass_begins()
         self._pass.count = self._offset = count
 
+    def pass_ends(self) -> None:
+        """Its workers end as they would without us, and the script may go through the loader in its own way."""
+        self._iterator = iter(())
+        for workers in self._workers.values():
+            workers.is_held = False
+
     def start_over(self) -> None:
         """Make the next iteration an ordinary one."""
         self._ready = False
@@ -149,6 +155,11 @@ class Tracked:
         count = None if self.stateful else self._pass.count - self._reloads - self._offset
         workers = {"count": self.loader.num_workers, "states": own.after(count)} if own else None
         return {**vars(self._pass), "seconds": self._seconds(), "state": self._state(), "workers": workers}
+
+    def at_rest(self) -> Position:
+        """Where its next pass is a new one. Its own state would lead back into the last, and asking may start one."""
+        fields = {**vars(self._pass), "seconds": self._seconds(), "state": None, "first_state": None, "workers": None}
+        return self.completes(fields, is_over=True)
 
     def completes(self, position: Position, is_over: bool) -> Position:
         """`is_over` says that training takes no further batch of this pass."""
@@ -183,7 +194,7 @@ class Tracked:
                 waiting = {"states": {}} if now.born is not now.made else None
             if waiting is None:
                 workers.stop()
-            elif not self.stateful:
+            elif not self.stateful or ("next" in position and position["state"] is None):
                 has_a_short_cut = "next" not in position and not replays and self._hands_out_turns()
                 states = self._states(position) if has_a_short_cut else None
                 self._put(now.born, now.born_order)
@@ -199,7 +210,7 @@ class Tracked:
         elif not is_over or self._has_replayed_all:
             skips = not (replays or self._has_replayed_all) and self._skips_by_index()
             self._find(position, max(now.count - self._reloads, 0) if skips else 0, is_over)
-        elif own and loader.persistent_workers and not own.are_waiting:
+        elif own and loader.persistent_workers and not own.are_waiting and now.made is not None:
             own.revive({"states": {}})
         self._running, self._owned = self._running_now(), reach.owned_generators(reach.walk(loader))
         now.seconds = 0.0 if self.replay_seconds is None else now.seconds

@@ -95,10 +95,14 @@ def _here(*saved: Any) -> Any:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
 
 
+def storage_to_here(storage: Any, location: str) -> Any:
+    """As `map_location`."""
+    import torch
+
+    return torch.serialization.default_restore_location(storage, str(_here(location)))
+
+
 def _storage_here(data: bytes) -> Any:
     import torch
 
-    def restore(storage: Any, location: str) -> Any:
-        return torch.serialization.default_restore_location(storage, str(_here(location)))
-
-    return torch.load(io.BytesIO(data), map_location=restore, weights_only=False)
+    return torch.load(io.BytesIO(data), map_location=storage_to_here, weights_only=False)

@@ -1,1 +1,1 @@
-"""The adapter for a loop of one's own."""
+"""The adapters for a loop of one's own."""

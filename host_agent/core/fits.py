@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from bridge_client._protocol.checkpoints import NAME
-from bridge_client._protocol.fingerprints import OTHER_DATA, SHAPES, START, TASK, exact
+from bridge_client._protocol.fingerprints import LIMIT, OTHER_DATA, SHAPES, START, TASK, exact
 from host_agent.core.comparison import Comparison
 from host_agent.core.differences import FIRM, LINES, ORDER, Difference, Part, Role
 from host_agent.core.records import Checkpoint, Fit, Progress
@@ -164,7 +164,28 @@ class Matcher:
             verdict.remarks += self._once(excused, f"this is the fit of {_path(same)}, though {excused}")
         if not (same.had_ended or same.was_taken_up or any(one.part is Part.LOOP for one in same.differences)):
             verdict.drifts = [one.name for one in same.differences if one.part is Part.VARIABLE and not one.masked]
-        return self._from_where_it_is_told(same, verdict) if same.start else verdict
+        return self._from_where_it_is_told(same, verdict) if same.start else self._with_its_limits(same, verdict)
+
+    def _with_its_limits(self, same: Comparison, verdict: Verdict) -> Verdict:
+        """A loop of one's own goes on from its end only by further rounds. Any other limit has acted within them."""
+        newest, limits = same.stage.newest, [one for one in same.differences if one.role is Role.LIMIT]
+        if not (newest and newest.note.startswith(LIMIT) and same.goes_on):
+            return verdict
+        limits = [one for one in limits if not (one.masked or same.drifts(one))]
+        if not limits or (not newest.stopped_early and any(newest.note == LIMIT + one.change[0] for one in limits)):
+            return verdict
+        changes = _told(limits)[:_NAMED_DIFFERENCES]
+        earlier = [one for one in same.stage.checkpoints.values() if not (one.final or one.diverged)]
+        if newest.final and not (newest.stopped_early and earlier):
+            remark = (
+                f"this fit cannot go on from its end, so it trains afresh, and {newest.path} stays: {_listed(changes)}"
+            )
+            return Verdict(family=same.known.family, remarks=[remark])
+        if newest.final:
+            verdict.rewind = earlier[-1].path
+            verdict.remarks.append(f"the script had left its loop by itself, so training goes on from {verdict.rewind}")
+        verdict.changes += changes
+        return verdict
 
     def _follows_a_fit_that_was_redone(self, same: Comparison) -> bool:
         saved = same.stage.newest
