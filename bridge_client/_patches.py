@@ -20,6 +20,7 @@ PATCHES = {
     "step's loss": "`rehearse --compare` notes each loss.",
     # Resumable
     "model's use": "Module's `train` and `state_dict`: code that a resume runs again may need the weights of then.",
+    "loaders' iterators": "Their class: nothing else shows that the script is in the middle of a loader by itself.",
     "bar's batches": "A progress bar around a loader shows the batches that we fetch from that loader.",
     # Both Trainers
     "MLflow's run": "One that goes on refuses a changed parameter; and Hugging Face's callback cannot be given its id.",

@@ -11,7 +11,6 @@ import contextlib
 import copy
 import io
 import itertools
-import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -88,7 +87,8 @@ class Architecture:
         return is_rebuilt
 
     def put_groups(self, changes: Changes, optimizers: list[Any]) -> bool:
-        for present, saved in zip(self._schedules, self._unpickled(changes.get("schedules", pickle.dumps([])))):
+        schedules = self._unpickled(changes["schedules"]) if "schedules" in changes else []
+        for present, saved in zip(self._schedules, schedules):
             present[:] = present if len(present) == len(saved) else saved
         if self._has_groups(changes, optimizers):
             return False

@@ -43,13 +43,17 @@ def make_again(wrapped: Any, saved: dict[str, Any]) -> None:
         # A hook that is built in cannot be read back.
         if not one["names"] or (ddp._get_ddp_logging_data().get("comm_hook") and not ddp._comm_hooks):
             continue
-        parameters, are_sparse = ddp._build_parameters_for_reducer()
+        # PyTorch has renamed it.
+        parameters, are_sparse = (
+            getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
+        )()
         ddp._remove_autograd_hooks()
         with made_in_order(one["names"]):
             labels = ddp._build_debug_param_to_name_mapping(parameters)
             ddp._ddp_init_helper(parameters, are_sparse, labels, ddp.static_graph)
-        ddp._has_rebuilt_buckets = ddp._static_graph_delay_allreduce_enqueued = False
+        ddp._has_rebuilt_buckets = False
         if ddp.static_graph:
+            ddp._static_graph_delay_allreduce_enqueued = False
             ddp.reducer._set_static_graph()
             ddp.logger._set_static_graph()
         for hook, state in ddp._comm_hooks:
@@ -102,7 +106,7 @@ class _Order:
         if self._was_asked and self.ddp._has_rebuilt_buckets and not self.names:
             buckets = self.ddp.reducer._get_zeros_like_grad_buckets()
             self.names = _names(self.ddp, [one for bucket in buckets for one in bucket.parameters()])
-        is_unused = self._was_asked and not self.ddp._static_graph_delay_allreduce_enqueued
+        is_unused = self._was_asked and not getattr(self.ddp, "_static_graph_delay_allreduce_enqueued", False)
         return {"names": self.names, "is_unknown": not self.names and has_stepped and not is_unused}
 
     def restore(self, saved: dict[str, Any]) -> bool:

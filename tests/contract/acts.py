@@ -2,8 +2,11 @@
 
 import multiprocessing
 import os
+import pickle
 import secrets
 import signal
+import traceback
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -52,7 +55,7 @@ def how_it_resumed(said):
 def on_ranks(count, folder, work):
     """Forks, which meet through a file. Gives what `work` did on each: its exception's class, or its result."""
     context, meeting = multiprocessing.get_context("fork"), f"file://{folder}/ranks-{secrets.token_hex(4)}"
-    outcomes = context.SimpleQueue()
+    results = [Path(f"{meeting.removeprefix('file://')}-{rank}.pickle") for rank in range(count)]
 
     def rank_of(rank):
         numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "GROUP_RANK": 0}
@@ -60,9 +63,12 @@ def on_ranks(count, folder, work):
         os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
         dist.init_process_group("gloo", meeting, rank=rank, world_size=count)
         try:
-            outcomes.put((rank, work(rank)))
+            outcome = work(rank)
         except BaseException as error:
-            outcomes.put((rank, type(error)))
+            if not isinstance(error, SystemExit):
+                traceback.print_exc()
+            outcome = type(error)
+        results[rank].write_bytes(pickle.dumps(outcome))
 
     processes = [context.Process(target=rank_of, args=[rank]) for rank in range(count)]
     for process in processes:
@@ -70,4 +76,4 @@ def on_ranks(count, folder, work):
     for process in processes:
         process.join()
     assert [process.exitcode for process in processes] == [0] * count
-    return [outcome for _, outcome in sorted(outcomes.get() for _ in processes)]
+    return [pickle.loads(one.read_bytes()) for one in results]

@@ -1,12 +1,16 @@
 """One small training script, written for each adapter. All take the same options, and give the same kind of result."""
 
+import itertools
 import os
+import traceback
 import types
 from dataclasses import dataclass, field
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
 
-from bridge_client import Interrupted
+from bridge_client import Interrupted, Resumable
 from bridge_client.distributed import DistributedBridge
 
 ROWS = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
@@ -86,6 +90,45 @@ def own_loop(script):
                 raise Interrupted
             if bridge.save_requested():
                 bridge.save_checkpoint(write, step + 1)
+    return script.result(network)
+
+
+def resumable(script):
+    network, ended = script.network(), []
+    # Not the script, whose list of the trained steps would be restored like any of the loop's variables.
+    saving, hook = script.saving, lambda when, step: vars(script)[when].get(step, nothing)(network, end)
+
+    def end():
+        ended.append(True)
+
+    def train(steps, accumulates, ddp):
+        wrapped = DistributedDataParallel(network, **ddp) if torch.distributed.is_initialized() else network
+        optimizer, step = torch.optim.Adam(network.parameters(), 0.01), 0
+        sampler = DistributedSampler(ROWS) if wrapped is not network else None
+        loader = DataLoader(ROWS, 2, shuffle=sampler is None, sampler=sampler)
+        with Resumable(network=wrapped, optimizer=optimizer, saves=Saves()) as run:
+            for step in run.steps(steps):
+                hook("before", step)
+                trains(step)
+                optimizer.zero_grad()
+                for rows in itertools.islice(loader, accumulates):
+                    wrapped(rows).backward()
+                optimizer.step()
+                hook("after", step)
+                if has_ended():
+                    break
+
+    class Saves:
+        def state_dict(self):
+            if any(frame.name == "publish" for frame in traceback.extract_stack()):
+                saving()
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    trains, has_ended = script.trained.append, ended.__len__
+    train(script.steps, script.accumulates, script.ddp)
     return script.result(network)
 
 
@@ -180,5 +223,5 @@ def hugging_face_hooks(script):
 
 
 # A process has transformers on its path only where tests/huggingface has started it.
-FITS = [hugging_face] if "TEST_TRANSFORMERS" in os.environ else [lightning]
+FITS = [hugging_face] if "TEST_TRANSFORMERS" in os.environ else [lightning, resumable]
 ADAPTERS = [*FITS, hugging_face_hooks if "TEST_TRANSFORMERS" in os.environ else own_loop]

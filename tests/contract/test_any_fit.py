@@ -10,7 +10,7 @@ from bridge_client import BridgeError
 from bridge_client._session.fit_state import FitState
 from bridge_client._state.parts import Part
 from tests.contract.acts import how_it_resumed, on_ranks, stop, undisturbed, warn
-from tests.contract.scripts import FITS, Script
+from tests.contract.scripts import FITS, Script, resumable
 
 pytestmark = pytest.mark.parametrize("run", FITS)
 
@@ -87,7 +87,8 @@ def test_a_rank_that_is_gone_by_the_final_save_fails_the_others(agent, tmp_path,
     capture = FitState.capture
 
     def dies(state, final=False, **facts):
-        if final and dist.get_rank() == 1:
+        # A loop of one's own saves its result before it knows that this is final.
+        if (final or run is resumable) and dist.get_rank() == 1:
             raise MemoryError
         return capture(state, final, **facts)
 

@@ -79,7 +79,7 @@ class LoopAdapter(FitAdapter):
     def save(self, path: str, state: bytes | None, final: bool) -> None:
         def more() -> dict[str, Any]:
             # The code after a pass may look at the last step's gradients.
-            gradients = self.steps.gradients(all_of_them=self.epoch_is_over())
+            gradients = self.steps.gradients(all_of_them=self.feed is not None and self.epoch_is_over())
             return {GRADIENTS: gradients, EARLIER_WEIGHTS: [one.weights for one in self.block.marks()]}
 
         try:
@@ -169,11 +169,11 @@ class LoopAdapter(FitAdapter):
         return next(self.feed.tracked, None) if self.feed else None
 
     def loaders(self) -> list[Tracked]:
-        return [self.feed.tracked] if self.feed else []
+        return [self.feed.tracked] if self.feed else self.script.sources.tracked()
 
     def epoch_is_over(self) -> bool:
         *_, innermost = self.block.chain()
-        return innermost.kind == BATCHES and innermost.index == innermost.limit
+        return innermost.kind != BATCHES or innermost.index == innermost.limit
 
     def go_back(self, replays: bool) -> None:
         if self.goes_back is not None:

@@ -12,7 +12,11 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 
 _SCOPES = ("FAST", "NAME", "GLOBAL", "DEREF", "CLOSURE", "CLASSDEREF")
-_NEVER_TO_THE_NEXT = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_ABSOLUTE", "JUMP_FORWARD")
+# With the last, a `with` block is taken not to swallow an exception. All that one sets would count as live.
+_NEVER_TO_THE_NEXT = (
+    *("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_ABSOLUTE", "JUMP_FORWARD"),
+    "WITH_EXCEPT_START",
+)
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 # These run where they are written.
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")

@@ -90,7 +90,8 @@ class Parts:
     def heavy(self) -> dict[str, Any]:
         """Those that are loaded only where they have changed. Of a ZeRO optimizer, the one inside has the state."""
         whole = {name: one for name, one in self.optimizers.items() if not hasattr(one, "consolidate_state_dict")}
-        return {**self.modules, **whole}
+        loose = {"other parameters": _Loose(self.model._parameters)} if self.model._parameters else {}
+        return {**self.modules, **loose, **whole}
 
     def require_states(self) -> None:
         """A save must not be the first to find that one fails."""
@@ -188,3 +189,17 @@ class _Accumulation:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._accelerator.step, self._accelerator.sync_gradients = state["step"], state["sync_gradients"]
+
+
+class _Loose:
+    """Parameters that are in no module."""
+
+    def __init__(self, parameters: Mapping[str, Any]) -> None:
+        self._parameters = parameters
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: one.detach() for name, one in self._parameters.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in state.keys() & self._parameters.keys():
+            self._parameters[name].data.copy_(state[name])

@@ -53,6 +53,8 @@ class Run:
         self._marks = Marks(adapter.passed, adapter.script, adapter.fit.best_effort)
         self._patches = contextlib.ExitStack()
         self._patches.callback(adapter.script.sources.close)
+        # A cycle would keep the model alive.
+        self._patches.callback(setattr, adapter, "goes_back", None)
         self._thread = threading.current_thread()
         # Until the script stands where it stood.
         self._way_back: WayBack | None = None
@@ -97,6 +99,7 @@ class Run:
     def _begin(self) -> None:
         adapter, fit = self._adapter, self._fit
         fit.listen()
+        self._patches.enter_context(adapter.script.sources.watching())
         adapter.passed.require_states()
         if (group := Group.of_torch()).size > 1:
             # The ranks meet through it, and the script may destroy its process group before the block ends.
@@ -316,7 +319,7 @@ class Run:
                     loop.mark = stood.mark
                     way_back.round_begins(loop.mark)
                     yield loop.index
-                    is_safe = self._round_ends(loop, adapter.step)
+                    is_safe = self._round_ends(loop, first_step=-1)
             adapter.script.pass_begins()
             while not loop.was_left and loop.index < count:
                 if is_safe or self._is_first_point:
@@ -388,9 +391,8 @@ class Run:
                     continue
                 if ends_unchecked is None:
                     ends_unchecked = self._ends_unchecked(loop, feed)
-                elif ends_unchecked and loop.index == loop.limit:
-                    continue
-                self._safe_point()
+                if not (ends_unchecked and loop.index == loop.limit):
+                    self._safe_point()
 
     def _checked(self, feed: Feed) -> Any:
         batch = next(feed.tracked, _END)

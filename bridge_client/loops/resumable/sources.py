@@ -5,18 +5,20 @@ A validation loader has state too: the first pass of its persistent workers draw
 
 from __future__ import annotations
 
-import gc
+import contextlib
 import sys
-from collections import Counter
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from bridge_client import _patches
 from bridge_client._state import digests, generators, order
 from bridge_client._state.attributes import is_the_users
 from bridge_client._state.best_effort import BestEffort
+from bridge_client._state.loaders import Tracked
 from bridge_client._state.order import Order
 from bridge_client.loops.resumable.feeds import Feed, Saved, inner_of, is_a_loader, own_numbers
 
@@ -33,6 +35,8 @@ class Sources:
         self._later: list[Feed] = []
         # The ids of all that the script held then, and may go through in each epoch.
         self._at_hand: set[int] = set()
+        # Each with its loader.
+        self._iterators: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def find(self, roots: Mapping[str, Any]) -> None:
         """Safe to repeat. Persistent workers must be known before they start."""
@@ -49,8 +53,20 @@ class Sources:
         self._loose = {name: one for name, one in found if not is_a_loader(one) and id(one) not in inside}
         self._watch()
 
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        make: Any = _BaseDataLoaderIter.__init__
+
+        def noted(iterator: Any, loader: Any, *arguments: Any, **keywords: Any) -> None:
+            make(iterator, loader, *arguments, **keywords)
+            self._iterators[iterator] = weakref.ref(loader)
+
+        return _patches.attribute("loaders' iterators", _BaseDataLoaderIter, "__init__", noted)
+
     def loaders(self) -> dict[str, Any]:
         return {name: feed.inner for name, feed in self._feeds.items()}
+
+    def tracked(self) -> list[Tracked]:
+        return [feed.tracked for feed in self._feeds.values()]
 
     def by_name(self) -> dict[str, Any]:
         return {**{name: feed.loader for name, feed in self._feeds.items()}, **self._loose}
@@ -116,23 +132,16 @@ class Sources:
         if running is not None and running.is_opaque:
             return []
         feeds, named = [*self._feeds.values(), *self._later], {*map(id, variables)}
-        data = self._parts() | {*map(id, self._loose.values())}
-        data -= {id(running.inner.dataset)} if running else set()
-        loaders, iterators = _instances(DataLoader, _BaseDataLoaderIter)
-        waiting = [one for one in loaders if _has_persistent_workers(one)]
-        unknown = (one for one in waiting if not any(one is feed.inner for feed in feeds))
-        held = Counter(id(one._iterator) for one in loaders if getattr(one, "_iterator", None) is not None)
-        return [
-            *(
-                f"the persistent workers of a loader of {_kind(one.dataset)}, made in the loop, start afresh"
-                for one in unknown
-            ),
-            *(
-                f"a loader of {_kind(one._dataset)} begins its pass again, since it was not given to run.enumerate()"
-                for one, holders in _with_holders(iterators)
-                if holders > held[id(one)] and id(one) not in named and id(getattr(one, "_dataset", None)) in data
-            ),
-        ]
+        loaders = {id(iterator): loader() for iterator, loader in self._iterators.items()}
+        lost = []
+        for iterator, holders in _with_holders(list(self._iterators)):
+            loader, kind = loaders[id(iterator)], type(iterator._dataset).__name__
+            is_kept = getattr(loader, "_iterator", None) is iterator
+            if is_kept and _has_persistent_workers(loader) and not any(loader is feed.inner for feed in feeds):
+                lost.append(f"the persistent workers of a loader of {kind} start afresh, since it was made in the loop")
+            elif holders > is_kept and id(iterator) not in named and not (running and loader is running.inner):
+                lost.append(f"a loader of {kind} begins its pass again, since it was not given to run.enumerate()")
+        return lost
 
     def _parts(self) -> set[int]:
         return {id(part) for feed in self._feeds.values() for _, part in order.parts(feed.inner)}
@@ -164,19 +173,6 @@ def _reach(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if depth < _MAX_DEPTH and type(held) in (dict, list, tuple) and len(held) <= _MAX_ITEMS:
             items = held.items() if type(held) is dict else enumerate(held)
             found += [(f"{name}.{key}", one, depth + 1) for key, one in items if type(key) in (str, int)]
-
-
-def _kind(value: object) -> str:
-    return type(value).__name__
-
-
-def _instances(*bases: type) -> list[list[Any]]:
-    """Of each. An object refers to its class."""
-    kinds = list(bases)
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    found = gc.get_referrers(*kinds)
-    return [[one for one in found if issubclass(type(one), base)] for base in bases]
 
 
 def _with_holders(objects: list[Any]) -> Iterator[tuple[Any, int]]:

@@ -100,8 +100,6 @@ def samples(parts: Parts) -> dict[str, str]:
 def _own(parts: Parts) -> dict[str, Any]:
     theirs = {id(unwrapped(one)) for one in _of_the_fabric(parts).values()}
     found = {**parts.heavy(), **parts.others, **light_sources(parts)}
-    if parts.model._parameters:
-        found["other parameters"] = _Loose(parts.model._parameters)
     return {name: one for name, one in found.items() if id(one) not in theirs}
 
 
@@ -126,17 +124,3 @@ def _undo_the_casts(part: Any, state: Any) -> None:
                 now = part.state.get(parameter, {}).get(key)
                 if isinstance(one, torch.Tensor) and isinstance(now, torch.Tensor) and now.dtype != one.dtype:
                     part.state[parameter][key] = one.to(now.device)
-
-
-class _Loose:
-    """Parameters that are in no module."""
-
-    def __init__(self, parameters: Mapping[str, Any]) -> None:
-        self._parameters = parameters
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: one.detach() for name, one in self._parameters.items()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name in state.keys() & self._parameters.keys():
-            self._parameters[name].data.copy_(state[name])

@@ -69,15 +69,11 @@ class Variables:
         self._shown: dict[str, Shown] = {}
         # Those that were there at first. Of any later one, all is kept that the others do not hold.
         self._first = {*first}
-        self._metrics: dict[str, Owner] = {}
         self._state: AttributeState | None = None
         with self._showing(only_live=False):
-            for label, shown in self._shown.items():
-                for name, one in vars(shown).items():
-                    # A collection's sums are in its members.
-                    is_a_metric = digests.is_from("torchmetrics", one)
-                    self._metrics.update(layers(f"{name} of {label}", one) if is_a_metric else {})
-            self._state = self._attributes = AttributeState(model, self._owners, saved.values(), 0, is_sharded)
+            # Not a method, which would make a cycle that keeps the model alive.
+            owners = functools.partial(_owners, self._shown, _members_of_metrics(self._shown))
+            self._state = self._attributes = AttributeState(model, owners, saved.values(), 0, is_sharded)
 
     def loop_begins(self) -> None:
         """What the script has made by now, it makes again in a resume, and others may hold it too."""
@@ -126,9 +122,6 @@ class Variables:
                 if undone := {name: one for name, one in flags.items() if now.values[name] is not one}:
                     now.write(undone)
 
-    def _owners(self) -> dict[str, Owner]:
-        return {**{label: Owner(one, is_passing=True) for label, one in self._shown.items()}, **self._metrics}
-
     @contextlib.contextmanager
     def _showing(self, only_live: bool) -> Iterator[dict[str, tuple[Scope, dict[str, Any]]]]:
         found, held = {}, set[int]()
@@ -156,6 +149,17 @@ class Variables:
         if type(value) in digests.SCALARS or id(value) in self._names:
             return is_an_argument
         return id(value) in held or is_a_source(value) or (self._state is not None and self._state.has_seen(value))
+
+
+def _owners(shown: dict[str, Shown], others: dict[str, Owner]) -> dict[str, Owner]:
+    return {**{label: Owner(one, is_passing=True) for label, one in shown.items()}, **others}
+
+
+def _members_of_metrics(shown: dict[str, Shown]) -> dict[str, Owner]:
+    """They have the sums of a collection."""
+    found = ((f"{name} of {label}", one) for label, scope in shown.items() for name, one in vars(scope).items())
+    members = (layers(label, one) for label, one in found if digests.is_from("torchmetrics", one))
+    return {label: member for some in members for label, member in some.items()}
 
 
 def _is_a_name(value: object) -> bool:

@@ -1,0 +1,196 @@
+"""Three ranks, since with two a sum cannot depend on its order."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning import Fabric
+from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+
+from bridge_client import BridgeError, Interrupted, Resumable
+from tests.contract.acts import on_ranks, warn
+from tests.resumable.harness import (
+    Noisy,
+    across_ranks,
+    alone,
+    loss_of,
+    network,
+    outcome,
+    resumes,
+    ticking,
+    train_on,
+    validate,
+)
+from tests.rig.selection import full_except
+
+WIDE = 120
+
+
+def shared_out(size=3, **options):
+    torch.manual_seed(dist.get_rank())
+    return DataLoader(data := Noisy(36), size, sampler=DistributedSampler(data), **options)
+
+
+def epochs(tick, model, optimizer, loader, **more):
+    """Two batches make a step."""
+    with Resumable(model=model, optimizer=optimizer, **more) as run:
+        for epoch in run.epochs(2):
+            loader.sampler.set_epoch(epoch)
+            for index, rows in run.enumerate(loader):
+                tick(epoch, index)
+                loss_of(model, rows).backward()
+                if index % 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            run.state[epoch] = validate(model)
+    return outcome(model, run.state)
+
+
+def ddp_with_workers(tick):
+    model = DistributedDataParallel(network(width=WIDE))
+    model.register_comm_hook(None, fp16_compress_hook)
+    loader = shared_out(num_workers=1, persistent_workers=True)
+    result = epochs(tick, model, torch.optim.Adam(model.parameters(), 0.01), loader)
+    dist.destroy_process_group()
+    return result
+
+
+def compiled_ddp(tick):
+    model = torch.compile(DistributedDataParallel(network(width=WIDE)), backend="eager")
+    return epochs(tick, model, torch.optim.Adam(model.parameters(), 0.01), shared_out())
+
+
+def zero_redundancy(tick):
+    model = DistributedDataParallel(network(width=WIDE))
+    return epochs(tick, model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01), shared_out())
+
+
+def a_model_for_each_rank(tick):
+    model = network(dist.get_rank())
+    return epochs(tick, model, torch.optim.Adam(model.parameters(), 0.01), shared_out())
+
+
+def sharded(model, mesh=None):
+    mesh = mesh["data_parallel"] if mesh else dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def fsdp2(tick):
+    model = sharded(network(width=WIDE))
+    return epochs(tick, model, torch.optim.Adam(model.parameters(), 0.01), shared_out())
+
+
+def two_models_out_of_step(tick):
+    critic, maker = (DistributedDataParallel(network(seed, WIDE), forward_sync_buffers=False) for seed in (1, 2))
+    optimizers, loader = [torch.optim.Adam(one.parameters(), 0.01) for one in (critic, maker)], shared_out()
+    with Resumable(critic=critic, maker=maker, optimizers=optimizers) as run:
+        for epoch in run.epochs(2):
+            for index, rows in run.enumerate(loader):
+                tick(epoch, index)
+                train_on(critic, optimizers[0], rows)
+                if index == 3:
+                    train_on(maker, optimizers[1], rows)
+            if dist.get_rank() == 0:
+                run.state[epoch] = sum(rows.sum().item() for _, rows in run.enumerate(DataLoader(Noisy(4))))
+        dist.barrier()
+        dist.destroy_process_group()
+    return outcome(critic, maker, run.state)
+
+
+def with_fabric(strategy):
+    def loop(tick):
+        fabric = Fabric(accelerator="cpu", devices=dist.get_world_size(), strategy=strategy())
+        fabric.launch()
+        model = fabric.setup(network(width=WIDE))
+        optimizer = fabric.setup_optimizers(torch.optim.Adam(model.parameters(), 0.01))
+        torch.manual_seed(fabric.global_rank)
+        loader = fabric.setup_dataloaders(DataLoader(Noisy(36), 3, shuffle=True))
+        with Resumable(fabric=fabric, model=model, optimizer=optimizer) as run:
+            for epoch in run.epochs(2):
+                for index, rows in run.enumerate(loader):
+                    tick(epoch, index, rows.tolist())
+                    fabric.backward(loss_of(model, rows))
+                    if index % 2:
+                        optimizer.step()
+                        optimizer.zero_grad()
+        return outcome(model)
+
+    return loop
+
+
+LOOPS = {
+    **{one.__name__: one for one in (ddp_with_workers, compiled_ddp, zero_redundancy, a_model_for_each_rank)},
+    **{one.__name__: one for one in (fsdp2, two_models_out_of_step)},
+    "fabric": with_fabric(DDPStrategy),
+    "fabric_in_shards": with_fabric(lambda: ModelParallelStrategy(sharded, dist.get_world_size(), 1)),
+}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def imported_before_the_forks():
+    import torch._dynamo
+    import torch.distributed.checkpoint.state_dict  # noqa: F401
+
+    import bridge_client.loops.resumable.run  # noqa: F401
+
+
+@pytest.mark.parametrize("name", full_except(LOOPS, *LOOPS.keys() - {"compiled_ddp", "fabric_in_shards"}))
+def test_stopped_in_each_epoch_it_ends_as_it_does_alone(agent, capfd, tmp_path, name):
+    across_ranks(agent, capfd, tmp_path, LOOPS[name], 3)
+
+
+def test_what_the_ranks_share_is_stored_once_and_opens_with_torch_load(agent, tmp_path):
+    (weights, *_), *_ = on_ranks(3, tmp_path, lambda _: ddp_with_workers(ticking()[0]))
+    folder = tmp_path / agent.records("checkpoint")[-1]["path"]
+    assert outcome(torch.load(folder / "model.pt"))[0] == {key[len("module.") :]: one for key, one in weights.items()}
+    own = torch.load(folder / "ranks/1.pt", weights_only=False)
+    assert not any(torch.is_tensor(own["model"][name]) for name in ("0.weight", "3.weight"))
+
+
+@pytest.mark.parametrize("loop", [ddp_with_workers, fsdp2])
+def test_on_fewer_ranks_it_goes_on_from_about_the_same_sample(agent, capfd, tmp_path, loop):
+    assert on_ranks(3, tmp_path, lambda _: loop(ticking({0: warn})[0])) == [Interrupted] * 3
+    agent.next_attempt()
+
+    def rest(_):
+        tick, seen = ticking()
+        loop(tick)
+        return seen[0]
+
+    assert on_ranks(2, tmp_path, rest) == [(0, 3)] * 2
+    assert "the number of ranks has changed" in resumes(capfd.readouterr().err)[0]
+
+
+def test_an_optimizer_that_differs_by_rank_is_not_given_to_another_number(agent, tmp_path):
+    on_ranks(3, tmp_path, lambda _: zero_redundancy(ticking({0: warn})[0]))
+    agent.next_attempt()
+    assert on_ranks(2, tmp_path, lambda _: zero_redundancy(ticking()[0])) == [BridgeError] * 2
+
+
+def test_a_periodic_save_that_fails_on_one_rank_costs_only_that_save(agent, always_due, capfd, tmp_path):
+    def loop(tick):
+        class Flaky:
+            def state_dict(self):
+                if dist.get_rank() == 1 and steps == [1]:
+                    raise OSError("planted")
+                return {}
+
+            def load_state_dict(self, state):
+                pass
+
+        model, steps = DistributedDataParallel(network()), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with Resumable(model=model, optimizer=optimizer, flaky=Flaky()) as run:
+            for step in run.steps(4):
+                steps[:] = [step]
+                train_on(model, optimizer, torch.randn(3, 4))
+        return outcome(model)
+
+    assert on_ranks(2, tmp_path, lambda _: loop(None)) == on_ranks(2, tmp_path, lambda _: alone(loop)[0])
+    assert [one["step"] for one in agent.records("checkpoint")] == [1, 3, 4, 4]
+    assert "a periodic save failed" in capfd.readouterr().err
