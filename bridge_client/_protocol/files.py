@@ -13,6 +13,8 @@ LOCKED, UNLOCKED, CLOSED = b"L", b"U", b"C"
 HEARTBEAT = struct.Struct("qqq?")
 # The folder of the exit records.
 EXIT_RECORDS = "processes"
+# Among the reports: the folder of the exceptions that have ended Pythons.
+UNCAUGHT = "uncaught"
 # Of the JSON in an exit record, and at the head of a report.
 JSON_BYTES = 4096
 
@@ -50,6 +52,23 @@ class ExitRecord:
     def is_bad(self) -> bool:
         """Whether the process must not count as finished."""
         return self.in_loop or self.is_fatal or bool(self.signal)
+
+
+@dataclass
+class Uncaught:
+    """The exception that has ended a Python of the job, with or without a client. The job may have gone on after it."""
+
+    error: str
+    rank: int | None
+    node: str
+    # It was still a member of a process group.
+    in_group: bool
+    # The process's start, the exception, and the last sign of life in its exit.
+    began_at: float
+    failed_at: float
+    ended_at: float
+    # The exception that was being handled when this one was raised.
+    cause: str = ""
 
 
 @dataclass

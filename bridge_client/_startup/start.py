@@ -372,12 +372,16 @@ def _loaded(name: str) -> None:
         )
 
 
+def is_of_the_job() -> bool:
+    """A job that was submitted from inside inherits the variables, but is no part of this run."""
+    jobs = os.environ.get("REQUEUE_BRIDGE_JOB_IDS", "").split(",")
+    return "REQUEUE_BRIDGE_RUN_FOLDER" in os.environ and os.environ.get("SLURM_JOB_ID", jobs[0]) in jobs
+
+
 def install(after_import: dict[str, str]) -> None:
     """Safe to repeat."""
     _after_import.update(after_import)
-    jobs = os.environ.get("REQUEUE_BRIDGE_JOB_IDS", "").split(",")
-    # A job that was submitted from inside inherits the variables, but is no part of this run.
-    ours = "REQUEUE_BRIDGE_RUN_FOLDER" in os.environ and os.environ.get("SLURM_JOB_ID", jobs[0]) in jobs
+    ours = is_of_the_job()
     if ours and not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
         for name in {*_SEEDERS, *_after_import} & sys.modules.keys():

@@ -1,15 +1,18 @@
 """Finds a launch's first error. The other ranks fail in its wake, and the script's status is whatever came last.
 
 A rank that raises or exits says so in its report. One that is killed cannot, but its launcher says so in the log.
+Any Python also leaves the exception that has ended it. That may be a helper's, which the script has tolerated, so it
+only explains a failure that something else shows.
 """
 
 from __future__ import annotations
 
+import math
 import re
 import signal
 from collections.abc import Sequence
 
-from bridge_client._protocol.files import ExitRecord
+from bridge_client._protocol.files import ExitRecord, Uncaught
 from host_agent.core.records import Failure, Fault
 from host_agent.scheduler import srun_lines
 from host_agent.scheduler.srun_lines import OUT_OF_MEMORY, Ended
@@ -33,9 +36,19 @@ _SLURMS = re.compile(r"(\[\S+\] )?(srun|slurmstepd\S*|error|bridge-agent|requeue
 _CHOSEN_STATUSES = range(2, 120)
 _LINES_AFTER = 3
 _CLOCKS_DIFFER_SECONDS = 1.0
+# From a process's exit until its peers have failed; and from then until the launchers have ended the script.
+_WAKE_SECONDS, _ENDING_SECONDS = 10.0, 60.0
+_TERMINATED = 128 + signal.SIGTERM
 
 
-def find(reports: Sequence[ExitRecord], output: str, status: int | None, since: float) -> Failure | None:
+def find(
+    reports: Sequence[ExitRecord],
+    output: str,
+    status: int | None,
+    since: float,
+    uncaught: Sequence[Uncaught] = (),
+    now: float = 0.0,
+) -> Failure | None:
     """`status` is None where the launch was still running. The script has dealt with errors from before `since`."""
     told = [one for one in reports if one.error or one.status is not None]
     told = sorted(
@@ -62,6 +75,12 @@ def find(reports: Sequence[ExitRecord], output: str, status: int | None, since: 
     if ended and was_killed and status == 0 and reports and all(one.has_exited for one in reports):
         # Some other step, such as one that watched the GPUs.
         return None
+    raised = _traceback(output) if chosen == 1 else None
+    # Behind a status of 0, only the log can show that the script has not got over them.
+    last = _last_errors(uncaught, since, now if status else math.inf, raised[0] if raised else "")
+    causes = _causes(last)
+    if causes and (chosen in (1, _TERMINATED) or (ended and was_killed and _explains(causes[0], ended, output))):
+        return _uncaught(causes[0], causes, ended)
     # A script that goes on after a step has failed may end with a status of its own.
     if ended and was_killed and (silent or status in (0, 1) or status > 128):
         how = OUT_OF_MEMORY if ended.status == 128 + signal.SIGKILL and _MEMORY.search(output) else ended.status
@@ -76,12 +95,61 @@ def find(reports: Sequence[ExitRecord], output: str, status: int | None, since: 
     wake = [one for one in told if _IN_THE_WAKE.search(one.error)]
     if silent and (wake or status == 0):
         return Failure("", Fault.SIGNAL, "it died without a word", silent[0].rank, silent[0].node)
-    raised = _traceback(output) if (ended.status if ended else status) == 1 else None
-    if raised and not (wake and _IN_THE_WAKE.search(raised[0])):
+    # The log may add a process that has left nothing, but not one that has just been ruled out.
+    if raised and not (wake and _IN_THE_WAKE.search(raised[0])) and not (last and _is_among(raised[0], uncaught)):
         text, rank = raised
         there = ended if ended and rank in (None, ended.rank) else Ended(1, rank)
         return Failure("", Fault.EXCEPTION, text, there.rank, there.node)
-    return _reported(wake[0], wake) if wake and (status or wake[0].is_fatal) else None
+    if wake and (status or wake[0].is_fatal):
+        return _reported(wake[0], wake)
+    followed = [one for one in last if _is_second_hand(one)]
+    if not (followed and chosen in (1, _TERMINATED)):
+        return None
+    if ended and ended.status == 1 and all(one.rank not in (None, ended.rank) for one in followed):
+        # Nothing says that this was deliberate.
+        return Failure("", Fault.EXCEPTION, "it exited with status 1", ended.rank, ended.node)
+    return _uncaught(followed[0], followed, ended)
+
+
+def _last_errors(uncaught: Sequence[Uncaught], since: float, now: float, logged: str) -> list[Uncaught]:
+    """Those with which the launch has ended, the earliest first. `logged` is the error at the end of the log."""
+    errors = [one for one in uncaught if not _NO_ERROR.search(one.error)]
+    # A script that starts another process has got over what came before.
+    went_on = max([since - _CLOCKS_DIFFER_SECONDS, *(one.began_at for one in errors)])
+    errors = sorted((one for one in errors if one.ended_at >= went_on), key=lambda one: one.failed_at)
+    return errors if any(one.ended_at >= now - _ENDING_SECONDS for one in errors) or _is_among(logged, errors) else []
+
+
+def _is_among(logged: str, errors: Sequence[Uncaught]) -> bool:
+    return bool(logged) and any(" ".join(logged.split()) in one.error for one in errors)
+
+
+def _is_second_hand(one: Uncaught) -> bool:
+    return any(_IN_THE_WAKE.search(text) or "CalledProcessError" in text for text in (one.error, one.cause))
+
+
+def _causes(errors: Sequence[Uncaught]) -> list[Uncaught]:
+    """Without those in another's wake, and those of helpers."""
+    own = [one for one in errors if not _is_second_hand(one)]
+    if members := [one for one in own if one.in_group]:
+        return members
+    # A helper has the rank of the process that started it, and that has outlived it.
+    latest = {(one.node, one.rank): one for one in own}
+    end = max((one.failed_at for one in errors), default=0.0)
+    return [one for one in own if latest[one.node, one.rank] is one and one.ended_at >= end - _WAKE_SECONDS]
+
+
+def _explains(first: Uncaught, kill: Ended, output: str) -> bool:
+    """A rank may crash in its exit; NCCL aborts its peers, and Lightning kills them."""
+    by_lightning = re.search(r"Child process with PID \d+ terminated with code 1\b", output)
+    return first.in_group and bool(kill.rank == first.rank or kill.status == 128 + signal.SIGABRT or by_lightning)
+
+
+def _uncaught(first: Uncaught, others: Sequence[Uncaught], ended: Ended | None) -> Failure:
+    # A container may hide the task's number.
+    rank = ended.rank if first.rank is None and ended and ended.node == first.node else first.rank
+    shared = any(one.error == first.error and one.node != first.node for one in others)
+    return Failure("", Fault.EXCEPTION, first.error, rank, first.node, shared=shared)
 
 
 def _reported(first: ExitRecord, all_told: Sequence[ExitRecord]) -> Failure:

@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import Callable, NamedTuple
 
-from bridge_client._protocol.files import JSON_BYTES, ExitRecord, Sample
+from bridge_client._protocol.files import JSON_BYTES, UNCAUGHT, ExitRecord, Sample, Uncaught
 
 _MOST_BYTES = 1 << 17
 _READ_SECONDS, _REMOVE_SECONDS = 8.0, 1.0
@@ -34,6 +34,18 @@ def read(folder: Path, seconds: float = _READ_SECONDS) -> list[Report]:
 
     for_at_most(seconds, work)
     return sorted(found, key=lambda report: report.record.rank)
+
+
+def uncaught(folder: Path, seconds: float) -> list[Uncaught]:
+    found: list[Uncaught] = []
+
+    def work() -> None:
+        for path in (folder / UNCAUGHT).iterdir():
+            with contextlib.suppress(OSError, ValueError, TypeError), open(path, "rb") as file:
+                found.append(Uncaught(**json.loads(file.read(_MOST_BYTES))))
+
+    for_at_most(seconds, work)
+    return list(found)
 
 
 def remove(folder: Path) -> None:
