@@ -7,6 +7,7 @@ only explains a failure that something else shows.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 import signal
@@ -77,10 +78,12 @@ def find(
         return None
     raised = _traceback(output) if chosen == 1 else None
     # Behind a status of 0, only the log can show that the script has not got over them.
-    last = _last_errors(uncaught, since, now if status else math.inf, raised[0] if raised else "")
+    last = _last_errors(uncaught, since, now if status or was_killed else math.inf, raised[0] if raised else "")
     causes = _causes(last)
     if causes and (chosen in (1, _TERMINATED) or (ended and was_killed and _explains(causes[0], ended, output))):
-        return _uncaught(causes[0], causes, ended)
+        first = _uncaught(causes[0], causes, ended)
+        # Whether that status hides a failure depends on its kind, so a kill stays one.
+        return dataclasses.replace(first, fault=Fault.SIGNAL) if was_killed and not status else first
     # A script that goes on after a step has failed may end with a status of its own.
     if ended and was_killed and (silent or status in (0, 1) or status > 128):
         how = OUT_OF_MEMORY if ended.status == 128 + signal.SIGKILL and _MEMORY.search(output) else ended.status
@@ -140,9 +143,11 @@ def _causes(errors: Sequence[Uncaught]) -> list[Uncaught]:
 
 
 def _explains(first: Uncaught, kill: Ended, output: str) -> bool:
-    """A rank may crash in its exit; NCCL aborts its peers, and Lightning kills them."""
+    """A rank may crash in its exit; NCCL and JAX abort its peers, and Lightning kills them."""
+    if kill.status == 128 + signal.SIGABRT and first.rank is not None:
+        return True
     by_lightning = re.search(r"Child process with PID \d+ terminated with code 1\b", output)
-    return first.in_group and bool(kill.rank == first.rank or kill.status == 128 + signal.SIGABRT or by_lightning)
+    return first.in_group and bool(kill.rank == first.rank or by_lightning)
 
 
 def _uncaught(first: Uncaught, others: Sequence[Uncaught], ended: Ended | None) -> Failure:

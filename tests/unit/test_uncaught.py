@@ -3,6 +3,7 @@
 import pytest
 
 from bridge_client._protocol.files import Uncaught
+from host_agent.core.records import Fault
 from host_agent.runtime import first_error
 from tests.unit.test_first_error import ENDED, RESET, TRACEBACK, rank
 
@@ -34,7 +35,7 @@ CASES = {
         0,
         "rank 1 on b: A",
     ),
-    "a peer that aborts": ([python(1, "A", in_group=True)], task(0, "Aborted"), 134, "rank 1 on b: A"),
+    "a peer that aborts": ([python(1, "A")], task(0, "Aborted"), 134, "rank 1 on b: A"),
     "a peer that Lightning kills": (
         [python(1, "A", in_group=True)],
         "[rank: 1] Child process with PID 7 terminated with code 1. Forcefully terminating all other processes",
@@ -63,6 +64,11 @@ def test_the_first_error(name):
 
 def test_a_rank_that_fails_before_its_loop_is_named_and_not_the_peer_in_its_loop():
     assert str(first_error.find([rank(0, RESET, NOW)], "", 1, 0.0, [python(1, "A")], NOW)) == "rank 1 on b: A"
+
+
+def test_an_abort_behind_a_pipe_is_explained_and_stays_a_kill():
+    found = first_error.find([], task(1, "Aborted"), 0, 0.0, [python(1, "A")], NOW)
+    assert (found.text, found.fault) == ("A", Fault.SIGNAL)
 
 
 def test_an_error_on_every_node_is_no_nodes_fault():
