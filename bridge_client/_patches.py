@@ -77,6 +77,8 @@ OTHERS = {
     "That handler's `sys.exit` gives way to the save, and submitit's handler waits for it.",
     "exit status": "`_health.exit_record` wraps `sys.exit`, `exit` and `quit`, since nothing else shows the status "
     "that a pipe hides. The exit comes after the fit, so this lasts as long as the process.",
+    "uncaught exception": "The bundle wraps `sys.exit` and registers for Python's exit, to write down the exception "
+    "that ends any Python of the job. That needs no fit, so it lasts as long as the process.",
     "health": "`_health` has `faulthandler` answer SIGURG while a loop is open, and registers for Python's exit. "
     "Under `--recover` it also enables `faulthandler`, and its thread lasts as long as the process.",
     "trainer's class": "Hugging Face has no entry point, so `huggingface.hooks` wraps the Trainer's `__init__`, "

@@ -96,7 +96,8 @@ class Launcher:
         if task.has_failed:
             # Before our own signals add their errors.
             found = [one.record for one in reports.read(self.reports, task.patience)]
-            failure = first_error.find(found, self._logs.tail(), task.status, task.handled_at)
+            uncaught = reports.uncaught(self.reports, task.patience / 2)
+            failure = first_error.find(found, self._logs.tail(), task.status, task.handled_at, uncaught, time.time())
         self.workload.terminate()
         try:
             # Before the kill, since srun's death is one more signal to its step.
