@@ -65,15 +65,15 @@ class Resumable:
         if run is not None:
             run.end(error)
 
-    def epochs(self, n: SupportsIndex) -> Iterable[int]:
-        """`range(n)`, from the epoch that the run had got to."""
-        run, count = self._opened("epochs"), operator.index(n)
-        return range(count) if run is None else run.epochs(count)
+    def epochs(self, n: SupportsIndex, stop: SupportsIndex | None = None) -> Iterable[int]:
+        """`range(n)` or `range(n, stop)`, from the epoch that the run had got to."""
+        run, rounds = self._opened("epochs"), range(n) if stop is None else range(n, stop)
+        return rounds if run is None else run.epochs(rounds)
 
-    def steps(self, n: SupportsIndex) -> Iterable[int]:
-        """`range(n)`, from the step that the run had got to. For a loop with no loader."""
-        run, count = self._opened("steps"), operator.index(n)
-        return range(count) if run is None else run.steps(count)
+    def steps(self, n: SupportsIndex, stop: SupportsIndex | None = None) -> Iterable[int]:
+        """`range(n)` or `range(n, stop)`, from the step that the run had got to. For a loop with no loader."""
+        run, rounds = self._opened("steps"), range(n) if stop is None else range(n, stop)
+        return rounds if run is None else run.steps(rounds)
 
     def enumerate(self, loader: Iterable[T], start: int = 0) -> Iterable[tuple[int, T]]:
         """`enumerate(loader)`, from the batch that the run had got to, and with its true index."""

@@ -14,7 +14,7 @@ import os
 import pickle
 import types
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Callable, NamedTuple, Optional
 
 import torch
@@ -43,8 +43,8 @@ def signature(value: Any, depth: int = 0) -> Any:
         places = digests.spread(len(value), _ITEMS >> 3 * depth)
         return len(value), [signature(value[at], depth + 1) for at in places]
     if isinstance(value, (dict, set)) and depth < 3:
-        items = itertools.islice(value.items() if isinstance(value, dict) else value, _ITEMS >> 3 * depth)
-        return len(value), [signature(item, depth + 1) for item in items]
+        items = itertools.islice(dict.items(value) if isinstance(value, dict) else value, _ITEMS >> 3 * depth)
+        return len(_inside(value)), [signature(item, depth + 1) for item in items]
     return id(value)
 
 
@@ -56,16 +56,17 @@ def closer_signature(value: Any) -> Any:
             return 0 if one.is_inference() else one._version
         if type(one).__name__ == "ndarray" and one.nbytes <= _MAX_READ_BYTES:
             return zlib.adler32(one.tobytes())
-        if isinstance(one, _CONTAINERS) and _ITEMS < len(one) <= _MAX_HASHED:
+        if isinstance(one, _CONTAINERS):
             with contextlib.suppress(TypeError):
-                return hash(tuple(one.values() if isinstance(one, dict) else one))
+                return hash(tuple(items)) if _ITEMS < len(items := _inside(one)) <= _MAX_HASHED else len(items)
+            return len(items)
         # Whether an iterator has moved, nothing shows.
-        return len(one) if isinstance(one, _CONTAINERS) else object() if reach.is_running(one) else signature(one, 1)
+        return object() if reach.is_running(one) else signature(one, 1)
 
     nodes = [value]
     for node in nodes:
         if isinstance(node, _CONTAINERS) and len(nodes) < _MAX_NODES:
-            nodes += itertools.islice(node.values() if isinstance(node, dict) else node, _ITEMS)
+            nodes += itertools.islice(_inside(node), _ITEMS)
     return signature(value), list(map(closely, nodes))
 
 
@@ -189,7 +190,7 @@ def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
         yield value
         return
     items = value if isinstance(value, _CONTAINERS) else getattr(value, "__dict__", {})
-    for item in itertools.islice(items.values() if isinstance(items, dict) else items, _ITEMS >> 2 * min(depth, 2)):
+    for item in itertools.islice(_inside(items), _ITEMS >> 2 * min(depth, 2)):
         yield from leaves(item, depth + 1)
 
 
@@ -207,7 +208,7 @@ def is_the_users(value: object) -> bool:
 def is_a_source(value: Any, depth: int = 0) -> bool:
     """A data set or a loader, or some of them. The script makes those, and their place is a part of its own."""
     if _holds(value) and depth < 2:
-        return is_a_source(next(iter(value.values() if isinstance(value, dict) else value), None), depth + 1)
+        return is_a_source(next(iter(_inside(value)), None), depth + 1)
     kind = type(value)
     is_indexed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not isinstance(value, _NO_RECORDS)
     is_a_table = is_indexed and not (isinstance(value, _CONTAINERS) or digests.is_plain(value) or is_the_users(value))
@@ -227,6 +228,11 @@ def put_tensor(tensor: Any, saved: Any) -> None:
         tensor.data.copy_(saved)
     else:
         tensor.data = saved.to(tensor.device)
+
+
+def _inside(container: Any) -> Collection[Any]:
+    """Not by a dictionary's own methods: a library's lazy one imports a module for each item."""
+    return dict.values(container) if isinstance(container, dict) else container
 
 
 def _holds(value: object) -> bool:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+from bridge_client._state import instances
 
 PART = "the check that the weights are finite"
 Named = Iterable[tuple[object, Any]]
@@ -31,12 +32,7 @@ class Optimizers:
 
     def __init__(self) -> None:
         base = getattr(sys.modules.get("torch.optim"), "Optimizer", None)
-        kinds = [base] if base else []
-        for kind in kinds:
-            kinds += kind.__subclasses__()
-        # An object refers to its class. This search runs in C, unlike one through all objects.
-        holders = gc.get_referrers(*kinds) if kinds else []
-        self._found = [weakref.ref(one) for one in holders if type(one) in kinds and "param_groups" in vars(one)]
+        self._found = [weakref.ref(one) for one in (instances.of(base) if base else ()) if "param_groups" in vars(one)]
 
     def __bool__(self) -> bool:
         return any(found() is not None for found in self._found)

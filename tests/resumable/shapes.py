@@ -41,7 +41,7 @@ def the_top_changes_everything(tick):
     model, optimizer, loader = usual()
     scheduler, decay = lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=3), 1.0
     with Resumable(model=model, optimizer=optimizer, scheduler=scheduler) as run:
-        for epoch in run.epochs(3):
+        for epoch in run.epochs(1, 4):
             scheduler.step()
             model[0].weight.data.mul_(0.9)
             for state in optimizer.state.values():
@@ -341,8 +341,11 @@ class Rotating(Sampler):
 
 
 class Stream(IterableDataset):
+    def __init__(self, size=9):
+        self.size = size
+
     def __iter__(self):
-        return (ROWS[at] for at in random.Random(torch.randint(99, ()).item()).sample(range(12), 9))
+        return (ROWS[at] for at in random.Random(torch.randint(99, ()).item()).choices(range(12), k=self.size))
 
 
 def over(batches):

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
 
 from bridge_client._protocol.errors import BridgeError
-from bridge_client._state import generators
+from bridge_client._state import generators, instances
 from bridge_client._state.attributes import is_a_source
 from bridge_client._state.pickling import TooLarge, dumps
 from bridge_client.loops.resumable import trees
@@ -62,6 +63,7 @@ class Parts:
             for field, inner in {} if isinstance(part, LRScheduler) else dict(getattr(part, "__dict__", {})).items():
                 if isinstance(inner, torch.optim.Optimizer):
                     self._add(f"{name}.{field}", inner)
+        self._find_the_ddp()
         held = {*map(id, self.model.parameters())}
         for name, optimizer in self.optimizers.items():
             for at, one in enumerate(one for group in optimizer.param_groups for one in group["params"]):
@@ -131,6 +133,17 @@ class Parts:
                     found[name] = dumps(state, _SMALL_BYTES)
                     self._large.remove(name)
         return found
+
+    def _find_the_ddp(self) -> None:
+        """An accelerator lists a model without it, and a script may pass one so."""
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            paths, known = (
+                {id(one): path for path, one in self.model.named_modules()},
+                {*map(id, self.wrapped.modules())},
+            )
+            unknown = (one for one in instances.of(DistributedDataParallel) if id(one) not in known)
+            found = {paths.get(id(unwrapped(one))): one for one in unknown if hasattr(one, "reducer")}
+            self.wrapped._modules.update((f"around {path}", found[path]) for path in paths.values() if path in found)
 
     def _add(self, name: str, part: Any) -> None:
         inner = unwrapped(part)

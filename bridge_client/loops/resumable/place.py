@@ -19,7 +19,8 @@ class Loop:
 
     kind: str
     limit: int | None = None
-    # How many rounds are over.
+    start: int = 0
+    # Of the present round, or else of the next.
     index: int = 0
     first_step: int = 0
     # As the present round began; of a loop that has ended, as it did.

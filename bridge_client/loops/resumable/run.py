@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
@@ -83,16 +84,16 @@ class Run:
         with self._patches:
             self._fit.close() if error is None else self._fit.abort(error)
 
-    def epochs(self, count: int) -> Iterable[int]:
-        return Rounds(functools.partial(self._range, EPOCHS, count), lambda: self._rounds_left(count))
+    def epochs(self, rounds: range) -> Iterable[int]:
+        return Rounds(functools.partial(self._range, EPOCHS, rounds), lambda: self._rounds_left(rounds))
 
-    def steps(self, count: int) -> Iterable[int]:
-        return Rounds(functools.partial(self._range, STEPS, count), lambda: self._rounds_left(count))
+    def steps(self, rounds: range) -> Iterable[int]:
+        return Rounds(functools.partial(self._range, STEPS, rounds), lambda: self._rounds_left(rounds))
 
     def batches(self, loader: Any, start: int) -> Iterable[tuple[int, Any]]:
         if is_a(loader, "tqdm", "tqdm"):
             return self._behind_a_bar(loader, start)
-        return Rounds(functools.partial(self._enumerate, loader, start), lambda: self._rounds_left(len(loader)))
+        return Rounds(functools.partial(self._enumerate, loader, start), lambda: self._rounds_left(range(len(loader))))
 
     # The block
 
@@ -171,9 +172,9 @@ class Run:
         *_, (outer, then) = zip(self._block.chain(), self._way_back.block.chain())
         return (then.ended_as(outer.count), None) if outer.count < then.count else (None, then.inner)
 
-    def _rounds_left(self, count: int) -> int:
+    def _rounds_left(self, rounds: range) -> int:
         ended, stood = self._saved()
-        return max(count - (one.index if (one := ended or stood) else 0), 0)
+        return len(range(one.index, rounds.stop) if (one := ended or stood) else rounds)
 
     @contextlib.contextmanager
     def _loop(self, loop: Loop) -> Iterator[Loop | None]:
@@ -226,11 +227,7 @@ class Run:
                 f"only {loop.limit}; undo that, or submit a new run"
             )
         has_more = self._fit.has_more_to_train(resume) and not self._adapter.is_at_limit(0, resume.facts)
-        return (
-            Loop(ended.kind, index=ended.index, first_step=ended.first_step)
-            if has_more and not ended.was_left
-            else None
-        )
+        return dataclasses.replace(ended, mark=None) if has_more and not ended.was_left else None
 
     def _pass_over(self, way_back: WayBack, outer: Loop, loop: Loop, ended: Loop) -> None:
         adapter, resume = self._adapter, way_back.resume
@@ -296,19 +293,20 @@ class Run:
     def _estimate_the_end(self) -> None:
         done = 0.0
         for loop in reversed(list(self._block.chain())[1:]):
-            done = (loop.index + done) / loop.limit if loop.limit else 0
+            count = (loop.limit or 0) - loop.start
+            done = (loop.index - loop.start + done) / count if count > 0 else 0
         if done:
             self._fit.will_end_at(loop.first_step + round((self._adapter.step - loop.first_step) / done))
 
     # Epochs and steps
 
-    def _range(self, kind: str, count: int) -> Iterator[int]:
+    def _range(self, kind: str, rounds: range) -> Iterator[int]:
         if self._is_plain(kind):
-            yield from range(count)
+            yield from rounds
             return
         adapter, fit = self._adapter, self._fit
-        with self._loop(loop := Loop(kind, count)) as stood:
-            loop.index, is_safe = stood.index if stood else 0, False
+        with self._loop(loop := Loop(kind, rounds.stop, rounds.start, rounds.start)) as stood:
+            loop.index, loop.start, is_safe = (stood or loop).index, (stood or loop).start, False
             if stood is not None and (way_back := self._way_back) is not None:
                 if stood.inner is None:
                     self._arrive(way_back, loop)
@@ -321,7 +319,7 @@ class Run:
                     yield loop.index
                     is_safe = self._round_ends(loop, first_step=-1)
             adapter.script.pass_begins()
-            while not loop.was_left and loop.index < count:
+            while not loop.was_left and loop.index < rounds.stop:
                 if is_safe or self._is_first_point:
                     self._safe_point()
                 if kind == EPOCHS:
