@@ -71,6 +71,6 @@ def test_stopped_at_each_step_it_trains_each_batch_once(agent, capsys, options):
     assert stops == 6 and resumes(capsys.readouterr().err) == ["exactly"] * 6
 
 
-@pytest.mark.parametrize(("data", "options"), [(five_batches, {"shuffle": True}), full(lambda _: Stream(45), {})])
+@pytest.mark.parametrize(("data", "options"), [(five_batches, {"shuffle": True}), full(lambda _: Stream(63), {})])
 def test_on_three_ranks(agent, capfd, tmp_path, data, options):
     across_ranks(agent, capfd, tmp_path, accelerated(data, **options), 3)
