@@ -41,6 +41,26 @@ def _added(folder, ranks, callback):
     return statistics.mean(added) + thread_share * step, statistics.stdev(added) / math.sqrt(len(added)), step
 
 
+def own_loop(folder):
+    extras = {"PYTHONPATH": str(tools.EXTRAS)}
+
+    def added(kind):
+        """Microseconds, with the standard error; the same with no agent; and the stock time."""
+        turns = [[1e6 * seconds for seconds in turn] for turn in result(folder, "own_loop.py", kind, env=extras)]
+        ours, idle = ([turn[at] - turn[2] for turn in turns] for at in (0, 1))
+        error = statistics.stdev(ours) / math.sqrt(len(ours))
+        return statistics.mean(ours), error, statistics.mean(idle), statistics.mean(turn[2] for turn in turns)
+
+    epoch = added("epochs")[0] / 1000
+    for kind, name in (("plain", "`Resumable`"), ("accelerate", "`Resumable`, with Accelerate's loader")):
+        ours, error, idle, step = added(kind)
+        beside = f"stock step: {step:.0f} µs; no agent: {idle:.1f} µs" + f"; an epoch: {epoch:.1f} ms" * (
+            kind == "plain"
+        )
+        measured, target = f"{ours:.1f} ± {error:.1f} µs", f"{STEP_MICROSECONDS} µs"
+        yield Figure(f"Time added to a step by {name}", measured, beside, target, ours <= STEP_MICROSECONDS)
+
+
 def calls(folder):
     one, many = (result(folder, "calls.py", ranks) for ranks in (1, 16))
     # The last call may fall on either side of the end.

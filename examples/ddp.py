@@ -41,6 +41,7 @@ with DistributedBridge(total_steps=steps) as bridge:
         optimizer.step()
         time.sleep(0.05)  # in place of a large model
         step += 1
+    bridge.save_checkpoint(save, step, final=True)
 
 if dist.get_rank() == 0:
     print(f"finished at step {step}: weights {model.module.weight.double().sum().item()}")

@@ -29,4 +29,5 @@ with Bridge(total_steps=steps) as bridge:
         position += random.gauss(0, 1)
         time.sleep(0.05)  # in place of real work
         step += 1
+    bridge.save_checkpoint(save, step, final=True)
 print(f"finished at step {step}: position {position:.6f}")

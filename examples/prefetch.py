@@ -58,4 +58,5 @@ with Bridge(total_steps=steps) as bridge:
         optimizer.zero_grad()
         time.sleep(0.05)  # in place of a large model
         step += 1
+    bridge.save_checkpoint(save, step, final=True)
 print(f"finished at step {step}: weights {model[0].weight.double().sum().item()}")

@@ -39,7 +39,8 @@ class Tracked:
     """Stands in for a loader, and counts its batches.
 
     A wrapper may lie between: `iterate` makes its iterator for so many passes ago, and it fetches `ahead` batches
-    before it gives one. That is None where its batches are not the loader's, one for one.
+    before it gives one. That is None where its batches are not the loader's, one for one. One that `is_lazy` makes
+    the loader's iterator only at its first batch, as all do that fetch ahead.
     """
 
     def __init__(
@@ -49,9 +50,11 @@ class Tracked:
         best_effort: BestEffort,
         iterate: Callable[[int], Iterator[Any]] | None = None,
         ahead: int | None = 0,
+        is_lazy: bool = False,
     ) -> None:
         self.loader = loader
-        self.stateful = ahead == 0 and bool(best_effort.run(PLACE, lambda: _keeps_its_place(loader)))
+        self._is_eager = ahead == 0 and not is_lazy
+        self.stateful = self._is_eager and bool(best_effort.run(PLACE, lambda: _keeps_its_place(loader)))
         # Called for each batch that is loaded and dropped.
         self.dropped: Callable[[], None] = _patches.nothing
         # Generators that the loader drew from while it skipped ahead.
@@ -67,7 +70,7 @@ class Tracked:
         for workers in self._workers.values():
             self._patches.enter_context(workers.attached())
         # A wrapper that fetches ahead has drawn for the next batch before the last step. The last are loaded again.
-        self._reloads = ahead + (not self._workers) if ahead else 0
+        self._reloads = ahead + (not self._workers) if ahead else int(is_lazy and ahead == 0)
         self._pass = Pass()
         self._iterator: Iterator[Any] = iter(())
         self._owned: dict[str, Any] = {}
@@ -232,9 +235,9 @@ class Tracked:
             self._iterator = iterator = self._iterate(0)
             generators.put(now.first or {}, self.loader)
             # With workers, the sampler has gone ahead by now, unless a wrapper has yet to start it.
-            if not (own and self._ahead == 0):
+            if not (own and self._is_eager):
                 self._order.put(now.order[1], self.loader, self.stateful)
-            if skipping and self._ahead == 0:
+            if skipping and self._is_eager:
                 skipping.skip()
             next(itertools.islice(iterator, fillers, fillers), None)
             rest = now.count - skipped + (is_over and now.is_exhausted)
@@ -352,7 +355,7 @@ class Tracked:
         return copy.deepcopy(self.loader.state_dict()) if self.stateful else None
 
     def _random(self) -> Snapshot | None:
-        return self._best_effort.run(PLACE, lambda: generators.take(self.loader, self._owned))
+        return self._best_effort.run(PLACE, lambda: generators.take(given=self._owned))
 
     def _moment(self) -> tuple[Snapshot, Saved]:
         taken = self._best_effort.run(

@@ -29,6 +29,7 @@ def rehearse(folder, *command, env=None, stop="0.5s"):
 def test_it_ends_with_the_weights_of_an_undisturbed_run(tmp_path, name):
     expected = re.search("finished at step 80.*", run(*OFFLINE, *COMMANDS[name], cwd=tmp_path).stdout)[0]
     assert expected in rehearse(tmp_path, *COMMANDS[name]).stdout
+    assert [(one["step"], one.get("final")) for one in records(tmp_path, "checkpoint")][-1] == (80, True)
 
 
 def test_a_loop_that_fetches_ahead_ends_as_it_did_before_it_was_changed(tmp_path):

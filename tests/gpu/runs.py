@@ -16,7 +16,7 @@ import pytest
 from tests.rig import tools
 
 WORKLOADS = Path(__file__).with_name("workloads")
-SCRIPTS = {"lightning": "fit.py", "hugging_face": "trainer.py", "loop": "loop.py"}
+SCRIPTS = {"lightning": "fit.py", "hugging_face": "trainer.py", "loop": "loop.py", "resumable": "resumable.py"}
 # As in workloads/plan.py.
 TURN, LAST_STEP = 5, 12
 _MODULE, _MAIN = re.search(r'bridge-agent = "(.+):(.+)"', (tools.CHECKOUT / "pyproject.toml").read_text()).groups()

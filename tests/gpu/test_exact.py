@@ -16,7 +16,7 @@ def test_a_trainer_with_dropout_passes_the_comparison(runner, framework, model):
 
 
 def test_a_plain_loop_with_dropout_ends_with_the_undisturbed_weights(runner):
-    """`--compare` does not take plain loops."""
+    """`--compare` does not take a loop with `Bridge`."""
     expected = runner.undisturbed(runner.script("loop")).steps()
     run = runner.rehearse(runner.script("loop", "--stop"), "--finish")
     assert len(expected) == LAST_STEP
@@ -33,3 +33,12 @@ def test_fp16_resumes_just_after_a_skipped_step(runner, framework):
     assert (skipped["weights"], skipped["scale"]) == (before["weights"], before["scale"] / 2)
     assert resumed[-1]["weights"] != skipped["weights"]
     assert resumed == unbroken[TURN:]
+
+
+def test_a_loop_under_resumable_passes_the_comparison_after_a_skipped_step(runner):
+    run = runner.rehearse(runner.script("resumable", "--fp16", "--stop"), "--compare", "--compare-steps=4")
+    run.expect(f"resumed at step {TURN} from .*, exactly")
+    run.expect("random state agree for 4 steps after the resume")
+    unbroken, resumed = run.steps(attempt=1), run.steps(attempt=2)
+    assert unbroken[TURN - 1]["scale"] == unbroken[TURN - 2]["scale"] / 2
+    assert len(resumed) == 4 and resumed == unbroken[TURN + 1 :]

@@ -9,6 +9,7 @@ import random
 import numpy
 import torch
 import torchmetrics
+from lightning import Fabric
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler, Subset, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -372,6 +373,12 @@ def shuffled(**options):
     return DataLoader(ROWS, 4, shuffle=True, **options)
 
 
+def of_fabric(**options):
+    """Only the wrapper's count of passes tells the sampler its epoch."""
+    loader = DataLoader(data := Noisy(24), 3, sampler=DistributedSampler(data, 2, 0), **options)
+    return Fabric(accelerator="cpu").setup_dataloaders(loader)
+
+
 LOOPS = {
     loop.__name__: loop
     for loop in (
@@ -397,6 +404,8 @@ LOOPS = {
 LOOPS.update(
     a_sampler_of_ones_own=over(lambda: (DataLoader(Noisy(), 3, sampler=Rotating()), same)),
     a_stateful_loader=over(lambda: (StatefulDataLoader(Noisy(), 4, shuffle=True, **PERSISTENT), same)),
+    fabrics_loader=over(lambda: (of_fabric(), same)),
+    fabrics_loader_with_workers=over(lambda: (of_fabric(**PERSISTENT), same)),
     a_list=over(lambda: (ROWS.split(4), list)),
     zipped_loaders=over(lambda: ([shuffled(), shuffled(**PERSISTENT)], lambda both: zip(*both))),
     a_slice=over(lambda: (shuffled(generator=torch.Generator().manual_seed(1)), lambda one: itertools.islice(one, 2))),

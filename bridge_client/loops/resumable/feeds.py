@@ -39,11 +39,10 @@ class Feed:
 
     def __init__(self, loader: Any, order: Order, best_effort: BestEffort) -> None:
         self.loader, self.inner, self._order = loader, inner_of(loader), order
-        # A wrapper makes the inner iterator only at its first batch, which is as if it fetched ahead. Accelerate's
-        # dispatcher deals each batch out to the ranks.
-        is_dealt = any(kind.__name__ == "DataLoaderDispatcher" for kind in type(loader).__mro__)
-        ahead = 0 if loader is self.inner else None if is_dealt else 1
-        self.tracked = Tracked(self.inner, order, best_effort, self._iterate, ahead)
+        kinds = {kind.__name__ for kind in type(loader).__mro__}
+        # Accelerate's dispatcher deals each batch out to the ranks.
+        ahead = None if "DataLoaderDispatcher" in kinds else int("DataLoaderShard" in kinds)
+        self.tracked = Tracked(self.inner, order, best_effort, self._iterate, ahead, is_lazy=loader is not self.inner)
         # The wrapper's count of passes, as the latest began.
         self._counts = self._counted()
 

@@ -1,4 +1,4 @@
-"""What the three training scripts share: their options, their data and models, and a record of each step.
+"""What the training scripts share: their options, their data and models, and a record of each step.
 
 A run has one **turn**: the step in which it is stopped, overflows or fails. It ends a few steps later.
 """
