@@ -27,7 +27,7 @@ from bridge_client.loops.resumable.steps import Steps
 
 # The names of its own parts, and of two states in the checkpoint's folder. They are stored.
 LOOPS, STATE, VARIABLES, GENERATORS, OPTIMIZERS = "loops", "state", "variables", "generators", "optimizers"
-GRADIENTS, EARLIER_WEIGHTS = "pending gradients", "earlier weights"
+GRADIENTS, EARLIER_WEIGHTS = "_gradients", "_earlier_weights"
 # `run.state` may hold a copy of the best weights, and the script has asked for it to be kept.
 _NO_LIMIT = 1 << 62
 _OF_ANY_OPTIMIZER = frozenset({*vars(torch.optim.SGD([torch.zeros(1)], 0.1)), "step"})

@@ -92,7 +92,7 @@ class Parts:
     def heavy(self) -> dict[str, Any]:
         """Those that are loaded only where they have changed. Of a ZeRO optimizer, the one inside has the state."""
         whole = {name: one for name, one in self.optimizers.items() if not hasattr(one, "consolidate_state_dict")}
-        loose = {"other parameters": _Loose(self.model._parameters)} if self.model._parameters else {}
+        loose = {"_parameters": _Loose(self.model._parameters)} if self.model._parameters else {}
         return {**self.modules, **loose, **whole}
 
     def require_states(self) -> None:
