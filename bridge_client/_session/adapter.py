@@ -159,6 +159,10 @@ class FitAdapter(Adapter, abc.ABC):
         finally:
             self.should_stop = stopping
 
+    def was_cut_short(self) -> bool:
+        """On every rank: whether the script has answered a signal by leaving work out, which cannot be undone."""
+        return False
+
     def stops_early(self) -> bool:
         """Whether the script is ending training before its limits."""
         return self.should_stop

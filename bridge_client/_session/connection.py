@@ -75,6 +75,10 @@ class Connection:
         return self._listener.seen if self._listener else 0
 
     @property
+    def script_has_heard(self) -> bool:
+        return self._listener is not None and self._listener.has_reached_the_script
+
+    @property
     def best(self) -> str | None:
         """For `bridge-agent history`: the script's own best checkpoint."""
         return self._best or None

@@ -239,6 +239,7 @@ class Fit(Session):
         adapter, group = self._adapter, self.group
         if not adapter.stops_early() or adapter.has_converged():
             return
+        self.listen()
         heard = self.script_has_heard
         # Some ranks may never ask, so the longer wait is only for one whose thread has told of a signal.
         if group.any_rank(f"should-stop/{place}", heard, lambda: 15.0 if group.peek("signal") else 1.0):
@@ -303,6 +304,10 @@ class Fit(Session):
             self._agent.report(group, "TRAINING", save_seconds=seconds)
         self._search.saved((seconds or 0) + time.monotonic() - began)
 
+    def save(self, capture: Capture = lambda: None, final: bool = False) -> Checkpoint:
+        self._leave_if_cut_short()
+        return super().save(capture, final)
+
     def record(self, checkpoint: Checkpoint, prunes: bool = False) -> None:
         self._has_stepped, self._batches.is_owed = False, not checkpoint.final
         super().record(checkpoint, prunes)
@@ -333,6 +338,8 @@ class Fit(Session):
         """The hooks for the end of training have run. `is_saved` says that the newest checkpoint is the result."""
         if self.trains_in_vain:
             self.leave(None)
+        if not is_saved:
+            self._leave_if_cut_short()
         has_trained = self._batches.resume and self._batches.resume.checkpoint.step != self._adapter.step
         self.verify("" if has_trained else None)
         self.logs.training_ended()
@@ -390,6 +397,11 @@ class Fit(Session):
         if resume.state and self.group.rank >= resume.state.ranks:
             # A new rank must not draw the same numbers as an old one.
             torch.manual_seed(torch.initial_seed() + self.group.rank)
+
+    def _leave_if_cut_short(self) -> None:
+        if self._adapter.was_cut_short():
+            self.group.say("the script has left its loop after a signal, so the next attempt takes up the last save")
+            self.leave(None)
 
     def _is_worth_checkpoints(self) -> bool:
         """Those that no stop asks for."""

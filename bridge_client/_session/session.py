@@ -82,7 +82,7 @@ class Session:
     @property
     def script_has_heard(self) -> bool:
         """Whether a signal handler of the script's has run on this rank."""
-        return self._agent.listen().has_reached_the_script
+        return self._agent.script_has_heard
 
     @property
     def known(self) -> list[Checkpoint]:

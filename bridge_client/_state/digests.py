@@ -12,6 +12,7 @@ import itertools
 import math
 import os
 import types
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -90,6 +91,11 @@ def of_weights(module: torch.nn.Module) -> list[str]:
 
 def of(value: object) -> str:
     return digest(Digester().of(value))
+
+
+def only_the_batch(batch: Any) -> Any:
+    """A collator's own kind of mapping holds more than the batch."""
+    return dict(batch) if isinstance(batch, Mapping) else batch
 
 
 class Digester:

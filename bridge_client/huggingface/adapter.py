@@ -14,7 +14,7 @@ from transformers.trainer import Trainer
 
 from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.fit import Fit
-from bridge_client._state import attribute_state, buffers, code, shards, unsaved
+from bridge_client._state import attribute_state, buffers, code, digests, shards, unsaved
 from bridge_client._state.attribute_state import OF_ANY_MODULE, Owner
 from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client._state.loaders import Tracked
@@ -135,7 +135,7 @@ class TrainerAdapter(FitAdapter):
     # Its data
 
     def peek(self) -> Any:
-        return fingerprint.plain(self.batches.peek())
+        return digests.only_the_batch(self.batches.peek())
 
     def hooks_precede_the_fetch(self) -> bool:
         hooks = (one.on_epoch_begin for one in self.trainer.callback_handler.callbacks)

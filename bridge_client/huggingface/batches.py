@@ -16,11 +16,11 @@ from bridge_client._protocol.work import Work
 from bridge_client._session.fit import Fit
 from bridge_client._session.resume import Resume
 from bridge_client._state.best_effort import PLACE
+from bridge_client._state.digests import only_the_batch
 from bridge_client._state.loaders import Tracked
 from bridge_client._state.order import Order
 from bridge_client._state.parts import LOADERS
 from bridge_client._state.workers import OfEvaluations
-from bridge_client.huggingface.fingerprint import plain
 
 
 @dataclasses.dataclass
@@ -174,7 +174,7 @@ class Batches:
         return lost
 
     def _checked(self) -> Any:
-        self._fit.batch_fetched(plain(batch := next(self.tracked)))
+        self._fit.batch_fetched(only_the_batch(batch := next(self.tracked)))
         return batch
 
     def _iterate(self, passes_ago: int) -> Iterator[Any]:

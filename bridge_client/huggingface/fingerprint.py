@@ -46,11 +46,6 @@ class Digester(digests.Digester):
         return super()._of_fields({key: one for key, one in fields.items() if not re.search("epoch|state", str(key))})
 
 
-def plain(batch: Any) -> Any:
-    """A collator's own kind of mapping holds more than the batch."""
-    return dict(batch) if isinstance(batch, Mapping) else batch
-
-
 def limits(trainer: Any) -> list[Any]:
     return [trainer.args.max_steps, trainer.args.num_train_epochs]
 

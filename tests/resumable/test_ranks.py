@@ -194,3 +194,19 @@ def test_a_periodic_save_that_fails_on_one_rank_costs_only_that_save(agent, alwa
     assert on_ranks(2, tmp_path, lambda _: loop(None)) == on_ranks(2, tmp_path, lambda _: alone(loop)[0])
     assert [one["step"] for one in agent.records("checkpoint")] == [1, 3, 4, 4]
     assert "a periodic save failed" in capfd.readouterr().err
+
+
+def test_ranks_whose_loaders_differ_in_length_may_leave_them_in_different_ways(agent, capfd, tmp_path):
+    def loop(tick):
+        model = DistributedDataParallel(network())
+        optimizer, loader = torch.optim.Adam(model.parameters()), DataLoader(Noisy(9 + 3 * dist.get_rank()), 3)
+        with Resumable(model=model, optimizer=optimizer) as run:
+            for epoch in run.epochs(2):
+                for index, rows in run.enumerate(loader):
+                    if index == 3:
+                        break
+                    tick(epoch, index)
+                    train_on(model, optimizer, rows)
+        return outcome(model)
+
+    across_ranks(agent, capfd, tmp_path, loop, 2)

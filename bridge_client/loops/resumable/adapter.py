@@ -11,7 +11,7 @@ import torch
 from bridge_client._protocol.fingerprints import LIMIT
 from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.fit import Fit
-from bridge_client._state import attribute_state, buffers, generators, shards
+from bridge_client._state import attribute_state, buffers, digests, generators, shards
 from bridge_client._state.attribute_state import OF_ANY_MODULE, Owner
 from bridge_client._state.attributes import is_the_users
 from bridge_client._state.best_effort import PLACE, BestEffort, say_once
@@ -46,6 +46,7 @@ class LoopAdapter(FitAdapter):
         self.feed: Feed | None = None
         # While a resume has yet to fetch its first batch: takes the loader to the saved place once more.
         self.goes_back: Callable[[bool], None] | None = None
+        self.has_left_at_a_signal = False
         self._first_rates: list[Any] = []
 
     def loops_begin(self) -> None:
@@ -166,7 +167,7 @@ class LoopAdapter(FitAdapter):
     # Its data
 
     def peek(self) -> Any:
-        return next(self.feed.tracked, None) if self.feed else None
+        return digests.only_the_batch(next(self.feed.tracked, None)) if self.feed else None
 
     def loaders(self) -> list[Tracked]:
         return [self.feed.tracked] if self.feed else self.script.sources.tracked()
@@ -185,6 +186,9 @@ class LoopAdapter(FitAdapter):
     def going_on(self) -> Iterator[None]:
         with self.script.variables.undoing_flags() if self.script.variables else contextlib.nullcontext():
             yield
+
+    def was_cut_short(self) -> bool:
+        return self.fit.group.any(self.has_left_at_a_signal)
 
     def stops_early(self) -> bool:
         return (only := self._only_loop()) is not None and only.was_left

@@ -38,8 +38,10 @@ from bridge_client.loops.resumable.adapter import (
 )
 from bridge_client.loops.resumable.feeds import Feed, Saved
 from bridge_client.loops.resumable.marks import Mark, Marks
-from bridge_client.loops.resumable.place import Loop
+from bridge_client.loops.resumable.place import BATCHES, Loop
 
+# Among the facts of a checkpoint that is from the end of the block.
+WEIGHTS_AT_THE_END = "weights"
 _SHARED = "a loader and the model draw from one global generator, so this epoch's order may differ"
 
 
@@ -80,18 +82,19 @@ class WayBack:
             self.resume.report(LOOPS, f"a loop that had ended with a limit of {ended.limit} now has {loop.limit}")
         self.put(ended.mark)
 
-    def require_the_round(self, loop: Loop) -> None:
-        if loop.limit is not None and loop.index >= loop.limit:
-            self._refuse(
-                f"it is from epoch {loop.index}, and the script now asks for only {loop.limit}; "
-                "undo that, or submit a new run"
-            )
+    def goes_on(self, loop: Loop, ended: Loop) -> bool:
+        """Whether the last loop of a checkpoint from after it has since got a higher limit."""
+        self._require_rounds(loop, ended.index + ended.was_left)
+        has_more = self._fit.has_more_to_train(self.resume) and not self._adapter.is_at_limit(0, self.resume.facts)
+        return has_more and not ended.was_left
 
-    def round_begins(self, mark: Mark | None) -> None:
+    def round_begins(self, loop: Loop) -> None:
         """The one that holds the saved place."""
+        self._require_rounds(loop, loop.index + 1)
+        self._fit.epoch_begins()
         if self._fit.state.rebuilding.put(self.resume, as_the_epoch_began=True) or any(self._errors):
             self._load()
-        self.put(mark)
+        self.put(loop.mark)
 
     def put(self, mark: Mark | None) -> None:
         if mark is None or mark.rest is None:
@@ -123,18 +126,28 @@ class WayBack:
         fit.training_begins(resume)
 
     def put_the_result(self) -> None:
-        """The checkpoint is from the end of the block, and the code after the loop has now run once more."""
-        if self._fit.group.any(self._fit.state.weights() != self.resume.facts["weights"]):
+        """As the block ends. Where the checkpoint is from there, the code after the loop has now run once more."""
+        if WEIGHTS_AT_THE_END not in self.resume.facts:
+            return
+        if self._fit.group.any(self._fit.state.weights() != self.resume.facts[WEIGHTS_AT_THE_END]):
             self._fit.group.say(
                 "warning: the code after the loop changes the model each time that it runs, and has run again; the "
                 "model is put back, but not what that code has written. Move it out of the `with` block"
             )
-        self._load()
+        if self._fit.group.any(storage.checksum(self._adapter.passed) != self._loaded):
+            self._load()
 
     def fail(self) -> NoReturn:
         self._refuse(
             "the script has not come back to the loop of the save; have it begin the same loops in each attempt"
         )
+
+    def _require_rounds(self, loop: Loop, count: int) -> None:
+        if loop.kind != BATCHES and (loop.limit or 0) < count and count > loop.start:
+            self._refuse(
+                f"it has come to {count} {loop.kind}, and the script now asks for only {loop.limit}; "
+                "undo that, or submit a new run"
+            )
 
     def _refuse(self, why: str) -> NoReturn:
         raise BridgeError(f"{self._folder} cannot be resumed from: {why}")
