@@ -19,7 +19,7 @@ PATCHES = {
     "parameters' order": "DDP's class, until a resumed fit has made its reducer: nothing else can order the buckets.",
     "step's loss": "`rehearse --compare` notes each loss.",
     # Resumable
-    "model's use": "Module's `train` and `state_dict`: code that a resume runs again may need the weights of then.",
+    "model's use": "Module's and Optimizer's classes: code that a resume runs again may need the weights of then.",
     "loaders' iterators": "Their class: nothing else shows that the script is in the middle of a loader by itself.",
     "bar's batches": "A progress bar around a loader shows the batches that we fetch from that loader.",
     # Both Trainers

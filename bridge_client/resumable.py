@@ -68,12 +68,12 @@ class Resumable:
     def epochs(self, n: SupportsIndex, stop: SupportsIndex | None = None) -> Iterable[int]:
         """`range(n)` or `range(n, stop)`, from the epoch that the run had got to."""
         run, rounds = self._opened("epochs"), range(n) if stop is None else range(n, stop)
-        return rounds if run is None else run.rounds.epochs(rounds)
+        return rounds if run is None else run.rounds.numbers("epochs", rounds)
 
     def steps(self, n: SupportsIndex, stop: SupportsIndex | None = None) -> Iterable[int]:
         """`range(n)` or `range(n, stop)`, from the step that the run had got to. For a loop with no loader."""
         run, rounds = self._opened("steps"), range(n) if stop is None else range(n, stop)
-        return rounds if run is None else run.rounds.steps(rounds)
+        return rounds if run is None else run.rounds.numbers("steps", rounds)
 
     def enumerate(self, loader: Iterable[T], start: int = 0) -> Iterable[tuple[int, T]]:
         """`enumerate(loader)`, from the batch that the run had got to, and with its true index."""

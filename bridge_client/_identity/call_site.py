@@ -11,7 +11,7 @@ import os
 import sys
 import traceback
 from collections.abc import Collection, Iterator, Mapping
-from types import CodeType, FrameType, ModuleType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from bridge_client._identity import hyperparameters
@@ -24,6 +24,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _MAX_ITEMS, _MAX_FIELDS, _MAX_DEPTH, _MAX_VARIABLES = 48, 200, 4, 1000
 _MAX_TEXT = 1000
 _NOTHING = object()
+_CODE = (type, FunctionType, BuiltinFunctionType)
 
 
 class CallSite:
@@ -147,7 +148,7 @@ def _leaves(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
         is_foreign = issubclass(kind, Collection) and not (issubclass(kind, dict) or "Config" in kind.__name__)
         if not isinstance(key, (str, int)) or str(key).startswith("__" if not prefix else "_"):
             continue
-        if is_foreign or issubclass(kind, (*PLAIN, ModuleType, type)) or prefix.count(".") >= _MAX_DEPTH:
+        if is_foreign or issubclass(kind, (*PLAIN, *_CODE, ModuleType)) or prefix.count(".") >= _MAX_DEPTH:
             yield f"{prefix}{key}", value
         elif (fields := hyperparameters.fields_of(value)) is not None:
             # The size of a table of results tells how far the script has come.
@@ -170,6 +171,9 @@ def _telling(value: Any, is_given: bool) -> Any:
         return _NOTHING
     if _is_plain(value):
         return _kept(value)
+    if is_given and issubclass(type(value), _CODE):
+        # As where a loop tries several losses.
+        return value.__name__
     return len(value) if type(value) in (list, tuple, set) else _NOTHING
 
 

@@ -28,6 +28,8 @@ from bridge_client._state.pickling import dumps
 Copies = dict[str, Optional[tuple[bool, bytes]]]
 _ITEMS, _MAX_DEPTH = 128, 8
 _MAX_READ_BYTES, _MAX_HASHED, _MAX_NODES = 32 << 20, 1 << 20, 2000
+# In one list or dictionary.
+MAX_HELPERS = 64
 _BUFFER = "the buffer "
 _CONTAINERS = (dict, list, tuple, set, collections.deque)
 _NO_RECORDS = (torch.nn.Module, torch.Tensor, enum.Enum, io.IOBase)
@@ -54,8 +56,11 @@ def closer_signature(value: Any) -> Any:
     def closely(one: Any) -> Any:
         if isinstance(one, torch.Tensor):
             return 0 if one.is_inference() else one._version
-        if type(one).__name__ == "ndarray" and one.nbytes <= _MAX_READ_BYTES:
-            return zlib.adler32(one.tobytes())
+        if type(one).__name__ == "ndarray":
+            # Of a larger one, enough places to notice a buffer that is filled row by row.
+            return zlib.adler32((one if one.nbytes <= _MAX_READ_BYTES else one.flat[:: one.size >> 16 | 1]).tobytes())
+        if type(one).__module__.startswith("pandas") and hasattr(one, "to_numpy"):
+            return digests.of(one)
         if isinstance(one, _CONTAINERS):
             with contextlib.suppress(TypeError):
                 return hash(tuple(items)) if _ITEMS < len(items := _inside(one)) <= _MAX_HASHED else len(items)
@@ -66,7 +71,11 @@ def closer_signature(value: Any) -> Any:
     nodes = [value]
     for node in nodes:
         if isinstance(node, _CONTAINERS) and len(nodes) < _MAX_NODES:
-            nodes += itertools.islice(_inside(node), _ITEMS)
+            nodes += (items := list(itertools.islice(_inside(node), _ITEMS)))
+            # Fewer are each watched as a helper.
+            nodes += [vars(one) for one in items if len(items) > MAX_HELPERS and is_the_users(one)]
+        elif len(nodes) < _MAX_NODES:
+            nodes += _slots(node)
     return signature(value), list(map(closely, nodes))
 
 
@@ -189,7 +198,7 @@ def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
     if depth > _MAX_DEPTH or not (is_a_record or isinstance(value, _CONTAINERS)):
         yield value
         return
-    items = value if isinstance(value, _CONTAINERS) else getattr(value, "__dict__", {})
+    items = value if isinstance(value, _CONTAINERS) else getattr(value, "__dict__", None) or _slots(value)
     for item in itertools.islice(_inside(items), _ITEMS >> 2 * min(depth, 2)):
         yield from leaves(item, depth + 1)
 
@@ -233,6 +242,12 @@ def put_tensor(tensor: Any, saved: Any) -> None:
 def _inside(container: Any) -> Collection[Any]:
     """Not by a dictionary's own methods: a library's lazy one imports a module for each item."""
     return dict.values(container) if isinstance(container, dict) else container
+
+
+def _slots(value: object) -> list[Any]:
+    kinds = [one for one in type(value).__mro__ if "__slots__" in vars(one) and code.is_own(one)]
+    names = (name for kind in kinds for name, one in vars(kind).items() if inspect.ismemberdescriptor(one))
+    return [getattr(value, name, None) for name in names]
 
 
 def _holds(value: object) -> bool:

@@ -37,10 +37,24 @@ def is_plumbing(path: str, module: str) -> bool:
 
 def is_own(kind: Any) -> bool:
     """Of a class or a function."""
-    path = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return kind.__module__ == "__main__" or bool(
-        path and not is_installed(path) and not is_plumbing(path, kind.__module__)
-    )
+    return kind.__module__ == "__main__" or is_own_module(sys.modules.get(kind.__module__))
+
+
+def is_own_module(module: object) -> bool:
+    path, name = _file_and_name(module)
+    return bool(path) and not is_installed(path) and not is_plumbing(path, name)
+
+
+def is_a_librarys(kind: Any) -> bool:
+    """Neither the user's, nor Python's, nor a framework's."""
+    path, name = _file_and_name(sys.modules.get(kind.__module__))
+    return bool(path) and is_installed(path) and not is_plumbing(path, name)
+
+
+def _file_and_name(module: object) -> tuple[str, str]:
+    """Not by getattr, which makes a lazy module load."""
+    fields = getattr(module, "__dict__", {})
+    return str(fields.get("__file__") or ""), str(fields.get("__name__"))
 
 
 _sources: dict[str, str] = {}
@@ -52,10 +66,8 @@ def sources() -> dict[str, str]:
     """A digest of each module that is not installed, as its file was when this process first asked."""
     for name in sorted(sys.modules.keys() - _looked_at) if len(sys.modules) > len(_looked_at) else ():
         _looked_at.add(name)
-        # Not getattr, which makes a lazy module load.
-        path = str(getattr(sys.modules.get(name), "__dict__", {}).get("__file__"))
-        own = not (is_installed(path) or is_plumbing(path, name)) and os.path.isfile(path)
-        if own and path.endswith(".py") and len(_sources) < _MAX_FILES:
+        path, own = _file_and_name(module := sys.modules.get(name))[0], is_own_module(module)
+        if own and os.path.isfile(path) and path.endswith(".py") and len(_sources) < _MAX_FILES:
             with open(path, "rb") as file:
                 label = os.path.basename(path) if name.endswith("main__") else name.replace(".", "/") + ".py"
                 _sources[label] = hashlib.sha256(file.read()).hexdigest()[:12]

@@ -13,11 +13,11 @@ import torch
 from bridge_client._protocol.fingerprints import digest
 from bridge_client._state import digests, generators
 from bridge_client._state.architecture import saved_tensors
-from bridge_client._state.attributes import is_a_source, is_the_users, leaves, put_tensor
+from bridge_client._state.attributes import MAX_HELPERS, is_a_source, is_the_users, leaves, put_tensor
 from bridge_client._state.names import extends_lightning
 from bridge_client._state.order import is_stateful
 
-_SAMPLED, _LOOKED_AT, _MAX_ITEMS = 4096, 128, 64
+_SAMPLED, _LOOKED_AT = 4096, 128
 _LISTS = (list, tuple, dict, OrderedDict)
 
 
@@ -31,7 +31,7 @@ class _Some(dict[str, Any]):
 
 def helper(value: Any, owner: object) -> object:
     """The object whose attributes are to be watched too, such as a running average or a meter; or None."""
-    if type(value) in _LISTS and len(value) <= _MAX_ITEMS:
+    if type(value) in _LISTS and len(value) <= MAX_HELPERS:
         items = Items()
         pairs = value.items() if isinstance(value, dict) else enumerate(value)
         vars(items).update(

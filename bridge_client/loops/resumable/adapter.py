@@ -13,8 +13,8 @@ from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.fit import Fit
 from bridge_client._state import attribute_state, buffers, digests, generators, shards
 from bridge_client._state.attribute_state import OF_ANY_MODULE, Owner
-from bridge_client._state.attributes import is_the_users
-from bridge_client._state.best_effort import PLACE, BestEffort, say_once
+from bridge_client._state.attributes import Copies, is_the_users
+from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client._state.loaders import Tracked
 from bridge_client._state.parts import BUFFERS, LOADERS, WEIGHTS, Part, write_rank
 from bridge_client.loops.resumable import storage, variables
@@ -131,7 +131,7 @@ class LoopAdapter(FitAdapter):
             "names": storage.names(self.passed),
             "stepped": shards.stepped(self.optimizers()[0]),
             "steps_were_heard": self.steps.were_heard,
-            "doubts": [*strays, *unfollowed],
+            "doubts": [*strays, *unfollowed, *(one.doubt for one in self.block.chain() if one.doubt)],
             "syncs_buffers": [one.require_forward_param_sync for one in self.ddp_modules()],
         }
 
@@ -221,10 +221,10 @@ class LoopAdapter(FitAdapter):
         running = feed and {**feed.take(is_between_passes=False), "contents": sources.contents(feed)}
         return {"idle": sources.take(feed), "running": running, "name": sources.name_of(feed)}
 
-    def _state(self) -> dict[Any, bytes | None]:
+    def _state(self) -> Copies:
         kept = self.script.take_state(_NO_LIMIT)
-        for key in (key for key, one in kept.items() if one is None and self.fit.best_effort.speaks):
-            say_once(f"warning: run.state[{key!r}] cannot be pickled, so a resume will lack it; keep plain data there")
+        for key in (key for key, one in kept.items() if one is None):
+            self.script.warn(f"run.state[{key!r}] cannot be pickled, so a resume will lack it; keep plain data there")
         return kept
 
     def _optimizers(self) -> dict[str, Any]:
@@ -252,8 +252,7 @@ class LoopAdapter(FitAdapter):
         )
 
     def _name_the_stray(self, optimizer: Any) -> None:
-        if self.fit.best_effort.speaks:
-            say_once(
-                f"warning: {self._called(optimizer)} has stepped, and was not passed to Resumable; pass it, with what "
-                "it trains, or a resume is approximate"
-            )
+        self.script.warn(
+            f"{self._called(optimizer)} has stepped, and was not passed to Resumable; pass it, with what it trains, "
+            "or a resume is approximate"
+        )

@@ -17,18 +17,21 @@ class Frames:
     """Made as the block is entered."""
 
     def __init__(self) -> None:
-        self._block = next(iter(_callers()), None)
+        self._block = next((one for one, _ in traceback.walk_stack(sys._getframe(1)) if not _is_plumbing(one)), None)
         self._package = _package(self._block) if self._block else ""
 
     def now(self) -> list[FrameType]:
         """The outermost first. A library's frames, as a progress bar's, are left out, unless the block is in it."""
-        found = []
-        for frame in _callers():
-            if not is_installed(frame.f_code.co_filename) or _package(frame) == self._package:
-                found.append(frame)
-            if frame is self._block:
-                break
-        return found[::-1]
+        own = (one for one in reversed(self.all()) if not _is_plumbing(one))
+        return [one for one in own if not is_installed(one.f_code.co_filename) or _package(one) == self._package]
+
+    def all(self) -> list[FrameType]:
+        """From the caller's to the block's."""
+        found = [sys._getframe(1)]
+        while found[-1] is not self._block and (outer := found[-1].f_back) is not None:
+            found.append(outer)
+        # Not the caller's, which would hold a list that holds it.
+        return found[1:]
 
 
 def is_a_call(frame: FrameType) -> bool:
@@ -55,9 +58,8 @@ def _forget(frame: FrameType) -> None:
         frame.f_locals.clear()
 
 
-def _callers() -> list[FrameType]:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return [one for one in frames if not is_plumbing(one.f_code.co_filename, str(one.f_globals.get("__name__")))]
+def _is_plumbing(frame: FrameType) -> bool:
+    return is_plumbing(frame.f_code.co_filename, str(frame.f_globals.get("__name__")))
 
 
 def _package(frame: FrameType) -> str:

@@ -29,13 +29,20 @@ def live(frame: FrameType) -> frozenset[str]:
 
 def is_leaving_a_loop(frame: FrameType) -> bool:
     """As its iterator is dropped: by `break`, `return` or the end of a `zip`, and not by an exception."""
-    name = _instructions(frame.f_code)[_index(frame.f_code, frame.f_lasti)].opname
-    return name in ("POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR")
+    return _doing(frame) in ("POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR")
+
+
+def is_entering_a_loop(frame: FrameType) -> bool:
+    return _doing(frame) in ("GET_ITER", "GET_YIELD_FROM_ITER")
 
 
 @functools.lru_cache(maxsize=256)
 def assigned(code: CodeType) -> frozenset[str]:
     return frozenset(name for one in _instructions(code) for name in _uses(one)[1])
+
+
+def _doing(frame: FrameType) -> str:
+    return _instructions(frame.f_code)[_index(frame.f_code, frame.f_lasti)].opname
 
 
 @functools.lru_cache(maxsize=256)

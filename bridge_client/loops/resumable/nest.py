@@ -16,7 +16,7 @@ from bridge_client._session.resume import Resume
 from bridge_client.loops.resumable import liveness
 from bridge_client.loops.resumable.adapter import VARIABLES, LoopAdapter
 from bridge_client.loops.resumable.feeds import Feed
-from bridge_client.loops.resumable.marks import SMALL_BYTES, Marks
+from bridge_client.loops.resumable.marks import Marks
 from bridge_client.loops.resumable.place import BATCHES, KEPT_ENDS, Loop
 from bridge_client.loops.resumable.way_back import WEIGHTS_AT_THE_END, WayBack
 
@@ -116,7 +116,7 @@ class Nest:
         adapter, fit = self._adapter, self._fit
         adapter.loops_begin()
         self._patches.callback(adapter.steps.close)
-        self._patches.enter_context(self.marks.watching())
+        self._patches.enter_context(self.marks.use.watching())
         if fit.trace is not None:
             noting = functools.partialmethod(_backward, fit.trace.backward, torch.Tensor.backward)
             self._patches.enter_context(_patches.attribute("step's loss", torch.Tensor, "backward", noting))
@@ -145,9 +145,13 @@ class Nest:
             adapter.script.sources.pass_ends(adapter.feed)
             adapter.feed = adapter.goes_back = None
         loop.round_begins(loop.index)
-        # Only the code after a loop of the block's may need a large variable, such as the best weights.
         is_rare = outer is self._block and loop.kind != BATCHES
-        loop.mark = self.marks.take(self._fit.state.room if is_rare else SMALL_BYTES) if is_orderly else None
+        loop.mark = self.marks.take(self._fit.state.room, at_any_cost=is_rare) if is_orderly else None
+        if outer is self._block and outer.count == KEPT_ENDS:
+            adapter.script.warn(
+                "a resume passes over each loop that has ended, and runs the code between them again; "
+                "put run.epochs() around them, in place of a loop of your own"
+            )
         outer.inner_has_ended(loop)
         self._fit.heartbeat.beat(Work.DONE if is_rare and is_orderly else Work.BETWEEN_EPOCHS)
 

@@ -25,7 +25,12 @@ class Loop:
     first_step: int = 0
     # As the present round began; of a loop that has ended, as it did.
     mark: Mark | None = None
+    is_marked: bool = True
+    # How many rounds in a row, from the first in this process, have had a step; or -1.
+    streak: int = 0
     was_left: bool = False
+    # Why a resume within it is approximate.
+    doubt: str = ""
     # How many loops have ended within the present round, and the last of them.
     count: int = 0
     ended: list[Loop] = dataclasses.field(default_factory=list)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, Callable
@@ -14,7 +15,9 @@ from bridge_client import _patches
 from bridge_client._protocol.errors import BridgeError
 from bridge_client._protocol.work import Work
 from bridge_client._state import digests, order
+from bridge_client.loops.resumable import liveness
 from bridge_client.loops.resumable.adapter import LoopAdapter
+from bridge_client.loops.resumable.around import Around
 from bridge_client.loops.resumable.feeds import Feed
 from bridge_client.loops.resumable.given import is_a
 from bridge_client.loops.resumable.nest import Nest
@@ -22,18 +25,20 @@ from bridge_client.loops.resumable.place import BATCHES, EPOCHS, STEPS, Loop
 
 _END = object()
 _ESTIMATE_EVERY = 64
+# So many rounds in a row show a habit of the loop.
+_STREAK = 8
 
 
 class Lazy:
     """A loop begins when it is iterated. Its length is for a progress bar."""
 
-    def __init__(self, begin: Callable[[], Iterator[Any]], length: Callable[[], int]) -> None:
+    def __init__(self, begin: Callable[[bool], Iterator[Any]], length: Callable[[], int]) -> None:
         self._begin, self._length = begin, length
         self._begun: Iterator[Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
         # Not kept, so that Python closes it at a `break`.
-        return self._begun or self._begin()
+        return self._begun or self._begin(liveness.is_entering_a_loop(sys._getframe(1)))
 
     def __next__(self) -> Any:
         self._begun = iter(self)
@@ -43,17 +48,38 @@ class Lazy:
         return self._length()
 
 
+class LazyRange(Lazy):
+    """Any other question is for the whole range."""
+
+    whole: range
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("whole"), name)
+
+    def __getitem__(self, at: Any) -> Any:
+        return self.whole[at]
+
+    def __contains__(self, number: object) -> bool:
+        return number in self.whole
+
+    def __reversed__(self) -> Iterator[int]:
+        raise BridgeError("a loop that runs backwards cannot be resumed; count upwards, and work the number out")
+
+
 class Rounds:
     def __init__(self, adapter: LoopAdapter, nest: Nest) -> None:
         self._adapter, self._fit, self._nest = adapter, adapter.fit, nest
         self._thread = threading.current_thread()
+        self._around = Around(adapter.script.frames)
         self._step_at_the_point = 0
+        self._joinable: list[Any] | None = None
+        # Of the latest epochs, how many in a row had no loop of ours in them.
+        self._bare_epochs = 0
 
-    def epochs(self, rounds: range) -> Iterable[int]:
-        return Lazy(functools.partial(self._range, EPOCHS, rounds), lambda: self._left(rounds))
-
-    def steps(self, rounds: range) -> Iterable[int]:
-        return Lazy(functools.partial(self._range, STEPS, rounds), lambda: self._left(rounds))
+    def numbers(self, kind: str, rounds: range) -> Iterable[int]:
+        made = LazyRange(functools.partial(self._range, kind, rounds), lambda: self._left(rounds))
+        made.whole = rounds
+        return made
 
     def batches(self, loader: Any, start: int) -> Iterable[tuple[int, Any]]:
         if is_a(loader, "tqdm", "tqdm"):
@@ -71,19 +97,38 @@ class Rounds:
             )
         *_, innermost = self._adapter.block.chain()
         only_evaluates = kind == BATCHES and bool(self._adapter.passed.optimizers) and not torch.is_grad_enabled()
-        return only_evaluates or innermost.kind in (STEPS, BATCHES)
+        return (
+            only_evaluates
+            or innermost.kind in (STEPS, BATCHES)
+            or (innermost.kind == EPOCHS and not innermost.is_marked)
+        )
+
+    def _plain(self, rounds: Iterable[Any]) -> Iterator[Any]:
+        """One that trains has the next epoch marked again."""
+        for one in rounds:
+            self._fit.heartbeat.beat(Work.EVALUATION)
+            yield one
+            self._bare_epochs = -1 if self._adapter.steps.is_pending else self._bare_epochs
+
+    def _look_around(self, loop: Loop, is_direct: bool) -> None:
+        if name := self._around.counter(is_direct):
+            loop.doubt = f"the {name}() around run.{loop.kind}() begins to count anew"
+            self._adapter.script.warn(f"in a resume, {loop.doubt}; go by the number that run.{loop.kind}() gives")
 
     def _left(self, rounds: range) -> int:
         ended, stood = self._nest.saved()
         return len(range(one.index, rounds.stop) if (one := ended or stood) else rounds)
 
-    def _has_stepped(self, after_a_batch: bool) -> bool:
+    def _has_stepped(self, after_a_batch: bool, loop: Loop) -> bool:
+        """Or should have: where each round has a step, a rank that leaves one out must keep count with the others."""
         if has_stepped := self._adapter.steps.has_ended(after_a_batch):
             self._fit.step_fetched()
             # More often at first: at each power of two.
             if not ((step := self._adapter.step) % _ESTIMATE_EVERY and step & (step - 1)):
                 self._estimate_the_end()
-        return has_stepped
+        if 0 <= loop.streak < _STREAK:
+            loop.streak = loop.streak + 1 if has_stepped else -1
+        return has_stepped or (loop.streak == _STREAK and not self._adapter.is_sharded())
 
     def _safe_point(self) -> None:
         self._nest.is_at_the_start, self._step_at_the_point = False, self._adapter.step
@@ -99,12 +144,13 @@ class Rounds:
 
     # Epochs and steps
 
-    def _range(self, kind: str, rounds: range) -> Iterator[int]:
+    def _range(self, kind: str, rounds: range, is_direct: bool) -> Iterator[int]:
         if self._is_plain(kind):
-            yield from rounds
+            yield from self._plain(rounds)
             return
         adapter, fit, nest, is_safe = self._adapter, self._fit, self._nest, False
         with nest.inside(loop := Loop(kind, rounds.stop, rounds.start, rounds.start)) as stood:
+            self._look_around(loop, is_direct)
             if stood is not None and (way_back := nest.way_back) is not None:
                 if stood.inner is None:
                     nest.arrive(way_back, loop)
@@ -118,9 +164,11 @@ class Rounds:
             while not loop.was_left and loop.index < rounds.stop:
                 if is_safe or nest.is_at_the_start:
                     self._safe_point()
-                if kind == EPOCHS:
+                # A mark serves a resume into the epoch, and would cost more than a short one.
+                loop.is_marked = kind == EPOCHS and self._bare_epochs < _STREAK
+                if loop.is_marked:
                     fit.epoch_begins()
-                    loop.mark = nest.marks.take()
+                    loop.mark = nest.marks.take(fit.state.room)
                 if kind == STEPS or is_safe:
                     fit.heartbeat.step_begins(adapter.step, Work.LOOP if kind == STEPS else Work.BETWEEN_EPOCHS)
                 if fit.trace is not None and fit.trace.running and kind == STEPS:
@@ -128,6 +176,7 @@ class Rounds:
                 step = adapter.step
                 yield loop.index
                 is_safe = self._round_ends(loop, step)
+            self._bare_epochs = 0
 
     def _round_ends(self, loop: Loop, first_step: int) -> bool:
         """Returns whether that is a safe point. One before a batch is better, so none follows a round with those."""
@@ -135,8 +184,11 @@ class Rounds:
             self._nest.way_back.fail()
         self._nest.leave_within(loop)
         had_loops = loop.count > 0
+        self._nest.marks.use.end()
+        if loop.kind == EPOCHS:
+            self._bare_epochs = 0 if had_loops else self._bare_epochs + 1
         loop.round_begins(loop.index + 1)
-        return self._has_stepped(not had_loops) or self._step_at_the_point <= first_step < self._adapter.step
+        return self._has_stepped(not had_loops, loop) or self._step_at_the_point <= first_step < self._adapter.step
 
     # Batches
 
@@ -148,16 +200,15 @@ class Rounds:
         with _patches.attribute("bar's batches", bar, "iterable", rounds):
             yield from bar
 
-    def _enumerate(self, loader: Any, start: int) -> Iterator[tuple[int, Any]]:
+    def _enumerate(self, loader: Any, start: int, is_direct: bool) -> Iterator[tuple[int, Any]]:
         adapter, fit, nest = self._adapter, self._fit, self._nest
         if self._is_plain(BATCHES):
-            for item in enumerate(loader, start):
-                fit.heartbeat.beat(Work.EVALUATION)
-                yield item
+            yield from self._plain(enumerate(loader, start))
             return
         with nest.inside(loop := Loop(BATCHES, _length(loader))) as stood:
             if loop.was_left:
                 return
+            self._look_around(loop, is_direct)
             if nest.is_at_the_start:
                 self._safe_point()
             feed = adapter.feed = adapter.script.sources.feed(loader)
@@ -168,6 +219,8 @@ class Rounds:
             else:
                 feed.pass_begins()
             tracked, checked, ends_unchecked = feed.tracked, functools.partial(self._checked, feed), None
+            # Under `Join`, the ranks have different numbers of batches, and meet only between epochs.
+            joinable = self._joinable = adapter.ddp_modules() if self._joinable is None else self._joinable
             while True:
                 fit.heartbeat.step_begins(adapter.step, Work.LOOP)
                 # In a list, so that this frame does not keep the batch alive beside the script.
@@ -177,7 +230,7 @@ class Rounds:
                 fit.step_fetched()
                 yield start + loop.index, fetched.pop()
                 loop.index += 1
-                if not self._has_stepped(after_a_batch=True):
+                if not self._has_stepped(True, loop) or any(one._join_config.enable for one in joinable):
                     continue
                 if ends_unchecked is None:
                     ends_unchecked = self._ends_unchecked(loop, feed)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import enum
+import pickle
 from typing import Any
 
-from bridge_client._state.attributes import copy_of, refill
-from bridge_client._state.best_effort import PLACE, BestEffort
+from bridge_client._state import digests
+from bridge_client._state.attributes import Copies, copy_of, refill
+from bridge_client._state.best_effort import PLACE, BestEffort, say_once
 from bridge_client._state.pickling import loads
-from bridge_client.loops.resumable import variables
+from bridge_client.loops.resumable import scopes, variables
 from bridge_client.loops.resumable.feeds import Feed
 from bridge_client.loops.resumable.frames import Frames
 from bridge_client.loops.resumable.parts import Parts
@@ -23,6 +26,8 @@ class Script:
         # From the first loop on.
         self.variables: Variables | None = None
         self._parts, self._best_effort = parts, best_effort
+        # The ids of the values of `state` as the latest loop began. The script may hold those in another place too.
+        self._shared: dict[Any, int] = {}
         self._find_sources()
 
     def loops_begin(self) -> None:
@@ -32,44 +37,74 @@ class Script:
         self.variables = self._best_effort.run(
             variables.PART, lambda: Variables(self.frames, parts.model, named, parts.is_sharded)
         )
+        for name in self._best_effort.run(variables.PART, self.variables.iterators) or () if self.variables else ():
+            self.warn(f"a resume cannot restore the place of the iterator {name}; give its loader to run.enumerate()")
 
     def pass_begins(self) -> None:
+        self._shared = {key: id(one) for key, one in self.state.items()}
         if self.variables is not None:
             self._best_effort.run(variables.PART, self.variables.loop_begins)
 
+    def warn(self, message: str) -> None:
+        if self._best_effort.speaks:
+            say_once(f"warning: {message}")
+
     def take(self, most: int) -> tuple[Any, ...]:
         """For a mark."""
-        return self.take_state(most), self.variables and self.variables.take(most), self.sources.take()
+        return (
+            self.take_state(most),
+            self.variables and self.variables.take(most, is_a_mark=True),
+            pickle.dumps(self.sources.take()),
+        )
 
     def put(self, kept: tuple[Any, ...], running: str | None) -> None:
         state, of_variables, of_sources = kept
         self.put_state(state)
         if self.variables is not None and of_variables is not None:
             self.variables.put(of_variables)
-        self.sources.put(of_sources, running)
+        self.sources.put(loads(of_sources), running)
 
-    def take_state(self, most: int) -> dict[Any, bytes | None]:
-        """None for a value that cannot be copied."""
-        return {key: copy_of(one, most) for key, one in self.state.items()}
-
-    def put_state(self, kept: dict[Any, bytes | None]) -> list[str]:
-        """In place, since the script may hold its lists. Returns what is lost."""
-        present = {key: self.state[key] for key, one in kept.items() if one is None and key in self.state}
-        values = {
-            key: present[key] if one is None else loads(one) for key, one in kept.items() if one or key in present
+    def take_state(self, most: int) -> Copies:
+        copies = {key: copy_of(one, most) for key, one in self.state.items()}
+        return {
+            key: None if copy is None else (self._shared.get(key) == id(self.state[key]), copy)
+            for key, copy in copies.items()
         }
-        for key in self.state.keys() - values.keys():
+
+    def put_state(self, kept: Copies) -> list[str]:
+        """Returns what is lost."""
+        for key in self.state.keys() - kept.keys():
             del self.state[key]
-        for key, one in values.items():
-            if not (key in present or refill(self.state.get(key), one)):
-                self.state[key] = one
+        for key, (is_shared, copy) in ((key, one) for key, one in kept.items() if one is not None):
+            value = loads(copy)
+            if not (is_shared and _fill(self.state.get(key), value)):
+                self.state[key] = value
+        self._shared = {key: id(one) for key, one in self.state.items()}
         return [f"run.state[{key!r}] could not be restored" for key, one in kept.items() if one is None]
 
     def unfollowed(self, running: Feed | None) -> list[str]:
         return self.sources.unfollowed(running, self._at_hand().values())
 
     def _at_hand(self) -> dict[str, Any]:
-        return {name: one for scope in variables.scopes(self.frames).values() for name, one in scope.values.items()}
+        return {name: one for scope in scopes.running(self.frames).values() for name, one in scope.values.items()}
 
     def _find_sources(self) -> None:
         self._best_effort.run(PLACE, lambda: self.sources.find({**self._parts.sources, **self._at_hand()}))
+
+
+def _fill(present: Any, value: Any) -> bool:
+    """In place, where that can be done."""
+    if refill(present, value) or type(present) is not type(value):
+        return type(present) is type(value)
+    if digests.is_array(value):
+        if fits := present.shape == value.shape and present.dtype == value.dtype and hasattr(value, "__setitem__"):
+            getattr(present, "detach", lambda: present)()[...] = value
+        return bool(fits)
+    if (
+        is_an_object := present is not value
+        and hasattr(value, "__dict__")
+        and not (callable(value) or isinstance(value, enum.Enum))
+    ):
+        vars(present).clear()
+        vars(present).update(vars(value))
+    return is_an_object

@@ -16,7 +16,7 @@ from bridge_client.loops.resumable.parts import Parts
 # A CUDA graph, for one, takes its steps unheard. After so many batches without one, each batch counts as a step.
 _UNHEARD_BATCHES = 256
 _ZEROS = "zeros"
-_is_compiling = getattr(torch.compiler, "is_compiling", bool)
+is_compiling = getattr(torch.compiler, "is_compiling", bool)
 
 
 class Steps:
@@ -27,8 +27,10 @@ class Steps:
         self.were_heard = False
         self._parts, self._tell = parts, stray
         self._known = {*map(id, parts.by_name().values())}
-        self._strays: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._has_stepped, self._batches = False, 0
+        # Each with whether it trains the model.
+        self._strays: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        # Whether a step has been taken that is yet to be counted.
+        self.is_pending, self._batches = False, 0
         # One parameter stands for all. Its gradient at the latest step, and whether each step has had a new one.
         self._parameter: Any = None
         self._gradient: Any = None
@@ -42,11 +44,11 @@ class Steps:
 
     def forget(self) -> None:
         """To save or load an optimizer, a library may have had it take an empty step."""
-        self._has_stepped = False
+        self.is_pending = False
 
     def has_ended(self, after_a_batch: bool) -> bool:
         """Whether a step has been taken since the last call. One that a `GradScaler` skips is none."""
-        has_stepped, self._has_stepped = self._has_stepped, False
+        has_stepped, self.is_pending = self.is_pending, False
         self.were_heard |= has_stepped
         if after_a_batch and not has_stepped:
             self._batches += 1
@@ -80,14 +82,18 @@ class Steps:
                 parameter.grad = gradient and torch.zeros_like(parameter)
 
     def _stepped(self, optimizer: Any, *_: object) -> None:
-        self._has_stepped = True
-        if _is_compiling():
-            return
-        if id(optimizer) in self._known:
+        if is_compiling():
+            self.is_pending = True
+        elif id(optimizer) in self._known:
+            self.is_pending = True
             self._note_the_gradient(optimizer)
-        elif optimizer not in self._strays:
-            self._strays.add(optimizer)
-            self._tell(optimizer)
+        else:
+            if optimizer not in self._strays:
+                held = (one for group in optimizer.param_groups for one in group["params"])
+                self._strays[optimizer] = any(id(one) in self._known for one in held)
+                self._tell(optimizer)
+            # One that trains something else, such as a probe, may run on one rank alone.
+            self.is_pending |= self._strays[optimizer]
 
     def _note_the_gradient(self, optimizer: Any) -> None:
         if self._parameter is None:

@@ -9,19 +9,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Iterator, Mapping
-from types import FrameType
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable
 
 import torch
 
-from bridge_client._state import digests
+from bridge_client._state import digests, reach
 from bridge_client._state.attribute_state import AttributeState, Owner, layers
-from bridge_client._state.attributes import is_a_source
-from bridge_client.loops.resumable import frames, liveness
+from bridge_client._state.attributes import copy_of, is_a_source
+from bridge_client._state.pickling import loads
+from bridge_client.loops.resumable import foreign, liveness, scopes
 from bridge_client.loops.resumable.frames import Frames
+from bridge_client.loops.resumable.scopes import Scope
 
 PART = "the script's variables"
+_NUMBERS = (bool, int, float)
 _BY_NAME = "the object that requeue-bridge knows as"
 
 
@@ -29,51 +32,26 @@ class Shown:
     """Has a scope's variables as its attributes, for as long as they are looked at."""
 
 
-class Scope(NamedTuple):
-    values: dict[str, Any]
-    write: Callable[[dict[str, Any]], object]
-    # None for the globals of a module that is not running itself.
-    frame: FrameType | None
-
-
-def scopes(of: Frames) -> dict[str, Scope]:
-    """By label, the outermost first."""
-    found, running = dict[str, Scope](), of.now()
-    for frame in running:
-        name, module = frame.f_globals.get("__name__"), frame.f_globals
-        label = "the script" if name in ("__main__", "__mp_main__") else f"the module {name}"
-        if label not in found or not frames.is_a_call(frame):
-            own = {name: one for name, one in list(module.items()) if not name.startswith("__")}
-            found[label] = Scope(own, module.update, None if frames.is_a_call(frame) else frame)
-        if frames.is_a_call(frame):
-            label = f"{frame.f_code.co_name}()"
-            label += "'" * sum(other.rstrip("'") == label for other in found)
-            found[label] = Scope(frames.read(frame), functools.partial(frames.write, frame), frame)
-    return found
-
-
 class Variables:
     """Made as the first loop begins. `saved` are the objects that are kept in another way, by name."""
 
     def __init__(self, of: Frames, model: Any, saved: Mapping[str, Any], is_sharded: bool) -> None:
-        self._frames, first = of, scopes(of)
+        self._frames, first = of, scopes.running(of)
+        self._further, self._saved = scopes.Further(first), {*map(id, saved.values())}
         # A variable that the script points at one of these, as at another loss, is kept by that one's name.
-        self._named = {
-            f"{name} of {label}": one
-            for label, scope in first.items()
-            for name, one in scope.values.items()
-            if callable(one) and _is_state(one)
-        }
-        self._named.update(saved)
-        self._names = {id(one): name for name, one in self._named.items()}
+        named = {f"{name} of {label}": one for label, scope in first.items() for name, one in scope.values.items()}
+        named = {**{name: one for name, one in named.items() if callable(one) and _is_state(one)}, **saved}
+        self._named = {name: _reference(one) for name, one in named.items()}
+        self._names = {id(one): name for name, one in named.items()}
         self._shown: dict[str, Shown] = {}
         # Those that were there at first. Of any later one, all is kept that the others do not hold.
-        self._first = {*first}
+        self._first = {*first, *self._further.now()}
         self._state: AttributeState | None = None
         with self._showing(only_live=False):
             # Not a method, which would make a cycle that keeps the model alive.
             owners = functools.partial(_owners, self._shown, _members_of_metrics(self._shown))
             self._state = self._attributes = AttributeState(model, owners, saved.values(), 0, is_sharded)
+            self._foreign_at_first = self._foreign()
 
     def loop_begins(self) -> None:
         """What the script has made by now, it makes again in a resume, and others may hold it too."""
@@ -81,27 +59,71 @@ class Variables:
             self._attributes.watched()
             self._attributes.hooks_have_run()
 
-    def take(self, most: int) -> dict[str, Any]:
+    def take(self, most: int, is_a_mark: bool = False) -> dict[str, Any]:
         """With up to `most` bytes of each."""
         self._attributes.most = most
         with self._showing(only_live=True):
             kept = self._attributes.capture(final=False)
+            changed = {} if is_a_mark else dict(self._foreign().items() - self._foreign_at_first.items())
+            spare = {
+                (label, name): copy_of(one, most)
+                for label, shown in self._shown.items()
+                for name, one in vars(shown).items()
+                if kept["attributes"].get(label, {}).get(name, True) is None
+                if not is_a_source(one) and foreign.is_self_contained(one, self._saved)
+            }
         # The model's modes and hooks are a part of their own.
-        return {name: one for name, one in kept.items() if name not in ("hooks", "eval")}
+        return {
+            **{name: one for name, one in kept.items() if name not in ("hooks", "eval")},
+            "foreign": changed,
+            "spare": spare,
+        }
 
     def put(self, kept: dict[str, Any]) -> list[str]:
         """Returns those that are not as they were."""
         with self._showing(only_live=True) as shown:
             lost = self._attributes.restore(kept, goes_on=True)
+            # A library's object that the loop had made, and that the way back has not made again.
+            for (label, name), copy in kept["spare"].items():
+                if copy is not None and label in shown and f"{name} of {label}" in lost:
+                    vars(self._shown[label])[name] = loads(copy)
+                    lost.remove(f"{name} of {label}")
+            present = self._foreign() if kept["foreign"] else {}
+            lost += [
+                name for name, one in kept["foreign"].items() if present.get(name, one) != one and name not in lost
+            ]
             for label, (scope, before) in shown.items():
-                now = vars(self._shown[label])
-                new = {name: one for name, one in now.items() if before.get(name, self) is not one}
-                scope.write({name: self._named[one[1]] if _is_a_name(one) else one for name, one in new.items()})
+                new = {name: one for name, one in vars(self._shown[label]).items() if before.get(name, self) is not one}
+                scope.write({name: self._named[one[1]]() if _is_a_name(one) else one for name, one in new.items()})
         return lost
+
+    def numbers(self) -> dict[str, dict[str, Any]]:
+        """The least of `take`, at a fraction of its cost: those that the running code sets."""
+        return {
+            label: {name: one for name in liveness.assigned(frame.f_code) if type(one := values.get(name)) in _NUMBERS}
+            for label, (values, _, frame) in scopes.running(self._frames).items()
+            if frame is not None
+        }
+
+    def put_numbers(self, numbers: dict[str, dict[str, Any]], kept: dict[str, Any]) -> None:
+        """Only those that had changed by the time of what was `kept`: the user may have edited another."""
+        for label, scope in scopes.running(self._frames).items():
+            changed = kept["attributes"].get(label, {})
+            scope.write({name: one for name, one in numbers.get(label, {}).items() if name in changed})
+
+    def iterators(self) -> list[str]:
+        """Those whose place no resume could restore."""
+        with self._showing(only_live=True):
+            return [
+                name for one in self._shown.values() for name, value in vars(one).items() if reach.is_running(value)
+            ]
 
     def name_of(self, value: object) -> str:
         holders = (
-            name for scope in scopes(self._frames).values() for name, one in scope.values.items() if one is value
+            name
+            for scope in scopes.running(self._frames).values()
+            for name, one in scope.values.items()
+            if one is value
         )
         return next(holders, "")
 
@@ -111,7 +133,7 @@ class Variables:
         helpers = [vars(one) for one in self._attributes.watched().values() if not isinstance(one, Shown)]
 
         def look() -> list[Scope]:
-            return [*scopes(self._frames).values(), *(Scope(dict(one), one.update, None) for one in helpers)]
+            return [*scopes.running(self._frames).values(), *(Scope(dict(one), one.update) for one in helpers)]
 
         before = look()
         try:
@@ -122,18 +144,28 @@ class Variables:
                 if undone := {name: one for name, one in flags.items() if now.values[name] is not one}:
                     now.write(undone)
 
+    def _foreign(self) -> dict[str, str]:
+        """Digests of the libraries' objects. Only the library could say how to restore one, so a change is named."""
+        owners = self._attributes.watched().items()
+        values = ((f"{name} of {label}", one) for label, owner in owners for name, one in vars(owner).items())
+        return {name: digest for name, one in values if (digest := foreign.digest(one, self._saved)) is not None}
+
+    def _name(self, value: object) -> str | None:
+        name = self._names.get(id(value))
+        return name if name is not None and self._named[name]() is value else None
+
     @contextlib.contextmanager
     def _showing(self, only_live: bool) -> Iterator[dict[str, tuple[Scope, dict[str, Any]]]]:
         found, held = {}, set[int]()
-        for label, scope in scopes(self._frames).items():
+        for label, scope in {**self._further.now(), **scopes.running(self._frames)}.items():
             names = liveness.live(scope.frame) if only_live and scope.frame else scope.values
             values = {name: one for name, one in scope.values.items() if name in names and _is_state(one)}
             if label not in self._first:
                 values = {name: one for name, one in values.items() if not self._is_given(scope, name, held)}
             held.update(id(one) for one in values.values() if type(one) not in digests.SCALARS)
             for name, one in values.items():
-                if self._names.get(id(one), own := f"{name} of {label}") != own:
-                    values[name] = _BY_NAME, self._names[id(one)]
+                if (known_as := self._name(one)) not in (None, f"{name} of {label}"):
+                    values[name] = _BY_NAME, known_as
             vars(self._shown.setdefault(label, Shown())).update(values)
             found[label] = scope, values
         try:
@@ -146,7 +178,7 @@ class Variables:
         """Whether the caller gives it again, maybe as the user has since edited it; or another scope has it."""
         value, code = scope.values[name], scope.frame and scope.frame.f_code
         is_an_argument = code is not None and name not in (*liveness.assigned(code), *code.co_freevars)
-        if type(value) in digests.SCALARS or id(value) in self._names:
+        if type(value) in digests.SCALARS or self._name(value):
             return is_an_argument
         return id(value) in held or is_a_source(value) or (self._state is not None and self._state.has_seen(value))
 
@@ -160,6 +192,13 @@ def _members_of_metrics(shown: dict[str, Shown]) -> dict[str, Owner]:
     found = ((f"{name} of {label}", one) for label, scope in shown.items() for name, one in vars(scope).items())
     members = (layers(label, one) for label, one in found if digests.is_from("torchmetrics", one))
     return {label: member for some in members for label, member in some.items()}
+
+
+def _reference(value: object) -> Callable[[], Any]:
+    """A weak one where it can be, since the script may delete a second model to make room."""
+    with contextlib.suppress(TypeError):
+        return weakref.ref(value)
+    return lambda: value
 
 
 def _is_a_name(value: object) -> bool:

@@ -100,7 +100,7 @@ class WayBack:
         if mark is None or mark.rest is None:
             # The values of the save are the nearest that there are.
             self._put_for_now(VARIABLES)
-        self.resume.report(LOOPS, *self._marks.put(mark, self._loaders["name"]))
+        self.resume.report(LOOPS, *self._marks.put(mark, self._loaders["name"], self.resume.saved(VARIABLES)))
 
     def arrive(self, loop: Loop | None = None, feed: Feed | None = None) -> None:
         """At the saved place: in this `loop`, or after the last."""
