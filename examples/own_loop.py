@@ -58,9 +58,9 @@ def main():
     weights = torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
     if rank == 0:
         print(f"finished: weights {hashlib.sha256(repr(weights).encode()).hexdigest()[:16]}")
-    if ranks > 1:
-        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -27,7 +27,7 @@ from bridge_client._state.pickling import dumps
 # By name: whether it is still the object that it was, and its pickle. None for one that cannot be copied.
 Copies = dict[str, Optional[tuple[bool, bytes]]]
 _ITEMS, _MAX_DEPTH = 128, 8
-_MAX_READ_BYTES, _MAX_HASHED, _MAX_NODES = 32 << 20, 1 << 20, 2000
+_MAX_READ_BYTES, _MAX_SUMMED_BYTES, _MAX_HASHED, _MAX_NODES = 32 << 20, 1 << 30, 1 << 20, 2000
 # In one list or dictionary.
 MAX_HELPERS = 64
 _BUFFER = "the buffer "
@@ -57,8 +57,7 @@ def closer_signature(value: Any) -> Any:
         if isinstance(one, torch.Tensor):
             return 0 if one.is_inference() else one._version
         if type(one).__name__ == "ndarray":
-            # Of a larger one, enough places to notice a buffer that is filled row by row.
-            return zlib.adler32((one if one.nbytes <= _MAX_READ_BYTES else one.flat[:: one.size >> 16 | 1]).tobytes())
+            return _of_numbers(one)
         if type(one).__module__.startswith("pandas") and hasattr(one, "to_numpy"):
             return digests.of(one)
         if isinstance(one, _CONTAINERS):
@@ -242,6 +241,15 @@ def put_tensor(tensor: Any, saved: Any) -> None:
 def _inside(container: Any) -> Collection[Any]:
     """Not by a dictionary's own methods: a library's lazy one imports a module for each item."""
     return dict.values(container) if isinstance(container, dict) else container
+
+
+def _of_numbers(array: Any) -> object:
+    """Notices one changed row of a NumPy array, as in a replay buffer; and of one too large to copy, many."""
+    if array.nbytes <= _MAX_READ_BYTES:
+        return zlib.adler32(array.tobytes())
+    is_read = array.nbytes <= _MAX_SUMMED_BYTES and array.flags.c_contiguous and not array.dtype.hasobject
+    total = int(array.reshape(-1).view("u1")[: array.nbytes & ~7].view("u8").sum()) if is_read else 0
+    return total, zlib.adler32(array.flat[:: array.size >> 16 | 1].tobytes())
 
 
 def _slots(value: object) -> list[Any]:

@@ -1,6 +1,7 @@
 """Loops as people write them. Each must end as it does alone, wherever it is stopped."""
 
 import copy
+import dataclasses
 import io
 import itertools
 import math
@@ -9,9 +10,18 @@ import random
 import numpy
 import torch
 import torchmetrics
+from jinja2.utils import Cycler
 from lightning import Fabric
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler, Subset, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Sampler,
+    Subset,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 from tqdm import tqdm
 
@@ -329,6 +339,72 @@ def a_trainer_of_ones_own(tick):
     return Trainer(tick).fit()
 
 
+@dataclasses.dataclass
+class Tally:
+    __slots__ = ("count",)
+    count: int
+
+
+class Settings:
+    temperature = 1.0
+
+
+def counter():
+    count = 0
+
+    def next_one():
+        nonlocal count
+        return (count := count + 1)
+
+    return next_one
+
+
+def state_in_odd_places(tick):
+    model, optimizer, loader = usual()
+    tally, warm_up, meters = Tally(0), counter(), [Meter() for _ in range(100)]
+    buffer, Settings.temperature = numpy.zeros((1 << 12, 1100)), 1.0
+    with Resumable(model=model, optimizer=optimizer) as run:
+        # A library's object with no `state_dict`, and an array that has a second name.
+        turns, sums = run.state.setdefault("turns", Cycler(1, 2, 3)), run.state.setdefault("sums", numpy.zeros(2))
+        for epoch in run.epochs(2):
+            for index, rows in run.enumerate(loader):
+                tick(epoch, index)
+                tally.count, buffer[tally.count, 7], Settings.temperature = tally.count + 1, 1, Settings.temperature / 2
+                meters[70].add(1)
+                sums += 1
+                scale = tally.count + warm_up() + meters[70].sum + buffer[:9].sum() + turns.next()
+                train_on(model, optimizer, rows * scale * Settings.temperature)
+                spread = torch.distributions.Normal(rows.mean(), 1)
+            run.state["entropy"] = spread.entropy().item() + spread.mean.item()
+    return outcome(model, run.state["sums"], run.state["entropy"], run.state["turns"].current)
+
+
+def the_top_weighs_the_samples_and_saves_the_optimizer(tick):
+    model, optimizer, _ = usual()
+    with Resumable(model=model, optimizer=optimizer) as run:
+        for epoch in run.epochs(2):
+            torch.save(optimizer.state_dict()["state"], f"optimizer-{epoch}.pt")
+            weights = model[0](ROWS).detach().abs().sum(1).pow(4)
+            for index, rows in run.enumerate(DataLoader(ROWS, 2, sampler=WeightedRandomSampler(weights, 8))):
+                tick(epoch, index)
+                train_on(model, optimizer, rows)
+    return outcome(model, torch.load("optimizer-1.pt"))
+
+
+def many_epochs_of_one_batch(tick):
+    model, optimizer, loader = usual()
+    with Resumable(model=model, optimizer=optimizer) as run:
+        for epoch in run.epochs(12):
+            if epoch < 9:
+                epoch in (1, 8) and tick(epoch)
+                train_on(model, optimizer, ROWS)
+                continue
+            for index, rows in run.enumerate(loader):
+                index == 1 and tick(epoch)
+                train_on(model, optimizer, rows)
+    return outcome(model)
+
+
 class Rotating(Sampler):
     def __init__(self):
         self.turn = 0
@@ -399,6 +475,9 @@ LOOPS = {
         epochs_with_a_plain_loop_inside,
         no_optimizer,
         a_trainer_of_ones_own,
+        state_in_odd_places,
+        the_top_weighs_the_samples_and_saves_the_optimizer,
+        many_epochs_of_one_batch,
     )
 }
 LOOPS.update(

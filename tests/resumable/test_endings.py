@@ -199,3 +199,23 @@ def test_steps_that_nothing_shows_still_get_safe_points(agent):
 
     assert len(stopped(agent, loop, at=3)) == 256
     assert loop(ticking()[0]) == alone(loop)[0]
+
+
+def test_a_sweep_over_functions_that_skips_what_it_has_finished(agent, monkeypatch):
+    monkeypatch.setattr(environment, "began_in_this_attempt", lambda: True)
+
+    def sweep(functions):
+        for function in functions:
+            model, optimizer, loader = usual()
+            with Resumable(model=model, optimizer=optimizer) as run:
+                for _, rows in run.enumerate(loader):
+                    train_on(model, optimizer, function(rows))
+        return outcome(model)
+
+    def in_a_thread(*functions):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(sweep, iter(functions)).result()
+
+    in_a_thread(torch.sin)
+    agent.next_attempt(99)
+    assert in_a_thread(torch.cos) == alone(lambda _: sweep([torch.cos]))[0]

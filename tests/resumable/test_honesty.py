@@ -117,7 +117,7 @@ def workers_that_are_made_on_the_way(tick):
             train_on(model, optimizer, ROWS * validate(model, checks))
 
 
-def data_from_the_model_in_training_mode(tick):
+def data_from_the_models_parameters(tick):
     """The first batch after the resume is the same."""
     model, optimizer, _ = usual()
     with Resumable(model=model, optimizer=optimizer) as run:
@@ -126,6 +126,29 @@ def data_from_the_model_in_training_mode(tick):
             for _, (rows,) in run.enumerate(DataLoader(data, 4)):
                 tick()
                 train_on(model, optimizer, rows)
+
+
+def a_librarys_object(tick):
+    model, optimizer, loader = usual()
+    turns = shapes.Cycler(1, 2, 3)
+    with Resumable(model=model, optimizer=optimizer) as run:
+        for _, rows in run.enumerate(loader):
+            tick()
+            turns.next()
+            train_on(model, optimizer, rows)
+
+
+def a_count_around_a_generator(tick):
+    model, optimizer, loader = usual()
+
+    def batches():
+        for _ in run.epochs(2):
+            yield from run.enumerate(loader)
+
+    with Resumable(model=model, optimizer=optimizer) as run:
+        for step, (_, rows) in enumerate(batches()):
+            tick()
+            train_on(model, optimizer, rows * step)
 
 
 def a_lock_in_the_state(tick):
@@ -152,7 +175,9 @@ def another_optimizer_takes_over(tick):
         (an_iterator_in_a_variable, "the variable batches of an_iterator_in_a_variable() could not be restored"),
         (an_iterator_in_a_zip, "a loader of Noisy begins its pass again, since it was not given to run.enumerate()"),
         (workers_that_are_made_on_the_way, "the persistent workers of a loader of Noisy start afresh"),
-        (data_from_the_model_in_training_mode, "the data has changed"),
+        (data_from_the_models_parameters, "the data has changed"),
+        (a_librarys_object, "the variable turns of a_librarys_object() could not be restored"),
+        (a_count_around_a_generator, "the enumerate() around run.epochs() begins to count anew"),
         (a_lock_in_the_state, "run.state['lock'] could not be restored"),
         (another_optimizer_takes_over, "the optimizer optimizer (SGD) was not passed to Resumable"),
     ],
@@ -161,6 +186,29 @@ def test_what_is_lost_is_named(agent, capsys, loop, said):
     stopped(agent, loop, at=1)
     loop(ticking()[0])
     assert said in resumes(capsys.readouterr().err)[0]
+
+
+def test_where_epochs_are_too_short_for_a_whole_mark_their_top_still_finds_its_numbers(agent, capsys, monkeypatch):
+    monkeypatch.setattr(marks, "_FREE_SECONDS", -1e9)
+
+    def loop(tick):
+        (model, optimizer, _), size = usual(), 1
+        with Resumable(model=model, optimizer=optimizer) as run:
+            for _ in run.epochs(3):
+                size += 1
+                for _, rows in run.enumerate(DataLoader(ROWS, size, shuffle=True, drop_last=True)):
+                    tick()
+                    train_on(model, optimizer, rows)
+        return outcome(model)
+
+    stopped(agent, loop, at=7)
+    assert loop(ticking()[0]) == alone(loop)[0] and resumes(capsys.readouterr().err) == ["exactly"]
+
+
+def test_under_the_agent_the_epochs_still_answer_as_a_range(agent):
+    with Resumable() as run:
+        epochs = run.epochs(1, 4)
+        assert (epochs[-1], epochs.stop, len(epochs), 2 in epochs, list(epochs)) == (3, 4, 3, True, [1, 2, 3])
 
 
 def test_earlier_weights_that_are_too_large_to_keep_are_named(agent, capsys, monkeypatch):
@@ -216,7 +264,7 @@ def test_after_the_block_nothing_is_patched_and_the_model_is_freed_at_once(agent
     def methods():
         iterators = torch.utils.data.dataloader._BaseDataLoaderIter
         hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
-        return torch.nn.Module.train, torch.nn.Module.state_dict, iterators.__init__, len(hooks)
+        return torch.nn.Module._call_impl, torch.nn.Module.state_dict, iterators.__init__, len(hooks)
 
     before = methods()
     stopped(agent, loop, at=5)

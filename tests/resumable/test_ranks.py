@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from bridge_client import BridgeError, Interrupted, Resumable
 from tests.contract.acts import on_ranks, warn
 from tests.resumable.harness import (
+    ROWS,
     Noisy,
     across_ranks,
     alone,
@@ -28,6 +29,7 @@ from tests.resumable.harness import (
 from tests.rig.selection import full_except
 
 WIDE = 120
+KEPT = []
 
 
 def shared_out(size=3, **options):
@@ -54,9 +56,7 @@ def ddp_with_workers(tick):
     model = DistributedDataParallel(network(width=WIDE))
     model.register_comm_hook(None, fp16_compress_hook)
     loader = shared_out(num_workers=1, persistent_workers=True)
-    result = epochs(tick, model, torch.optim.Adam(model.parameters(), 0.01), loader)
-    dist.destroy_process_group()
-    return result
+    return epochs(tick, model, torch.optim.Adam(model.parameters(), 0.01), loader)
 
 
 def compiled_ddp(tick):
@@ -97,6 +97,8 @@ def two_models_out_of_step(tick):
                     train_on(maker, optimizers[1], rows)
             if dist.get_rank() == 0:
                 run.state[epoch] = sum(rows.sum().item() for _, rows in run.enumerate(DataLoader(Noisy(4))))
+        # Where DDP is the last to let go of gloo's group, PyTorch can deadlock.
+        KEPT.append(dist.group.WORLD)
         dist.barrier()
         dist.destroy_process_group()
     return outcome(critic, maker, run.state)
@@ -210,3 +212,44 @@ def test_ranks_whose_loaders_differ_in_length_may_leave_them_in_different_ways(a
         return outcome(model)
 
     across_ranks(agent, capfd, tmp_path, loop, 2)
+
+
+def with_a_probe_on_one_rank(tick, run, model, optimizer):
+    for epoch in run.epochs(3):
+        if dist.get_rank() == 0:
+            train_on(probe := torch.nn.Linear(4, 1), torch.optim.SGD(probe.parameters(), 0.1), ROWS)
+        for _, rows in run.enumerate(shared_out(6)):
+            tick(epoch)
+            train_on(model, optimizer, rows)
+
+
+def with_a_step_left_out_on_one_rank(tick, run, model, optimizer):
+    for step in run.steps(20):
+        tick(step)
+        optimizer.zero_grad()
+        loss_of(model, ROWS).backward()
+        if (step, dist.get_rank()) != (9, 1):
+            optimizer.step()
+
+
+def with_uneven_inputs(tick, run, model, optimizer):
+    for epoch in run.epochs(5):
+        with model.join():
+            for index, rows in run.enumerate(DataLoader(Noisy(6 + 6 * dist.get_rank()), 3)):
+                index or tick(epoch)
+                train_on(model, optimizer, rows)
+
+
+@pytest.mark.parametrize(
+    ("loops", "at"), [(with_a_probe_on_one_rank, 4), (with_a_step_left_out_on_one_rank, 12), (with_uneven_inputs, 1)]
+)
+def test_ranks_that_step_differently_still_stop_together(agent, tmp_path, loops, at):
+    def loop(tick):
+        model = DistributedDataParallel(network(), forward_sync_buffers=False)
+        with Resumable(model=model, optimizer=(optimizer := torch.optim.Adam(model.parameters()))) as run:
+            loops(tick, run, model, optimizer)
+        return outcome(model)
+
+    assert on_ranks(2, tmp_path, lambda _: loop(ticking({at: warn})[0])) == [Interrupted] * 2
+    agent.next_attempt()
+    assert on_ranks(2, tmp_path, lambda _: loop(ticking()[0])) == on_ranks(2, tmp_path, lambda _: alone(loop)[0])

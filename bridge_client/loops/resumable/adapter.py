@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, Callable
 
@@ -119,7 +120,7 @@ class LoopAdapter(FitAdapter):
             GENERATORS: Part("the generators", lambda: generators.take(given=given), self._put_generators),
         }
         if (own := script.variables) is not None:
-            parts[VARIABLES] = Part(variables.PART, lambda: own.take(self.fit.state.room), self._put_variables)
+            parts[VARIABLES] = Part(variables.PART, functools.partial(self._variables, own), self._put_variables)
         if self.is_sharded():
             parts[WEIGHTS] = shards.part(self.model, self.optimizers()[0], final)
         return parts
@@ -225,6 +226,14 @@ class LoopAdapter(FitAdapter):
         kept = self.script.take_state(_NO_LIMIT)
         for key in (key for key, one in kept.items() if one is None):
             self.script.warn(f"run.state[{key!r}] cannot be pickled, so a resume will lack it; keep plain data there")
+        return kept
+
+    def _variables(self, own: variables.Variables) -> dict[str, Any]:
+        kept = own.take(self.fit.state.room)
+        for name in kept["foreign"]:
+            self.script.warn(
+                f"the loop changes the variable {name}, which a resume cannot restore; keep it in run.state"
+            )
         return kept
 
     def _optimizers(self) -> dict[str, Any]:

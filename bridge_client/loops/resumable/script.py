@@ -33,7 +33,7 @@ class Script:
     def loops_begin(self) -> None:
         parts = self._parts
         self._find_sources()
-        named = {**parts.by_name(), **self.sources.by_name(), "run.state": self.state}
+        named = {**parts.by_name(), **self.sources.by_name(), variables.STATE: self.state}
         self.variables = self._best_effort.run(
             variables.PART, lambda: Variables(self.frames, parts.model, named, parts.is_sharded)
         )

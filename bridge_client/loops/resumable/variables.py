@@ -24,6 +24,8 @@ from bridge_client.loops.resumable.frames import Frames
 from bridge_client.loops.resumable.scopes import Scope
 
 PART = "the script's variables"
+# Among the saved objects.
+STATE = "run.state"
 _NUMBERS = (bool, int, float)
 _BY_NAME = "the object that requeue-bridge knows as"
 
@@ -37,6 +39,7 @@ class Variables:
 
     def __init__(self, of: Frames, model: Any, saved: Mapping[str, Any], is_sharded: bool) -> None:
         self._frames, first = of, scopes.running(of)
+        self._of_the_state = saved[STATE].values()
         self._further, self._saved = scopes.Further(first), {*map(id, saved.values())}
         # A variable that the script points at one of these, as at another loss, is kept by that one's name.
         named = {f"{name} of {label}": one for label, scope in first.items() for name, one in scope.values.items()}
@@ -148,7 +151,8 @@ class Variables:
         """Digests of the libraries' objects. Only the library could say how to restore one, so a change is named."""
         owners = self._attributes.watched().items()
         values = ((f"{name} of {label}", one) for label, owner in owners for name, one in vars(owner).items())
-        return {name: digest for name, one in values if (digest := foreign.digest(one, self._saved)) is not None}
+        others = ((name, one) for name, one in values if not any(one is kept for kept in self._of_the_state))
+        return {name: digest for name, one in others if (digest := foreign.digest(one, self._saved)) is not None}
 
     def _name(self, value: object) -> str | None:
         name = self._names.get(id(value))
