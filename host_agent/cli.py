@@ -54,7 +54,7 @@ def run(command: tuple[str, ...], **given: Any) -> int:
     Example, as the first line of a batch script:
       #!/usr/bin/env -S bridge-agent run --recover --save-every 15m -- bash
     """
-    settings = options.settings(given)
+    settings = options.settings(given, command)
     # Loading gRPC takes a moment, and a signal in that moment is kept for later.
     signal.pthread_sigmask(signal.SIG_BLOCK, {settings.warning_signal, signal.SIGTERM})
     from host_agent.runtime.attempt import run_attempt

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import re
+import shutil
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import click
 
+from bridge_client._protocol import environment
 from bridge_client._protocol.signals import parse_signal
 from host_agent import settings as parsers
 from host_agent.settings import Settings
@@ -14,7 +19,10 @@ from host_agent.settings import Settings
 RUNS_COMMAND = {"allow_interspersed_args": False}
 
 
-def settings(given: dict[str, Any]) -> Settings:
+def settings(given: dict[str, Any], command: Sequence[str]) -> Settings:
+    # All but the first of the pattern's matches then stand before the `--`, and are taken for the command.
+    if given["checkpoints"] and "--" in command and os.path.exists(command[0]) and not shutil.which(command[0]):
+        raise click.UsageError(f"the shell has expanded --checkpoints, also to {command[0]}; put the pattern in quotes")
     return Settings(**{name: value for name, value in given.items() if value is not None})
 
 
@@ -31,6 +39,20 @@ def _via(value: str) -> str:
     if way not in ("auto", "requeue", "follow-up"):
         raise ValueError(f"{value!r} is no way to continue; choose auto, requeue or follow-up")
     return way
+
+
+def _pattern(value: str) -> str:
+    """No shell has seen the first line of a script, or a variable's value."""
+    text = value.strip()
+    text = text[1:-1] if text[1:] and text[0] == text[-1] and text[0] in "'\"" else text
+    text = os.path.expanduser(os.path.expandvars(text.removeprefix("file://")))
+    if "://" in text or text.startswith("--"):
+        raise ValueError(f"{text[:80]!r} is no pattern of files; write one such as out/*.pt")
+    if unset := {*re.findall(r"\$\{?(\w+)", text)} - {environment.RUN, environment.RUN_FOLDER}:
+        raise ValueError(f"${min(unset)} is not set where the agent starts; set it at `sbatch`, or write its value")
+    if re.search(r"\{.*,.*\}", text):
+        raise ValueError(f"{text[:80]!r} has braces, which only a shell expands; use *, ? or [...]")
+    return text
 
 
 state_dir = option(
@@ -51,6 +73,14 @@ def of_the_agent(function: Any) -> Any:
                 default=False,
                 envvar="REQUEUE_BRIDGE_RECOVER",
                 help="Go on after a crash or a hang.  [default: off]",
+            ),
+            option(
+                "checkpoints",
+                _pattern,
+                "GLOB",
+                None,
+                "The files or folders that the program saves by itself. "
+                "$REQUEUE_BRIDGE_CHECKPOINT names the newest that is whole.",
             ),
             option("save-every", parsers.parse_period, "DURATION", "auto", "Save and train on; or off."),
             option(

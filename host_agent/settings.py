@@ -36,6 +36,10 @@ class Settings:
     save_every: float | None = None
     hang_timeout: float | None = None
     alert: str = ""
+    # The pattern of the files that the program saves by itself.
+    checkpoints: str = ""
+    # `rehearse` ends a command that nothing has protected by then.
+    start_within: float = math.inf
     # What `rehearse --compare` asks of this attempt's client.
     compare: str = ""
 

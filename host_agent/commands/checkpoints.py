@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 import time
@@ -13,22 +14,24 @@ from host_agent.commands.tables import Row, format_bytes, table
 from host_agent.core import records
 from host_agent.core.run import Run
 from host_agent.errors import REFUSED, AgentError
+from host_agent.ledger import own_files
 
 _COLUMNS = ("stage", "step", "age_seconds", "size", "state", "path")
 _NOT_FINITE = "its weights are not finite"
 
 
-def listing(run: Run, as_json: bool) -> str:
-    rows = [_row(run, one) for one in _there(run)]
+def listing(state_dir: Path, run: Run, as_json: bool) -> str:
+    rows = [_row(run, key, one) for (_, key), one in _there(state_dir, run).items()]
     if as_json:
         return json.dumps(rows, indent=2)
     shown = [{**row, "size": row["size"] and format_bytes(row["size"]), "state": _state(row)} for row in rows]
     return table(_COLUMNS, shown) if rows else f"run {run.id} has no checkpoint that can be seen from here"
 
 
-def chosen(run: Run, wanted: str) -> records.Checkpoint:
-    """By its path or its step. Of several at one step, the newest of the stage that saved last."""
-    wanted, there, last = wanted.strip(), _there(run), run.last_checkpoint()
+def chosen(state_dir: Path, run: Run, wanted: str) -> tuple[str, records.Checkpoint]:
+    """By its path or its step, with its key. Of several at one step, the newest of the stage that saved last."""
+    keys = {one: key for (_, key), one in _there(state_dir, run).items()}
+    wanted, there, last = wanted.strip(), [*keys], run.last_checkpoint()
     if wanted.isdecimal() and len(wanted) < 19:
         found = [one for one in there if one.step == int(wanted)]
         found = [one for one in found if last and one.stage == last.stage] or found
@@ -43,15 +46,21 @@ def chosen(run: Run, wanted: str) -> records.Checkpoint:
     one, problem = min(problems, key=lambda pair: bool(pair[1]))
     if problem:
         raise AgentError(f"cannot go on from {one.path}: {problem}; choose another, as {look}", REFUSED)
-    return one
+    return keys[one], one
 
 
-def _there(run: Run) -> list[records.Checkpoint]:
-    """Oldest first. Most that the ledger has were pruned."""
+def _there(state_dir: Path, run: Run) -> dict[tuple[str, str], records.Checkpoint]:
+    """By stage and key, oldest first. Most in the ledger were pruned. A program's own is given where it is whole."""
     known = (one for stage in run.stages.values() for one in (*stage.abandoned.values(), *stage.checkpoints.values()))
-    return sorted(
-        (one for one in known if checkpoints.is_url(one.path) or os.path.exists(one.path)), key=lambda one: one.time
-    )
+    found = {}
+    for one in sorted(known, key=lambda one: one.time):
+        if not isinstance(one, records.OwnSave):
+            found.update(
+                {(one.stage, one.key): one} if checkpoints.is_url(one.path) or os.path.exists(one.path) else {}
+            )
+        elif path := own_files.Copies(state_dir, run.id).locate(one):
+            found[one.stage, one.key] = dataclasses.replace(one, path=path)
+    return found
 
 
 def _real(path: str) -> str:
@@ -60,12 +69,12 @@ def _real(path: str) -> str:
 
 def _problem(one: records.Checkpoint) -> str | None:
     """It is read whole, as a resume would. A login node may lack the library and the keys for a URL."""
-    if one.diverged or checkpoints.is_url(one.path):
+    if one.diverged or checkpoints.is_url(one.path) or isinstance(one, records.OwnSave):
         return _NOT_FINITE if one.diverged else None
     return checkpoints.damage(checkpoints.Checkpoint(one.path, fingerprint=one.fingerprint))
 
 
-def _row(run: Run, one: records.Checkpoint) -> Row:
+def _row(run: Run, key: str, one: records.Checkpoint) -> Row:
     problem, is_url = _problem(one), checkpoints.is_url(one.path)
     return {
         "stage": one.stage or "main",
@@ -75,7 +84,7 @@ def _row(run: Run, one: records.Checkpoint) -> Row:
         "sound": None if is_url and not problem else not problem,
         "problem": problem,
         "final": one.final,
-        "abandoned": one.path in run.stage(one.stage).abandoned,
+        "abandoned": key in run.stage(one.stage).abandoned,
         "path": one.path,
     }
 

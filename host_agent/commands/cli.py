@@ -97,7 +97,8 @@ def checkpoints(job: str, as_json: bool, state_dir: str | None) -> None:
     Example:
       bridge-agent checkpoints 4711
     """
-    click.echo(listing(jsonl.load(*Runs(state_dir).only(job)), as_json))
+    place = Runs(state_dir).only(job)
+    click.echo(listing(place.state_dir, jsonl.load(*place), as_json))
 
 
 @click.command()

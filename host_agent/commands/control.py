@@ -29,7 +29,7 @@ def save(runs: Runs, wanted: str) -> str:
         if view.job and view.job.is_suspended:
             raise AgentError(f"Slurm has suspended job {view.job.target}; try again when it runs", REFUSED)
         name = view.control_files.send_save()
-        log.say("waiting for the loop to save at its next safe point")
+        log.say(f"waiting for {_own_save(view) or 'the loop to save at its next safe point'}")
         try:
             for now in _watched(runs, view):
                 if (answer := now.control_files.answer_to(name)) and answer.problem:
@@ -42,7 +42,8 @@ def save(runs: Runs, wanted: str) -> str:
             view.control_files.withdraw(name)
     checkpoint = view.run.last_checkpoint()
     if view.life is Life.QUEUED and checkpoint:
-        return f"the run waits in the queue, so it has nothing new to save; its newest checkpoint is {checkpoint.path}"
+        path = view.path_of(checkpoint)
+        return f"the run waits in the queue, so it has nothing new to save; its newest checkpoint is {path}"
     how = "waits in the queue" if view.life is Life.QUEUED else f"has ended ({view.outcome[0]})"
     raise AgentError(f"run {view.run.id} {how}, so it cannot save; {_newest(view)}", REFUSED)
 
@@ -52,7 +53,9 @@ def stop(runs: Runs, wanted: str) -> str:
     if view.life is Life.ENDED:
         return f"run {view.run.id} had already ended ({view.outcome[0]}); {_newest(view)}"
     if view.life is Life.RUNNING:
-        log.say("waiting for the loop to save, and for the job to end; Ctrl-C ends only this wait")
+        log.say(
+            f"waiting for {_own_save(view) or 'the loop to save'}, and for the job to end; Ctrl-C ends only this wait"
+        )
     if view.job and view.job.is_suspended:
         log.say(
             f"Slurm has suspended the job, so that waits until it runs; `scancel {view.job.target}` ends it unsaved"
@@ -110,8 +113,8 @@ def resume(runs: Runs, wanted: str, start: str | None) -> str:
 
 def _gone_back(view: RunView, start: str) -> RunView:
     """That holds also where the run must then be submitted by hand."""
-    chosen = checkpoints.chosen(view.run, start)
-    _note(view, records.Rewind(records.time_of(time.time()), chosen.stage, chosen.path))
+    key, chosen = checkpoints.chosen(view.place.state_dir, view.run, start)
+    _note(view, records.Rewind(records.time_of(time.time()), chosen.stage, key))
     log.say(f"stage {chosen.stage or 'main'} of run {view.run.id} goes back to {chosen.path}")
     return dataclasses.replace(view, run=jsonl.load(*view.place))
 
@@ -152,6 +155,12 @@ def _submit(runs: Runs, view: RunView) -> str:
     return job
 
 
+def _own_save(view: RunView) -> str:
+    if not isinstance(last := view.run.last_checkpoint(), records.OwnSave):
+        return ""
+    return "the program's next save" + f" (they are {format_duration(last.interval or 0)} apart)" * bool(last.interval)
+
+
 def _lost(view: RunView) -> float:
     return goodput.of(view.place.state_dir, view.run)[goodput.Use.LOST]
 
@@ -165,7 +174,7 @@ def _newest(view: RunView) -> str:
         return "it has no checkpoint"
     step = "" if checkpoint.step is None else f"of step {checkpoint.step}, "
     age = format_duration(max(0.0, round(time.time() - records.seconds(checkpoint.time))))
-    return f"its newest checkpoint, {step}saved {age} ago, is {checkpoint.path}"
+    return f"its newest checkpoint, {step}saved {age} ago, is {view.path_of(checkpoint)}"
 
 
 def _watched(runs: Runs, view: RunView) -> Iterator[RunView]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from bridge_client._protocol import checkpoints
 from bridge_client._protocol.checkpoints import Checkpoint
 from host_agent.core.run import Run
-from host_agent.ledger import identity, places
+from host_agent.ledger import identity, own_files, places
 
 # What a launch that was killed leaves in the run's folder.
 _LEFTOVERS = ("reports-[0-9]*-[0-9]*", "mail-[0-9]*-[0-9]*")
@@ -47,6 +47,9 @@ def superseded(state_dir: Path, run: Run) -> Iterator[Path]:
     """Each stage keeps its final model, its best checkpoint, and the newest that a resume could use."""
     for pattern in _LEFTOVERS:
         yield from places.checkpoint_folder(state_dir, run.id).glob(pattern)
+    copies = own_files.Copies(state_dir, run.id)
+    newest = next(filter(None, map(copies.locate, reversed(run.own_saves))), "")
+    yield from copies.all_but({Path(newest).parent.name})
     for stage in run.stages.values():
         stored = [path for folder in places.stage_folders(run, stage) for path in sorted(folder.iterdir())]
         yield from (path for path in stored if path.name.startswith(checkpoints.PARTIAL))

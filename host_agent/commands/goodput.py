@@ -69,6 +69,8 @@ class _Accounts:
         self._now, self._job = math.inf, ""
         self._end: r.End | None = None
         self._is_stopping = False
+        # Between the latest saves of a program that makes them by itself.
+        self._interval = math.inf
 
     def pass_time(self, until: float) -> None:
         seconds, self._now = max(0.0, until - self._now), until if self._now == math.inf else max(self._now, until)
@@ -89,11 +91,15 @@ class _Accounts:
         if self._end is None:
             self.pass_time(r.seconds(record.time))
         if isinstance(record, (r.Client, r.Claim)):
+            # What such a program did after its last save was its end, and no lost work.
+            self._outside += self._unsaved.pop(r.OWN_STAGE, 0.0)
             self._book_outside(self._outside_is, then=self._outside_is)
         elif isinstance(record, r.Training):
             self._book_outside(self._outside_is, then=Use.SCRIPT)
             self._lose(record.stage, beyond=record.step)
             self._unsaved.setdefault(record.stage, 0.0)
+        elif isinstance(record, r.OwnSave):
+            self._saved_by_itself(record)
         elif isinstance(record, r.Checkpoint):
             self._saved(record)
         elif isinstance(record, r.Stop):
@@ -143,6 +149,16 @@ class _Accounts:
         if checkpoint.final or self._is_stopping:
             del self._unsaved[checkpoint.stage]
             self._outside_is = Use.SCRIPT if checkpoint.final else Use.RESTARTING
+
+    def _saved_by_itself(self, save: r.OwnSave) -> None:
+        """Only its saves show. Of the time before a launch's first, one interval is taken to be training."""
+        if save.is_beside_a_loop:
+            return
+        if save.stage not in self._unsaved and save.interval is None and self._outside > self._interval:
+            self.spent[self._outside_is] += self._outside - self._interval
+            self._outside = self._interval
+        self._interval = save.interval or self._interval
+        self._saved(save)
 
     def _lose(self, stage: str, beyond: float) -> None:
         self.spent[Use.LOST] += sum(seconds for step, seconds in self.kept[stage] if step > beyond)

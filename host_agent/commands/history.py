@@ -16,7 +16,7 @@ from host_agent.commands.tables import Row, format_bytes, table
 from host_agent.core.records import Failure
 from host_agent.core.run import Attempt, Run
 from host_agent.errors import AgentError
-from host_agent.ledger import logs
+from host_agent.ledger import logs, own_files
 from host_agent.ledger.jsonl import entries, load
 from host_agent.ledger.places import run_folder
 from host_agent.settings import format_duration
@@ -74,12 +74,14 @@ def _results(state_dir: Path, run: Run, spent: dict[goodput.Use, float]) -> Row:
         if run.is_finished(name) or one.best
     ]
     return {
+        "checkpoint": last and own_files.shown(state_dir, run, last),
         "goodput": goodput.share(spent),
         "seconds": {use.name.lower(): round(seconds, 3) for use, seconds in spent.items()},
         "disk_bytes": sum(map(disk.size, disk.checkpoint_folders(state_dir, run))),
         "final_model": last.path if last and last.final else None,
         "best_checkpoint": (last and run.stage(last.stage).best) or None,
         "stages": stages,
+        "saves_by_itself": bool(run.own_saves),
     }
 
 
@@ -95,6 +97,8 @@ def _closing_lines(whole: Row) -> Iterator[str]:
     yield f"disk in use: {format_bytes(whole['disk_bytes'])}, besides the script's own files"
     if len(stages := whole["stages"]) > _NAMED_STAGES:
         yield f"{len(stages) - _NAMED_STAGES} earlier stages are left out here; --json has all"
+    if whole["saves_by_itself"] and not stages:
+        return
     for key, absent in (("final_model", "none"), ("best_checkpoint", "none known")):
         name, known = key.replace("_", " "), [one for one in stages[-_NAMED_STAGES:] if one[key]]
         for one in known:

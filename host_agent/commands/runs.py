@@ -19,7 +19,7 @@ from host_agent.core.job import LIVE_STATES, RUNNING_STATES, Job
 from host_agent.core.records import Outcome
 from host_agent.core.run import Attempt, Run
 from host_agent.errors import REFUSED, AgentError
-from host_agent.ledger import identity, jsonl, places
+from host_agent.ledger import identity, jsonl, own_files, places
 from host_agent.ledger.control_files import FRESH_SECONDS, ControlFiles
 from host_agent.ownership import is_own
 from host_agent.scheduler import REHEARSAL_PREFIX, Refused, SchedulerError
@@ -78,6 +78,9 @@ class RunView:
                 f"job {self.run.last_job} was cancelled in the queue, or failed at once; see its log",
             )
         return "killed", "its agent ended without a word; see the job's log, and `sacct`"
+
+    def path_of(self, checkpoint: records.Checkpoint) -> str:
+        return own_files.shown(self.place.state_dir, self.run, checkpoint)
 
     def require_the_original(self, attempts: list[Attempt]) -> None:
         """A copy of a ledger names the checkpoints and the directory of the original."""

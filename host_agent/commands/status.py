@@ -24,8 +24,8 @@ _COLUMNS = ("job", "run", "name", "state", "step", "speed", "finish_seconds", "u
 _EXPLAINED = {
     "starting": "no step has ended yet",
     "running": "the script is outside its training loop, or does not report its steps",
-    "unprotected": "no training loop has called the agent, so nothing is saved; the log has the lines that fix it",
-    "hung": "the log has each rank's stack",
+    "unprotected": "no training loop has called the agent, and no checkpoint has come; the log says what to do",
+    "hung": "the log says for how long, and has each rank's stack",
 }
 
 
@@ -90,7 +90,7 @@ def facts(view: RunView) -> Row:
         "finish_seconds": round(max(0, status.last_step - step) / speed)
         if status.last_step and step and speed
         else None,
-        "checkpoint": saved and saved.path,
+        "checkpoint": saved and view.path_of(saved),
         "checkpoint_step": saved_step,
         "checkpoint_age_seconds": saved and _since(records.seconds(saved.time), now),
         "unsaved_steps": None if status.step is None or step is None else max(0, step - (saved_step or 0)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bridge_client._protocol.work import Work
-from host_agent.core import calls, stops
+from host_agent.core import calls, own_pace, stops
 from host_agent.core import events as e
 from host_agent.core.job import Cause
 from host_agent.core.state import State, Turn
@@ -24,16 +24,17 @@ def stop(turn: Turn, _: e.StopCommand) -> None:
 
 
 def nobody_will_save(state: State) -> bool:
-    """A shell script has no loop to announce, and saves when it next asks."""
-    client, launch = state.run.attempts[-1].client, state.launch
-    may_ask = launch.loops.has_called and client is not None and not client.loop
-    return launch.watchdog.is_hang or not (launch.loops.open or launch.notified or may_ask)
+    launch = state.launch
+    return launch.watchdog.is_hang or not (
+        own_pace.has_a_client(state) or own_pace.is_in_charge(state) or launch.notified
+    )
 
 
 def save(turn: Turn, command: e.SaveCommand) -> None:
     claims, loops = turn.state.launch.claims.by_stage, turn.state.launch.loops
     turn.say("the run's owner asks for a save")
     turn.change(save_commands={**turn.state.save_commands, command.name: 0})
+    turn.change_own(asked_at=turn.now)
     turn.change_saves(owed=frozenset(stage for stage, claim in claims.items() if claim in loops.open))
 
 
@@ -70,13 +71,16 @@ def refuse_hopeless_saves(turn: Turn) -> None:
         _answer(turn, problem="the loop has tried, but recorded no checkpoint; the job's log says why")
     elif launch.watchdog.is_hang:
         _answer(turn, problem="the loop hangs; the job's log has its stacks, and `bridge-agent stop` would end it")
+    elif own_pace.is_in_charge(state):
+        if state.is_unprotected or (state.setup.settings.notify_signal and not own_pace.interval(state)):
+            _answer(turn, problem="the program saves by itself and cannot be asked to, and no save of it is in sight")
     elif launch.claims.by_stage and not loops.open - {""}:
         newest = state.run.last_checkpoint()
         path = newest.path if newest and newest.final else ""
         _answer(turn, path, "" if path else "the script is outside its training loop; try again when it trains")
     elif (launch.saves.calls_without_asking or 0) >= _CALLS_WITHOUT_ASKING:
         _answer(turn, problem=_NEVER_ASKS)
-    elif not loops.has_called and (state.was_warned_of_no_client or state.setup.settings.notify_signal):
+    elif not loops.has_called and (state.is_unprotected or state.setup.settings.notify_signal):
         _answer(turn, problem="no training loop has called the agent; if the script is still starting, try again later")
 
 

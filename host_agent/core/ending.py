@@ -6,7 +6,7 @@ import dataclasses
 import math
 
 from host_agent import errors
-from host_agent.core import alerts, fallback, hangs, policy, records, recovery, stops, timing, unprotected
+from host_agent.core import alerts, fallback, hangs, own_saves, policy, records, recovery, stops, timing, unprotected
 from host_agent.core import events as e
 from host_agent.core.job import ENDED_BY_SLURM, PAST_REQUEUE, Cause, slurm_cause
 from host_agent.core.records import Outcome
@@ -50,6 +50,7 @@ def decide(turn: Turn, answer: e.Answer) -> None:
     stops.answered(turn, answer)
     stops.settle(turn)
     turn.change(poll_at=math.inf)
+    own_saves.settle(turn)
     launch = turn.state.launch
     if (launch.shrunk_at < math.inf or launch.nodes_alive is False) and may_be_a_nodes_fault(turn.state):
         stops.stop(turn, Cause.NODE_LOST)
@@ -65,6 +66,8 @@ def decide(turn: Turn, answer: e.Answer) -> None:
         turn.change(retry_at=turn.now + pause)
         return turn.enter(Phase.PAUSING)
     _warn_of_lost_work(turn, plan)
+    if getattr(plan, "outcome", None) not in (Outcome.FINISHED, Outcome.CANCELLED):
+        own_saves.warn_of_lost_work(turn)
     turn.write(_decision(turn, plan))
     if isinstance(plan, Relaunch):
         return _relaunch(turn)
@@ -110,14 +113,17 @@ def _note_the_failure(turn: Turn) -> None:
     failure = dataclasses.replace(failure, time=turn.time, step=step, stage="".join([*launch.claims.by_stage][-1:]))
     turn.change_launch(failure=failure)
     turn.write(failure)
-    could = failure.fault is not records.Fault.EXIT and not state.setup.settings.recover and step is not None
+    has_trained = step is not None or bool(state.run.own_saves)
+    could = failure.fault is not records.Fault.EXIT and not state.setup.settings.recover and has_trained
     turn.say(f"first error: {failure}" + "; --recover would go on after it" * could)
 
 
 def _relaunch(turn: Turn) -> None:
     state, last = turn.state, turn.state.run.last_checkpoint()
-    whence = f"from {fallback.offered(state.run, last.stage)[0].path}" if last else "with no checkpoint"
-    turn.say(f"recovering: launch {state.run.attempts[-1].launch} of this attempt, {whence}")
+    whence = f", from {fallback.offered(state.run, last.stage)[0].path}" if last else ", with no checkpoint"
+    # Only the launch's own look at the files says which of the program's saves is whole.
+    whence *= not isinstance(last, records.OwnSave)
+    turn.say(f"recovering: launch {state.run.attempts[-1].launch} of this attempt{whence}")
     turn.change(launches=(*state.launches, Launch(suspensions=state.launch.suspensions)), cause=None)
     turn.enter(Phase.LAUNCHING, e.StartLaunch())
 
@@ -260,7 +266,8 @@ def finish(turn: Turn, end: Conclusion, final: bool = True) -> None:
     if isinstance(end, GiveUp):
         line += f"; {run.trouble()}" * (run.trouble() not in line)
         if checkpoint := run.last_checkpoint():
-            line += f"; the last checkpoint is {checkpoint.path}"
+            whole = state.launch.own.newest if isinstance(checkpoint, records.OwnSave) else ""
+            line += f"; the last checkpoint is {whole or checkpoint.path}"
         line += f"; to go on, submit the script again with REQUEUE_BRIDGE_RUN_ID={run.id}"
         line += f" or run `bridge-agent resume {run.id}`" * state.setup.can_resume
     if end.outcome is Outcome.FINISHED:

@@ -13,7 +13,8 @@ from typing import Union
 from bridge_client._protocol.work import Work
 from host_agent.core.calls import Call, Reply
 from host_agent.core.job import Job
-from host_agent.core.records import Failure, Record
+from host_agent.core.records import Failure, OwnSave, Record
+from host_agent.core.wholeness import Hope
 
 # The same on every Unix.
 SIGKILL, SIGTERM = 9, 15
@@ -84,6 +85,34 @@ class Beat:
 
 
 @dataclass(frozen=True)
+class Watched:
+    """A look at the matches of `--checkpoints`. `saved_at` is the end of the newest save that seems whole."""
+
+    is_writing: bool = False
+    has_changed: bool = False
+    saved_at: float = 0.0
+    interval: float | None = None
+    doubt: str = ""
+
+
+@dataclass(frozen=True)
+class Found:
+    """A save of the program's own is whole; or with a `hope`, it is the launch's last and may be."""
+
+    save: OwnSave
+    hope: Hope | None = None
+
+
+@dataclass(frozen=True)
+class Left:
+    """The look at the matches after the launch. `newest` is where the newest whole save lies."""
+
+    newest: str = ""
+    doubt: str = ""
+    has_changed: bool = False
+
+
+@dataclass(frozen=True)
 class Suspended:
     """The agent has not run for this long, as under `scontrol suspend`."""
 
@@ -94,7 +123,7 @@ class Timer(enum.Enum):
     POLL = "ask Slurm about the job"
     ANSWER = "Slurm has not said what a SIGTERM or the clock means"
     MARGIN = "the time limit is near"
-    NO_CLIENT = "a client should have called by now"
+    NO_CLIENT = "a client should have called by now, or a checkpoint have come"
     GRACE = "the workload should have exited by now"
     LAST_MOMENT = "the job is about to end"
     RETRY = "try Slurm again, or end the pause before a launch"
@@ -166,6 +195,8 @@ class Examine(Task):
     since: float
     # Send no signal while a rank is at work, since the launch will then get more time.
     spares_the_busy: bool = False
+    # A program with no client is at work if the job's log has grown within so many seconds.
+    output_within: float = 0.0
 
 
 class Probe(Examine):
@@ -262,6 +293,7 @@ class Alert:
     fields: Mapping[str, object]
 
 
-Event = Union[Begun, StopCommand, SaveCommand, Signal, Exited, LoopGone, Died, Beat, Suspended, Timer, Answer, Call]
+_OfTheWorkload = Union[Exited, LoopGone, Died, Beat, Call, Watched, Found, Left]
+Event = Union[Begun, StopCommand, SaveCommand, Signal, Suspended, Timer, Answer, _OfTheWorkload]
 # A record is written to the ledger, and a reply goes to the call that was the event.
 Effect = Union[Task, Do, Say, SaveAnswer, Alert, Record, Reply]

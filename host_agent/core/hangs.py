@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from bridge_client._protocol.work import Work
-from host_agent.core import alerts
+from host_agent.core import alerts, own_pace
 from host_agent.core import events as e
 from host_agent.core.job import Cause
 from host_agent.core.records import Failure, Fault, seconds
@@ -70,6 +70,8 @@ def limit(state: State) -> float:
     durations = learned(state)
     if launch.loops.open:
         return max(_limit_of(state, work, durations) for work in _works(state))
+    if own_pace.is_in_charge(state):
+        return _limit_between_saves(state)
     # Nothing tells what a script does before or between its loops, unless it is on its way back to one.
     if state.run.attempts[-1].client or not state.run.left_waiting():
         return math.inf
@@ -78,6 +80,15 @@ def limit(state: State) -> float:
     known = [seconds(client.time) - seconds(start.time) for start, client in firsts if start and client]
     seen = _SLACK * max([durations.get(_OUTSIDE, 0.0), *known])
     return max(_OUTSIDE_FLOOR, seen) * _again(state) if given is None else max(given, _LEAST_START_SECONDS, seen)
+
+
+def _limit_between_saves(state: State) -> float:
+    """Of a program that saves by itself, and shows nothing else."""
+    given, has_begun = state.setup.settings.hang_timeout, state.launch.own.has_written
+    seen = _SLACK * max(own_pace.interval(state) or 0.0, 0.0 if has_begun else own_pace.start_up(state) or 0.0)
+    if given is not None:
+        return given if has_begun else max(given, _LEAST_START_SECONDS, seen)
+    return max(_OUTSIDE_FLOOR, seen) * _again(state) if seen else math.inf
 
 
 def due(state: State) -> float:
@@ -95,7 +106,8 @@ def look(turn: Turn, can_reach_nodes: bool) -> None:
         return _node_is_gone(turn)
     turn.change_watchdog(look_at=math.inf)
     if not _outlives_its_loop(turn.state):
-        turn.do(e.Examine(turn.state.launch.watchdog.since, turn.state.setup.settings.hang_timeout is None))
+        is_auto, by_the_log = turn.state.setup.settings.hang_timeout is None, own_pace.is_in_charge(turn.state)
+        turn.do(e.Examine(turn.state.launch.watchdog.since, is_auto, limit(turn.state) / 2 if by_the_log else 0.0))
     elif can_reach_nodes:
         turn.do(e.Probe(turn.state.launch.watchdog.since))
 
@@ -120,10 +132,12 @@ def examined(turn: Turn, answer: e.Answer) -> None:
     rank, node = answer.behind or (None, "")
     behind = "" if rank is None else f"; rank {rank} on {node} fell behind"
     after = "" if watchdog.step is None else f" after step {watchdog.step}"
-    what = f"no progress for {format_duration(stood)}{after} (the limit is {format_duration(allowed)}){behind}"
+    lacking = "new checkpoint" if own_pace.is_in_charge(state) else "progress"
+    what = f"no {lacking} for {format_duration(stood)}{after} (the limit is {format_duration(allowed)}){behind}"
     turn.say(f"warning: a hang: {what}")
     alerts.send(turn, alerts.Kind.HUNG, what)
-    for line in answer.lines or [f"no rank has given its stack{f' ({answer.error})' * bool(answer.error)}"]:
+    no_stacks = [f"no rank has given its stack{f' ({answer.error})' * bool(answer.error)}"]
+    for line in answer.lines or no_stacks * (not own_pace.is_in_charge(state)):
         turn.say(line)
     turn.change_watchdog(is_hang=True)
     if settings.recover:

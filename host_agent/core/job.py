@@ -10,6 +10,10 @@ RUNNING_STATES = frozenset({"RUNNING", "SIGNALING", "CONFIGURING", "RESIZING", "
 LIVE_STATES = RUNNING_STATES | {"PENDING", "COMPLETING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"}
 # Of each of Slurm's commands, which under rate limiting would retry for ever.
 TIMEOUT_SECONDS = 15.0
+# To end what is left of the workload.
+KILLING_SECONDS = 4.0
+# Before the job's end: for that, and for the requeue.
+RESERVE_SECONDS = KILLING_SECONDS + 2.0
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,7 @@ def close(turn: Turn, claim: str) -> None:
     not_saving(turn, claim)
     if claim in turn.state.launch.loops.open:
         hangs.progress(turn)
+        turn.change_loops(closed_at=turn.now)
     turn.change_loops(open=turn.state.launch.loops.open - {claim})
 
 

@@ -15,6 +15,7 @@ from host_agent.core import (
     ending,
     hangs,
     loops,
+    own_saves,
     policy,
     records,
     status,
@@ -140,6 +141,8 @@ def _move_on(turn: Turn) -> None:
         return turn.enter(Phase.ORPHANED) if launch.status > 128 and launch.loops.open else teardown.begin(turn)
     if launch.failure:
         return teardown.begin(turn, launch.failure.text)
+    if launch.own.end_for or launch.is_given_up:
+        return teardown.begin(turn, launch.own.end_for or "nothing protects it")
     if state.cause and state.phase is Phase.RUNNING:
         turn.enter(Phase.STOPPING)
     # Another process's request must not cut short a fit() that has yet to save.
@@ -215,6 +218,9 @@ _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     e.Exited: (_exited, _UNENDED),
     e.LoopGone: (loops.gone, _UNENDED),
     e.Beat: (_beat, _UNENDED),
+    e.Watched: (own_saves.looked, _UNENDED),
+    e.Found: (own_saves.found, _UNDECIDED),
+    e.Left: (own_saves.left, _UNDECIDED),
     e.StopCommand: (commands.stop, _UNDECIDED),
     e.SaveCommand: (commands.save, _UNDECIDED),
     e.Died: (loops.died, _UNENDED),

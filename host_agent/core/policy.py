@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from host_agent import errors
+from host_agent.core import unprotected
 from host_agent.core.events import SIGKILL, SIGTERM
 from host_agent.core.job import MISHAPS, PAST_REQUEUE, PREEMPTIONS, Cause
 from host_agent.core.records import Outcome
@@ -33,6 +34,8 @@ def decide(state: State) -> Conclusion | Recovery:
         return CANCELLED
     if state.is_stopped:
         return STOPPED
+    if launch.is_given_up:
+        return _give_up(Outcome.UNFINISHED, unprotected.too_late(state))
     if (
         left_undone
         and cause is Cause.TASK_TERMINATED
@@ -81,7 +84,7 @@ def decide(state: State) -> Conclusion | Recovery:
     elif state.run.last_checkpoint() or launch.notified or save_cut_off or died_of_warning:
         why = f"{(cause or Cause.WARNING).value}, and the workload stopped without a request"
     else:
-        remedy = "see to it that training calls the agent, and that --time leaves room for its start and a save"
+        remedy = f"{unprotected.remedy(state, then='; and ')}see to it that --time leaves room for the start and a save"
         why = f"a stop was due, and there is no checkpoint to continue from; {state.run.trouble() or remedy}"
         return _give_up(Outcome.UNFINISHED, why)
     return within_limits(state, why, answered=asked or status in listed or (launch.notified and status is not None))
@@ -124,14 +127,16 @@ def within_limits(state: State, why: str, answered: bool) -> GiveUp | Recovery:
     settings, run = state.setup.settings, state.run
     requeues, in_a_row = run.earlier_counts()
     # With no steps to go by, only an attempt that was cut down without any answer counts as stalled.
-    would_show = run.has_steps or not answered
+    would_show = run.has_steps or bool(settings.checkpoints) or not answered
     stalled = would_show and not run.whole_attempts()[-1].progressed and state.cause not in PREEMPTIONS
     if state.launch.asked is not Asked.ACCEPTED:
         if requeues >= settings.max_requeues:
             remedy = run.trouble() or "raise that, or --time"
             return _give_up(Outcome.CAPPED, f"the run has used all of --max-requeues={settings.max_requeues}; {remedy}")
         if stalled and in_a_row + 1 >= settings.max_stalled_attempts:
-            remedy = run.trouble() or "if start-up eats the time limit, raise --time"
+            remedy = (
+                run.trouble() or f"{unprotected.remedy(state, then='; ')}if start-up eats the time limit, raise --time"
+            )
             return _give_up(Outcome.STALLED, f"{in_a_row + 1} attempts in a row made no progress; {remedy}")
     return (Requeue if by_requeue(state) else FollowUp)(why, stalled)
 

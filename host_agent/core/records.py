@@ -156,10 +156,48 @@ class Checkpoint(Record):
     stopped_early: bool = False
     diverged: bool = False
 
+    @property
+    def key(self) -> str:
+        """A later one with the same key replaces it."""
+        return self.path
+
+
+# The stage of what a program saves by itself, and the mark of a digest that has left no byte out.
+OWN_STAGE, ALL_BYTES = "(program)", "="
+
+
+@dataclass(frozen=True)
+class OwnSave(Checkpoint):
+    """A match of `--checkpoints` that is whole. Its time is that of its last write.
+
+    Its fingerprint is of its files' names, sizes and times, and `content` is of their ends.
+    """
+
+    modified_ns: int = 0
+    content: str = ""
+    # A folder may also hold what this save has not written.
+    files_written: int = 0
+    bytes_written: int = 0
+    # From the launch's save before it, or for the first, from the launch's start.
+    interval: float | None = None
+    since_launch: float | None = None
+    # The longest that a save of this run has lain still and then gone on.
+    pause: float = 0.0
+    # Then the loop's own checkpoints are the run's progress.
+    is_beside_a_loop: bool = False
+
+    @property
+    def key(self) -> str:
+        """The agent's copy outlasts what the path holds."""
+        return f"{self.path}@{self.fingerprint}"
+
+    def repeats(self, other: OwnSave) -> bool:
+        return self.content.startswith(ALL_BYTES) and (self.path, self.content) == (other.path, other.content)
+
 
 @dataclass(frozen=True)
 class Rewind(Record):
-    """The stage goes on from this checkpoint, and not from a later one. With no path, from its start."""
+    """The stage goes on from the checkpoint with this key, and not from a later one. With none, from its start."""
 
     stage: str
     path: str

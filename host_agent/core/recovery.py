@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from host_agent import errors
-from host_agent.core import hangs, policy, records, timing
+from host_agent.core import hangs, own_pace, policy, records, timing, unprotected
 from host_agent.core.job import Cause
 from host_agent.core.records import Failure, Fault, Outcome
 from host_agent.core.state import Conclusion, GiveUp, LoopState, Recovery, Relaunch, State
@@ -19,6 +19,8 @@ _RECENT, _RECENT_SECONDS = 5, 86400.0
 _PORT = re.compile("EADDRINUSE|address already in use", re.IGNORECASE)
 _PORT_PAUSES = (3.0, 6.0, 12.0, 24.0, 48.0)
 _START_PAUSE_SECONDS = 5.0
+# A program that saves by itself shows nothing until its first save. One that has run for this long did get going.
+_UNDER_WAY_SECONDS = 300.0
 _HARDWARE = re.compile(
     r"^(?!.*out of memory).*(CUDA|CUBLAS|CUDNN|NCCL|NVLink|\b(ECC|Xid|GPU|HIP)\b|hardware|\bnode|I/O error"
     r"|Input/output error|Stale file|No space left)",
@@ -68,7 +70,8 @@ def decide(state: State, now: float) -> Conclusion | Recovery:
         return policy.STOPPED
     if why := _hopeless(state, failure):
         status = launch.status or (errors.UNFINISHED if failure.fault is Fault.HANG else errors.HIDDEN_FAILURE)
-        return GiveUp(Outcome.FAILED, status, f"{why}: {failure}")
+        remedy = "" if _has_trained(state, failure) else unprotected.remedy(state)
+        return GiveUp(Outcome.FAILED, status, f"{why}: {failure}" + f"; {remedy}" * bool(remedy))
     if why := _needs_an_attempt(state, failure, now):
         return policy.within_limits(state, f"{failure}; {why}", answered=False)
     return Relaunch(str(failure), stalled=False)
@@ -101,13 +104,19 @@ def pause(state: State) -> float:
         return 0.0
     if _PORT.search(failure.text):
         return _PORT_PAUSES[_ports_in_a_row(state)]
-    return _START_PAUSE_SECONDS if failure.step is None and state.launch.watchdog.step is None else 0.0
+    got_going = failure.step is not None or state.launch.watchdog.step is not None or state.launch.own.has_written
+    return 0.0 if got_going else _START_PAUSE_SECONDS
 
 
 def _hopeless(state: State, failure: Failure) -> str:
     is_passing = failure.fault is Fault.HANG or _PORT.search(failure.text)
     if not is_passing and not _has_trained(state, failure):
-        return "it failed before the run had ever trained"
+        is_blind = bool(unprotected.remedy(state))
+        return (
+            "it failed, and nothing shows that it had trained"
+            if is_blind
+            else "it failed before the run had ever trained"
+        )
     if not _PORT.search(failure.text) and len(_repeats(state, failure)) + 1 >= _TRIES:
         return f"the same error has come {_TRIES} times at the same step"
     times = 1 + sum(_is_the_same(one, failure) for one in _earlier(state))
@@ -135,6 +144,9 @@ def _needs_an_attempt(state: State, failure: Failure, now: float) -> str:
         return "that port stays in use"
     if state.cause and state.cause is not Cause.TASK_TERMINATED:
         return str(state.cause.value)
+    if own_pace.is_in_charge(state):
+        first_save_at = now + pause(state) + (own_pace.start_up(state) or 0.0)
+        return "too little time is left for a save" * (first_save_at >= own_pace.last_start(state))
     # A launch is worth it if it trains for as long as it takes to start.
     return "too little time is left for a launch" * (now + pause(state) + 2 * start_up >= timing.stop_time(state))
 
@@ -142,6 +154,10 @@ def _needs_an_attempt(state: State, failure: Failure, now: float) -> str:
 def _has_trained(state: State, failure: Failure) -> bool:
     run, watchdog = state.run, state.launch.watchdog
     if run.last_checkpoint() or watchdog.step is not None or failure.step is not None:
+        return True
+    launch = state.launch
+    has_lasted = launch.ended_at - launch.began_at > _UNDER_WAY_SECONDS
+    if own_pace.is_in_charge(state) and (launch.own.has_written or has_lasted):
         return True
     # A client without a heartbeat file shows no steps, and a shell script has no loop to announce.
     shown = run.attempts[:-1] if watchdog.work else run.attempts

@@ -22,7 +22,7 @@ _CLEANUP_SECONDS = 300.0
 
 
 class Stage(NamedTuple):
-    # By path, oldest first: a path that is written again holds only its newest content.
+    # By key, oldest first: a path that is written again holds only its newest content.
     checkpoints: Mapping[str, Checkpoint] = {}
     newest: Checkpoint | None = None
     step: int | None = None
@@ -54,11 +54,11 @@ class Stage(NamedTuple):
     def after_save(self, saved: Checkpoint, step: int | None, attempts: int) -> Stage:
         """A replay spends most of its time here."""
         offered, abandoned = dict(self.checkpoints), dict(self.abandoned)
-        if offered.pop(saved.path, None) is None and len(offered) == _OFFERED:
+        if offered.pop(key := saved.key, None) is None and len(offered) == _OFFERED:
             diverged = [path for path, one in offered.items() if one.diverged]
             del offered[next(iter(diverged or offered))]
-        offered[saved.path] = saved
-        abandoned.pop(saved.path, None)
+        offered[key] = saved
+        abandoned.pop(key, None)
         return self._replace(
             checkpoints=offered,
             abandoned=abandoned,
@@ -163,6 +163,9 @@ class Run:
         return run
 
     def _add(self, attempt: Attempt, record: r.Record) -> Attempt:
+        if isinstance(record, r.OwnSave) and record.is_beside_a_loop:
+            self.stages[record.stage] = self.stage(record.stage).after_save(record, None, len(self.attempts))
+            return attempt
         if isinstance(record, (Checkpoint, r.Decision)) and record.save_seconds is not None:
             self.saves[:] = [*self.saves, record.save_seconds][-_RECENT_SAVES:]
             if record.save_seconds > attempt.slowest_save:
@@ -231,6 +234,8 @@ class Run:
         stage, fit = self.stage(name), attempt.fits.get(name)
         ended = bool(saved and saved.final) and not self.is_finished(name)
         advanced = saved is not None if record.step is None else record.step > (stage.step or 0)
+        if isinstance(record, r.OwnSave):
+            advanced = not any(map(record.repeats, self.own_saves))
         # Work that starts over in every attempt would otherwise be requeued to the cap.
         counts = fit.counts if fit else Progress.STEPS
         progressed = (ended and counts is not Progress.NOTHING) or (advanced and counts is Progress.STEPS)
@@ -262,6 +267,11 @@ class Run:
     def last_job(self) -> str:
         """The one that has the run, or will next."""
         return next((one.follow_up or one.job for one in reversed(self.attempts) if one.follow_up or one.job), "")
+
+    @property
+    def own_saves(self) -> list[r.OwnSave]:
+        """Oldest first."""
+        return [one for one in self.stage(r.OWN_STAGE).checkpoints.values() if isinstance(one, r.OwnSave)]
 
     @property
     def has_steps(self) -> bool:

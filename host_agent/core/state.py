@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from bridge_client._protocol.match import Match
 from bridge_client._protocol.work import Work
-from host_agent.core.events import Died, Effect, Say, Task
+from host_agent.core.events import Died, Effect, Found, Say, Task
 from host_agent.core.job import BatchScript, Cause, Job, Site
 from host_agent.core.records import Failure, Outcome, Record, time_of
 from host_agent.core.run import Run
@@ -141,6 +141,7 @@ class Loops(NamedTuple):
     signals: frozenset[bool] = frozenset()
     # A client has done more than look at the run.
     has_called: bool = False
+    closed_at: float = 0.0
 
 
 class Deaths(NamedTuple):
@@ -200,6 +201,29 @@ class Watchdog(NamedTuple):
     is_hang: bool = False
 
 
+class Own(NamedTuple):
+    """The saves that the program makes by itself, under `--checkpoints`."""
+
+    has_written: bool = False
+    is_writing: bool = False
+    # When the newest ended that seems whole, and the newest that has been recorded.
+    saved_at: float = 0.0
+    kept_at: float = 0.0
+    # The time before the newest, and that from the launch's start to its first.
+    interval: float = 0.0
+    start_up: float = 0.0
+    # When the run's owner asked for a save, and when the first was seen since a stop fell due.
+    asked_at: float = 0.0
+    answered_at: float | None = None
+    # Why the program is to be ended now.
+    end_for: str = ""
+    # Which match does not count, and why.
+    doubt: str = ""
+    # Once the launch is over: its last save, which nothing has proved; and where the newest whole one lies.
+    unproved: Found | None = None
+    newest: str = ""
+
+
 class Launch(NamedTuple):
     """One start of the command."""
 
@@ -209,11 +233,14 @@ class Launch(NamedTuple):
     saves: Saves = Saves()
     waits: Waits = Waits()
     watchdog: Watchdog = Watchdog()
+    own: Own = Own()
     # By claim.
     throughputs: Mapping[str, Throughput] = {}
     began_at: float = 0.0
     asked: Asked = Asked.NO
     notified: bool = False
+    # A rehearsal has waited long enough for something to protect it.
+    is_given_up: bool = False
     grace_from: float | None = None
     # Until when pyxis has prolonged the grace; None until it has been asked.
     grace_until: float | None = None
@@ -275,7 +302,7 @@ class State(NamedTuple):
     retry_until: float = 0.0
     client_by: float = math.inf
     slurm_kills_at: float = math.inf
-    was_warned_of_no_client: bool = False
+    is_unprotected: bool = False
     # The owner's commands. A stop holds whatever other cause comes. Each save has how often a loop took it up in vain.
     is_stopped: bool = False
     save_commands: Mapping[str, int] = {}
@@ -325,6 +352,9 @@ class Turn:
 
     def change_watchdog(self, **changes: Any) -> None:
         self.change_launch(watchdog=self.state.launch.watchdog._replace(**changes))
+
+    def change_own(self, **changes: Any) -> None:
+        self.change_launch(own=self.state.launch.own._replace(**changes))
 
     def enter(self, phase: Phase, awaited: Task | None = None) -> None:
         assert phase is self.state.phase or phase in MOVES[self.state.phase], (self.state.phase, phase)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from bridge_client._protocol.work import Work
 from host_agent.core import events as e
-from host_agent.core import timing
+from host_agent.core import own_pace, timing
 from host_agent.core.state import LAUNCHED, Phase, State, Throughput, Turn
 
 # The speed is that of the last one to two such spans, with the validations and saves that fell into them.
@@ -66,6 +66,8 @@ def change(turn: Turn, claim: str, **fields: object) -> None:
 def of(state: State, now: float) -> RunStatus:
     launch, loops, watchdog = state.launch, state.launch.loops, state.launch.watchdog
     claims, unsaved_since, stop_at = launch.claims.by_stage, launch.saves.unsaved_since, timing.stop_time(state)
+    if is_own := own_pace.is_in_charge(state):
+        unsaved_since = launch.own.kept_at or launch.began_at or math.inf
     stage = next((name for name, claim in reversed([*claims.items()]) if claim in loops.open), None)
     throughput = Throughput() if stage is None else launch.throughputs.get(claims[stage], Throughput())
     (began, first), *_, (ended, last) = throughput.points or ((0.0, 0),) * 2
@@ -78,8 +80,8 @@ def of(state: State, now: float) -> RunStatus:
         None if stage is None else real + round((last - count) * scale) if throughput.points else watchdog.step,
         throughput.last_step,
         scale * (last - first) / (ended - began) if ended > began else None,
-        watchdog.since if watchdog.work and loops.open else None,
-        unsaved_since if unsaved_since < math.inf and (stage is not None or not claims) else None,
+        watchdog.since if (watchdog.work and loops.open) or (is_own and launch.began_at) else None,
+        unsaved_since if unsaved_since < math.inf and (stage is not None or not claims or is_own) else None,
         stop_at if stop_at < math.inf else None,
     )
 
@@ -96,4 +98,8 @@ def _doing(state: State, work: Work | None) -> str:
         return "training" if work is None else _DOING.get(work, "training")
     if loops.open:
         return "evaluating"
-    return "running" if loops.has_called else "unprotected" if state.was_warned_of_no_client else "starting"
+    if state.is_unprotected:
+        return "unprotected"
+    if own_pace.is_in_charge(state):
+        return "saving" if state.launch.own.is_writing else "training" if state.launch.own.saved_at else "running"
+    return "running" if loops.has_called else "starting"

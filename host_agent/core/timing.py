@@ -6,17 +6,13 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from host_agent.core import hangs
+from host_agent.core import hangs, own_pace
 from host_agent.core.events import Timer
-from host_agent.core.job import PAST_REQUEUE, TIMEOUT_SECONDS, Cause
+from host_agent.core.job import KILLING_SECONDS, PAST_REQUEUE, RESERVE_SECONDS, TIMEOUT_SECONDS, Cause
 from host_agent.core.records import GOING_ON
 from host_agent.core.state import LAUNCHED, Phase, State
 from host_agent.settings import Settings, format_duration
 
-# To end what is left of the workload.
-KILLING_SECONDS = 4.0
-# Before the job's end: for that, and for the requeue.
-RESERVE_SECONDS = KILLING_SECONDS + 2.0
 # How long a decision waits for Slurm's answer.
 ANSWER_SECONDS = 3.0
 # From a stop falling due until all ranks know of it.
@@ -111,9 +107,16 @@ def stop_time(state: State) -> float:
     job, first = state.job, state.setup.job
     if not job.end:
         return math.inf
+    if _waits_for_own_saves(state):
+        return own_pace.stop_time(state)
     # Slurm adds a suspension to the job's end, which makes the limit no longer.
     added = min(sum(long for _, long in state.launch.suspensions), max(0.0, job.end - (first.end or job.end)))
     return job.end - margin(measured(state), job.end - job.start - added, state.setup.settings.min_margin)
+
+
+def _waits_for_own_saves(state: State) -> bool:
+    """A program that saves on a signal needs a margin, as a loop does."""
+    return own_pace.is_in_charge(state) and not state.setup.settings.notify_signal
 
 
 def plan(state: State, now: float) -> str:
@@ -122,6 +125,10 @@ def plan(state: State, now: float) -> str:
     save, end = measured(state).save, state.job.end
     basis = "no save timed yet" if save is None else f"a save takes {format_duration(save)}"
     left, before = format_duration(max(0, end - now)), format_duration(end - stop_time(state))
+    if _waits_for_own_saves(state):
+        interval = own_pace.interval(state)
+        basis = "none timed yet" if interval is None else f"they are up to {format_duration(interval)} apart"
+        return f"{left} left; a stop falls due after the last of the program's saves that fits ({basis})"
     return f"{left} left; a stop falls due {before} before the end ({basis})"
 
 

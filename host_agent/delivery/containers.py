@@ -44,14 +44,16 @@ def make_folders(settings: Settings, run_folder: Path) -> Path | None:
 
 
 def workload_environ(
-    state: State, command: Sequence[str], reports: Path, mailbox: Path, socket: Path, token: str
+    state: State, command: Sequence[str], reports: Path, mailbox: Path, socket: Path, token: str, checkpoint: str | None
 ) -> dict[str, str]:
     """`reports` lies in the run's folder."""
     run_folder = reports.parent
     settings, run, environ = state.setup.settings, state.run, _without_outer_agent(os.environ)
     # A job that the workload submits is a run of its own.
-    for name in (FOLLOWS, RESUMES, "REQUEUE_BRIDGE_RUN_ID", environment.COMPARE):
+    for name in (FOLLOWS, RESUMES, "REQUEUE_BRIDGE_RUN_ID", "REQUEUE_BRIDGE_CHECKPOINTS", environment.COMPARE):
         environ.pop(name, None)
+    for prefix in ("", *(f"{one}ENV_" for one in _RUNTIMES)):
+        environ.pop(prefix + environment.CHECKPOINT, None)
     environ.update({name.removeprefix(KEPT): environ.pop(name) for name in list(environ) if name.startswith(KEPT)})
     inherited = set(environ)
     if settings.notify_signal is None:
@@ -79,6 +81,7 @@ def workload_environ(
         environment.RUN_FOLDER: str(run_folder),
         environment.HOST_ROOT: environment.root_identity(),
         **({environment.COMPARE: settings.compare} if settings.compare else {}),
+        **({environment.CHECKPOINT: checkpoint} if checkpoint else {}),
     }
     try:
         folder = make_folders(settings, run_folder)

@@ -63,6 +63,9 @@ class Logs:
         ends = log.in_turn(lambda: [_end_of(link, began, _TAIL_BYTES) for link, began in self._began.items()])
         return os.fsdecode(b"\n".join(ends or []))
 
+    def written_at(self) -> float:
+        return log.in_turn(lambda: max(map(os.path.getmtime, self._began))) or 0.0
+
     def _free_name(self, path: str) -> str:
         # Under a name such as `%x.log`, an earlier run has had the same log.
         usual = f"{path}.attempt-{self._attempt}"

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from bridge_client._protocol import checkpoints, privacy
 from host_agent import log
+from host_agent.core.records import OWN_STAGE
 from host_agent.core.run import Run, Stage
 from host_agent.errors import AgentError
 from host_agent.ownership import is_own
@@ -36,7 +37,11 @@ def checkpoint_folder(state_dir: Path, run_id: str) -> Path:
 
 def stage_folders(run: Run, stage: Stage) -> list[Path]:
     """Those that the client has made, and signed for this run: `--run-id` can give two ledgers the same name."""
-    paths = (Path(path) for path in stage.checkpoints if not checkpoints.is_url(path))
+    paths = (
+        Path(path)
+        for path in stage.checkpoints
+        if not checkpoints.is_url(path) and stage is not run.stages.get(OWN_STAGE)
+    )
     found = {
         path.parent for path in paths if checkpoints.NAME.fullmatch(path.name) and path.parent.parent.name == run.id
     }

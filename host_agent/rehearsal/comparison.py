@@ -46,7 +46,7 @@ class Comparison:
         """Whether the resume is exact."""
         if not self._has_steps():
             log.say(
-                "nothing was compared: --compare needs a Lightning or Hugging Face Trainer "
+                "nothing was compared: --compare needs a Lightning or Hugging Face Trainer, or a Resumable loop, "
                 "that trains on after the stop"
             )
             return False

@@ -223,6 +223,15 @@ def _of_the_batch_script(text: str) -> Iterator[str]:
             return
     commands = list(_commands(text))
     agent = next((at for at, command in enumerate(commands) if command.name == "bridge-agent"), 0)
+    for words in (command.arguments for command in commands[agent : agent + 1]):
+        for pattern in re.findall(r"--checkpoints[= ](\S+)", " ".join(words)):
+            if re.search(r"[*?[]", pattern) and not re.search(r"['\"\\]", pattern):
+                yield f"the shell will expand {pattern} once it has a match, as in the next attempt; put it in quotes"
+        if any(re.match(r"[^']*\$\{?REQUEUE_BRIDGE_CHECKPOINT\b", word) for word in words):
+            yield (
+                "$REQUEUE_BRIDGE_CHECKPOINT is read before the agent has set it, so the program will start over; "
+                "make the script's first line `#!/usr/bin/env -S bridge-agent run OPTIONS -- bash` instead"
+            )
     if any(command.name == "trap" for command in commands[:agent]) and "exec" in commands[agent].before:
         yield (
             "a trap before `exec bridge-agent` will never run; "

@@ -32,6 +32,7 @@ from host_agent.runtime.alerts import Alerts
 from host_agent.runtime.control_thread import ControlThread
 from host_agent.runtime.heartbeats import Heartbeats
 from host_agent.runtime.launch import Launcher
+from host_agent.runtime.own_checkpoints import OwnCheckpoints
 from host_agent.runtime.server import Incoming, Server
 from host_agent.scheduler import FOLLOWS, Refused, Scheduler, SchedulerError, retry
 from host_agent.scheduler.follow_up import FollowUpJobs
@@ -68,6 +69,7 @@ class Driver:
         self._launcher = Launcher(
             state.setup, lambda: self._state.run.attempts[-1], nodes, self._logs, self._run_folder, folder
         )
+        self._own = OwnCheckpoints(lambda: self._state, found.state_dir, scheduler, nodes, inbox.put)
         self._server = Server(self._socket, state.job.ids, inbox.put)
         self._control = ControlThread(lambda: self._state, found.state_dir, inbox.put)
         self._alerts = Alerts(self._settings.alert, folder)
@@ -88,6 +90,7 @@ class Driver:
                 self._take(event)
             on_error.pop_all()
             self._control.close()
+            self._own.close()
         if self._follow_ups:
             self._follow_ups.discard_strays()
         self._alerts.wait(timing.time_for_alerts(self._state, time.time()))
@@ -234,7 +237,10 @@ class Driver:
             has_steps = self._launcher.workload.has_steps()
             return {"busy": has_steps and self._pyxis.wait(self._can_wait, state.can_start_steps)}
         elif isinstance(task, e.EndLaunch):
-            return self._launcher.end(task, self._wait_for_pyxis, self._server.collect)
+            try:
+                return self._launcher.end(task, self._wait_before_the_kill, self._server.collect)
+            finally:
+                self._own.launch_ended(task.patience)
         elif isinstance(task, e.Place) and self._follow_ups:
             return {"excluded": self._follow_ups.without(task.node)}
         elif isinstance(task, e.Exclude) and (slurm := self._slurm):
@@ -254,13 +260,15 @@ class Driver:
     def _can_wait(self) -> bool:
         return timing.can_wait(self._state, time.time())
 
-    def _wait_for_pyxis(self) -> None:
+    def _wait_before_the_kill(self) -> None:
+        self._own.wait_for_its_save(lambda: self._can_wait() and bool(self._launcher.workload.living()))
         self._pyxis.after_stop(self._can_wait, self._state.can_start_steps)
 
     def _start_launch(self) -> None:
         token, launcher, launch = self._server.new_token(), self._launcher, len(self._state.launches)
         environ = containers.workload_environ(
-            self._state, self._command, launcher.reports, launcher.mailbox, self._socket, token
+            self._state, self._command, launcher.reports, launcher.mailbox, self._socket, token, self._own.prepare()
         )
         wait = launcher.start(self._command, environ, self._server.answer_mail)
+        self._own.launched()
         self._in_background(lambda: e.Exited(wait(), launch))

@@ -78,6 +78,7 @@ class Launcher:
         found = [one for one in reports.read(folder) if one.record.in_loop]
         silent = [one for one in found if not stacks.is_fresh(one, now, now - task.since)]
         busy = any(one.sample.moving and stacks.is_fresh(one, now, now - task.since) for one in found)
+        busy = busy or now - self._logs.written_at() < task.output_within
         if silent and not (busy and task.spares_the_busy):
             # A signal may cut a system call short, so it is sent only where a rank cannot answer without it.
             with contextlib.suppress(SchedulerError):

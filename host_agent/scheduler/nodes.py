@@ -38,6 +38,11 @@ sleep 0.5
 sync -- "$3/${SLURMD_NODENAME:-$HOSTNAME}"-* 2>/dev/null
 exit 0
 """
+# The link's own mode says how the file was opened.
+_WRITTEN = r"""
+find /proc/[0-9]*/fd -maxdepth 1 -type l -perm -u+w -lname '/*' -xtype f -exec stat -Lc %i -- {} + 2>/dev/null
+exit 0
+"""
 
 
 class Nodes:
@@ -56,6 +61,10 @@ class Nodes:
 
     def ask_for_stacks(self, reports: Path) -> None:
         self._run(_STACKS, str(reports))
+
+    def open_for_writing(self) -> set[int]:
+        """The inodes of the files that this user's processes hold so."""
+        return {int(word) for word in self._run(_WRITTEN).split() if word.isdecimal()}
 
     def _run(self, body: str, *more: str) -> str:
         mark = f"{environment.SOCKET}={self._socket}"

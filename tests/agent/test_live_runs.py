@@ -204,11 +204,7 @@ def test_a_script_with_no_loop_is_told_what_to_add(start_agent):
     agent = start_agent()
     assert agent.call("status").returncode == 0 and agent.finish() == 0
     assert "NOT protected" in agent.log
-    lines = [line.removeprefix("bridge-agent:" + " " * 7) for line in agent.log.splitlines() if " " * 7 in line]
-    head = "from pathlib import Path\nsteps = 10**9\nsave = lambda path: Path(path).write_text(str(step))\n"
-    Path("fixed.py").write_text(head + "load = lambda path: int(Path(path).read_text())\n" + "\n".join(lines))
-    done = run("bridge-agent", "rehearse", "--stop-after=0.1s", "--", sys.executable, "fixed.py")
-    assert "rehearsal passed" in done.stderr and "NOT protected" not in done.stderr, done.stderr
+    assert all(words in agent.log for words in ("with Resumable(", "docs/own-loop.md", "docs/own-checkpoints.md"))
 
 
 def test_each_help_has_an_example():
