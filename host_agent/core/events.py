@@ -149,6 +149,8 @@ class Answer:
     nodes_alive: bool | None = True
     # EndLaunch: srun's complaint about a step whose status the script has dropped.
     step_error: str = ""
+    # EndLaunch: the rank and the node of the task that failed first.
+    first_task: tuple[int | None, str] = (None, "")
     follow_up: str = ""
     # EndLaunch: the first error. It, ClearNodes and Probe: a node that does not answer. ClearNodes: a process is left.
     failure: Failure | None = None

@@ -121,10 +121,10 @@ def left(turn: Turn, event: e.Left) -> None:
     turn.change_own(doubt=event.doubt, newest=event.newest, has_written=has_written)
 
 
-def unexplained(state: State, first_status: int | None) -> Failure | None:
+def unexplained(state: State, ended: e.Answer) -> Failure | None:
     """In most languages a crash ends with status 1, and leaves nothing that we could read."""
-    has_crashed = own_pace.is_in_charge(state) and state.launch.status and (first_status or state.launch.status) == 1
-    return Failure("", Fault.EXCEPTION, "it exited with status 1") if has_crashed else None
+    has_crashed = own_pace.is_in_charge(state) and state.launch.status and (ended.status or state.launch.status) == 1
+    return Failure("", Fault.EXCEPTION, "it exited with status 1", *ended.first_task) if has_crashed else None
 
 
 def warn_of_lost_work(turn: Turn) -> None:

@@ -82,7 +82,10 @@ def decide(state: State) -> Conclusion | Recovery:
             "give each loop its own name with stage= or REQUEUE_BRIDGE_STAGE",
         )
     elif state.run.last_checkpoint() or launch.notified or save_cut_off or died_of_warning:
-        why = f"{(cause or Cause.WARNING).value}, and the workload stopped without a request"
+        how = (
+            "the program goes on from its own save" if launch.own.end_for else "the workload stopped without a request"
+        )
+        why = f"{(cause or Cause.WARNING).value}, and {how}"
     else:
         remedy = f"{unprotected.remedy(state, then='; and ')}see to it that --time leaves room for the start and a save"
         why = f"a stop was due, and there is no checkpoint to continue from; {state.run.trouble() or remedy}"

@@ -181,7 +181,7 @@ class OwnSave(Checkpoint):
     # From the launch's save before it, or for the first, from the launch's start.
     interval: float | None = None
     since_launch: float | None = None
-    # The longest that a save of this run has lain still and then gone on.
+    # The longest that a recent save has lain still and then gone on.
     pause: float = 0.0
     # Then the loop's own checkpoints are the run's progress.
     is_beside_a_loop: bool = False

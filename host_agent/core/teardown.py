@@ -29,7 +29,7 @@ def begin(turn: Turn, why: str = "") -> None:
 def launch_ended(turn: Turn, answer: e.Answer) -> None:
     state = turn.state
     # What looked like a hang may have begun with another rank's error.
-    failure = answer.failure or state.launch.failure or own_saves.unexplained(state, answer.status)
+    failure = answer.failure or state.launch.failure or own_saves.unexplained(state, answer)
     turn.change_launch(first_status=answer.status, step_error=answer.step_error, dead_node=answer.dead_node)
     turn.change_launch(failure=failure)
     # Another launch needs the ports and GPUs of this one.

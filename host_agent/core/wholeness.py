@@ -103,7 +103,11 @@ class Draft(NamedTuple):
     # Its files before a small one was written again, which may have been the start of the next save.
     unmixed: Files | None = None
     content: str = ""
+    # The longest that it has lain still, closed, and then gone on.
+    pause: float = 0.0
+    # It has been judged; and that with no earlier save to hold it against.
     is_settled: bool = False
+    is_a_guess: bool = False
 
     @property
     def written(self) -> Files:
@@ -123,8 +127,9 @@ class Habits(NamedTuple):
     """What the program has shown of its way to save."""
 
     shapes: tuple[Shape, ...] = ()
-    # The longest that a save has lain still, closed, and then gone on.
+    # The longest pause within the recent saves, and within the last of them.
     pause: float = 0.0
+    last_pause: float = 0.0
     # From the end of one save to the start of the next.
     idles: tuple[float, ...] = ()
 
@@ -132,11 +137,13 @@ class Habits(NamedTuple):
     def of(cls, saves: Sequence[OwnSave]) -> Habits:
         shapes = tuple(Shape(family(one.path), one.files_written, one.bytes_written) for one in saves[-_RECENT:])
         idles = tuple(one.interval - (one.save_seconds or 0.0) for one in saves[-_RECENT:] if one.interval)
-        return cls(shapes, saves[-1].pause if saves else 0.0, idles)
+        pause = saves[-1].pause if saves else 0.0
+        return cls(shapes, pause, pause, idles)
 
     def after(self, draft: Draft) -> Habits:
         idle = () if draft.follows is None else (max(0.0, draft.began_at - draft.follows),)
-        return self._replace(shapes=(*self.shapes, draft.shape)[-_RECENT:], idles=(*self.idles, *idle)[-_RECENT:])
+        shapes, idles = (*self.shapes, draft.shape)[-_RECENT:], (*self.idles, *idle)[-_RECENT:]
+        return Habits(shapes, max(self.last_pause, draft.pause), draft.pause, idles)
 
     @property
     def calm(self) -> float:
@@ -164,7 +171,7 @@ def family(path: str) -> str:
 def likeness(draft: Draft, habits: Habits) -> Likeness:
     shape = draft.shape
     if not (before := ([one for one in habits.shapes if one.family == shape.family] or habits.shapes)[-2:]):
-        return Likeness.FIRST
+        return Likeness.FIRST if draft.unmixed is None else Likeness.SHORT
     files, size = max(one.files for one in before), max(one.size for one in before)
     if shape.files < files or shape.size < _LEAST_SHARE * size:
         return Likeness.SHORT
@@ -180,15 +187,47 @@ def change(draft: Draft, files: Files, extended: Collection[str], habits: Habits
     written, present = draft.written, {*files.values()}
     redone = {name: file for name, file in written.items() if file not in present and name not in extended}
     if not redone:
-        return Change.NEXT if draft.is_settled and draft.rest > _LONGEST_PAUSE_SECONDS else Change.GOES_ON
+        may_have_paused = draft.is_a_guess and draft.rest <= _LONGEST_PAUSE_SECONDS
+        is_full = not extended and likeness(draft, habits) is Likeness.LARGER and seems_whole(draft, habits)
+        return Change.NEXT if is_full or (draft.is_settled and not may_have_paused) else Change.GOES_ON
+    if draft.form is Form.TORN and not draft.is_settled:
+        return Change.GOES_ON
     if draft.is_settled or seems_whole(draft, habits):
         return Change.NEXT
+    weighty = _weighty(redone, draft)
+    if draft.unmixed is not None and weighty.items() & draft.unmixed.items():
+        return Change.ANOTHER
     if draft.is_open or (draft.is_open is None and draft.rest < AT_WORK_SECONDS):
         has_shrunk = "" in redone and files[""].size < redone[""].size
         return Change.ANOTHER if has_shrunk else Change.GOES_ON
-    if 2 * max(file.size for file in redone.values()) < max(file.size for file in written.values()):
-        return Change.MIXED
+    if not weighty:
+        return Change.MIXED if redone.keys() & files.keys() else Change.GOES_ON
     return Change.NEXT if draft.is_open is False and draft.unmixed is None else Change.ANOTHER
+
+
+def without_staged(draft: Draft, files: Files) -> Draft | None:
+    """Where a file that seemed to be added to it has replaced one of its own, and so belonged to the next save."""
+    written = draft.written
+    successors = {files[name].inode for name, file in written.items() if files.get(name, file).inode != file.inode}
+    own = {name: file for name, file in draft.files.items() if file.inode not in successors or name in files}
+    return draft._replace(files=own, pause=0.0, is_open=False) if len(own) < len(draft.files) else None
+
+
+def going_on(before: Draft, draft: Draft, change: Change) -> Draft:
+    """`draft` is the same save as `before`, a look later."""
+    has_paused = change is Change.GOES_ON and before.is_open is False and before.form is not Form.TORN
+    pause = max(before.pause, min(before.rest, _LONGEST_PAUSE_SECONDS) * has_paused)
+    draft = draft._replace(base=before.base, began_at=before.began_at, follows=before.follows, pause=pause)
+    # A further large file shows that the next save has not begun.
+    added = {name: file for name, file in draft.written.items() if name not in before.written}
+    if _weighty(added, before):
+        return draft
+    return draft._replace(unmixed=before.unmixed or (before.files if change is Change.MIXED else None))
+
+
+def _weighty(files: Files, among: Draft) -> Files:
+    largest = max(file.size for file in among.written.values())
+    return {name: file for name, file in files.items() if 2 * file.size >= largest}
 
 
 def is_whole(draft: Draft, habits: Habits) -> bool:

@@ -39,10 +39,13 @@ class Sight(NamedTuple):
     changed_ns: int
 
     @property
+    def modified_ns(self) -> int:
+        return max(file.modified_ns for file in self.files.values())
+
+    @property
     def was_moved(self) -> bool:
         """A write sets both times, and a rename or a link only one."""
-        modified = max(file.modified_ns for file in self.files.values())
-        return self.root.st_ctime_ns > self.root.st_mtime_ns and self.root.st_ctime_ns >= modified
+        return self.root.st_ctime_ns > self.root.st_mtime_ns and self.root.st_ctime_ns >= self.modified_ns
 
 
 def status_of(path: str) -> os.stat_result:

@@ -227,7 +227,7 @@ def _of_the_batch_script(text: str) -> Iterator[str]:
         for pattern in re.findall(r"--checkpoints[= ](\S+)", " ".join(words)):
             if re.search(r"[*?[]", pattern) and not re.search(r"['\"\\]", pattern):
                 yield f"the shell will expand {pattern} once it has a match, as in the next attempt; put it in quotes"
-        if any(re.match(r"[^']*\$\{?REQUEUE_BRIDGE_CHECKPOINT\b", word) for word in words):
+        if any(re.match(r"[^'\\]*\$\{?REQUEUE_BRIDGE_CHECKPOINT\b", word) for word in words):
             yield (
                 "$REQUEUE_BRIDGE_CHECKPOINT is read before the agent has set it, so the program will start over; "
                 "make the script's first line `#!/usr/bin/env -S bridge-agent run OPTIONS -- bash` instead"

@@ -112,6 +112,7 @@ class Launcher:
         reports.remove(self.reports)
         return {
             "status": srun_lines.first_failure(self._setup.job.ids[0], output),
+            "first_task": next(((one.rank, one.node) for one in srun_lines.ended_tasks(output)), (None, "")),
             "step_error": srun_lines.dropped_error(self._setup.script, output),
             "failure": failure,
             "dead_node": srun_lines.dead_node(output),

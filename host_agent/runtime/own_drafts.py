@@ -79,15 +79,15 @@ class Drafts:
             if sight.root.st_ino not in by_inode or (known and known.draft.path == sight.path):
                 by_inode[sight.root.st_ino] = sight
         passed = min(now - self._looked_at, _LONGEST_STEP_SECONDS) * is_alive
-        for inode, sight in sorted(
-            by_inode.items(), key=lambda pair: max(f.modified_ns for f in pair[1].files.values())
-        ):
-            self._see(inode, sight, now, passed, is_alive)
+        for sight in sorted(by_inode.values(), key=lambda sight: sight.modified_ns):
+            self._see(sight.root.st_ino, sight, now, passed, is_alive)
         for inode in self._followed.keys() - by_inode.keys():
             # The program deletes a save for a later one, or because it has failed.
             gone = self._followed.pop(inode)
             self._known[inode] = gone.draft.files
-            is_replaced = gone.seemed_whole or any(one.path == gone.draft.path for one in self.all)
+            is_replaced = gone.seemed_whole or any(
+                one.shape.family == gone.draft.shape.family and one.began_at > gone.draft.changed_at for one in self.all
+            )
             self._leave(gone.draft, is_replaced)
         self._judge(is_alive)
         self._looked_at = now
@@ -112,31 +112,33 @@ class Drafts:
         old = {name: file for name, file in sight.files.items() if file.modified_ns < self._since_ns}
         base = {**(before.files if before else self._known.get(inode, {})), **old}
         # The file server's clock may differ from ours.
-        at = min(max(max(file.modified_ns for file in sight.files.values()) / 1e9, self._looked_at), now)
+        at = min(max(sight.modified_ns / 1e9, self._looked_at), now)
         draft = Draft(sight.path, sight.files, base, at, at, self._last_end)
         if one and before and before.files == sight.files:
             one.draft = before._replace(path=sight.path, is_settled=False)
             return self._examine(one, sight, is_alive, is_renamed=True)
-        if not draft.written or sight.changed_ns < self._since_ns:
+        draft = self._after(one, draft) if one else draft
+        is_old = sight.changed_ns < self._since_ns or (not one and self._has_only_gained(inode, sight.files))
+        if is_old or not draft.written:
             # The program may be pruning it.
             self._followed.pop(inode, None)
-            return self.leave_out(sight)
-        if one and before:
-            draft = self._after(one, draft)
-        elif self._has_only_gained(self._known.get(inode, {}), sight.files):
             return self.leave_out(sight)
         is_the_same = one is not None and before is not None and draft.began_at == before.began_at
         self._followed[inode] = one = _Followed(draft, one.pids if one and is_the_same else set())
         self.has_changed, self.changed_at, self._last_end = True, now, at
         self._examine(one, sight, is_alive)
 
-    def _has_only_gained(self, known: Files, files: Files) -> bool:
+    def _has_only_gained(self, inode: int, files: Files) -> bool:
         """An earlier save of this launch may get a file later, such as the result of an evaluation."""
+        known = self._known.get(inode, {})
         is_earlier = self._recorded is not None and any(file.modified_ns >= self._since_ns for file in known.values())
         return is_earlier and known.items() <= files.items()
 
     def _after(self, one: _Followed, draft: Draft) -> Draft:
         before = one.draft
+        if plain := wholeness.without_staged(before, draft.files):
+            self.habits = self.habits._replace(pause=self.habits.last_pause).after(plain)
+            return draft._replace(base=plain.unmixed or plain.files)
         extended = [name for name in before.written if self._is_extended(one, draft, name)]
         change = wholeness.change(before, draft.files, extended, self.habits)
         # A new file may get the inode of one that was just deleted.
@@ -146,19 +148,22 @@ class Drafts:
             if change is Change.NEXT or before.unmixed is not None:
                 self._leave(before, is_proved=change is Change.NEXT)
             return draft._replace(base=before.unmixed or draft.base)
-        if change is Change.GOES_ON and before.is_open is False:
-            self.habits = self.habits._replace(pause=max(self.habits.pause, min(before.rest, 60.0)))
-        if before.is_settled and before.form is not Form.PUBLISHED:
+        if before.is_settled:
             self.recalled.add(own_files.version(before.files))
-        unmixed = (before.unmixed or before.files) if change is Change.MIXED else None
-        return draft._replace(base=before.base, began_at=before.began_at, follows=before.follows, unmixed=unmixed)
+            self.habits = self.habits._replace(shapes=())
+        draft = wholeness.going_on(before, draft, change)
+        self.habits = self.habits._replace(pause=max(self.habits.pause, draft.pause))
+        return draft
 
     def _is_extended(self, one: _Followed, draft: Draft, name: str) -> bool:
-        then, now = one.draft.files[name], draft.files.get(name)
-        if now is None or now.inode != then.inode or now.size <= then.size:
+        then = one.draft.files[name]
+        # It may also have been renamed.
+        moved = (other for other, file in draft.files.items() if file.inode == then.inode)
+        now = name if name in draft.files else next(moved, None)
+        if now is None or draft.files[now].inode != then.inode or draft.files[now].size <= then.size:
             return False
         with contextlib.suppress(OSError):
-            return name not in one.ends or own_files.ends(draft.path, name, then.size) == one.ends[name]
+            return name not in one.ends or own_files.ends(draft.path, now, then.size) == one.ends[name]
         return False
 
     def _rest(self, one: _Followed, sight: Sight, passed: float, is_alive: bool) -> None:
@@ -223,8 +228,9 @@ class Drafts:
             one.seemed_whole = wholeness.seems_whole(draft, self.habits) if is_alive else one.seemed_whole
             is_whole = wholeness.is_whole(draft, self.habits)
             if is_whole or any(wholeness.is_passed(draft, later.draft, self.habits) for later in ordered[at + 1 :]):
+                is_a_guess = not self.habits.shapes and draft.form is not Form.PUBLISHED
                 self._leave(draft, is_proved=True, is_whole=is_whole)
-                one.draft = draft._replace(is_settled=True)
+                one.draft = draft._replace(is_settled=True, is_a_guess=is_a_guess)
             if is_whole or one.seemed_whole:
                 self.newest = draft
         settled = [inode for inode, one in self._followed.items() if one.draft.is_settled and one is not ordered[-1]]
@@ -232,7 +238,7 @@ class Drafts:
             self._known[inode] = self._followed.pop(inode).draft.files
 
     def _leave(self, draft: Draft, is_proved: bool, is_whole: bool = False) -> None:
-        if draft.is_settled or draft.form is Form.TORN or draft.is_open:
+        if draft.is_settled or draft.form is Form.TORN or (draft.is_open and draft.unmixed is None):
             return
         if is_whole or (is_proved and wholeness.was_whole(draft, self.habits)):
             self._whole.append(draft)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import heapq
 import itertools
 import os
 import shutil
@@ -63,6 +64,7 @@ class Watch:
         self._drafts = Drafts(Habits.of(self._saves), since_ns, pattern.is_temporary, asks)
         self._matches: dict[str, int] = {}
         self._new: collections.deque[str] = collections.deque(maxlen=_MOST_NEW)
+        self._next: list[str] = []
         self._in_turn: Iterator[str] = iter(())
         # What the launch has resumed from, until that is copied.
         self._resumed: Sight | None = None
@@ -79,9 +81,10 @@ class Watch:
     def begin(self) -> str | None:
         """Before the launch. Returns the checkpoint that it goes on from."""
         self._matches = self._pattern.matches()
-        names = sorted(self._matches, key=self._pattern.is_numbered) if len(self._matches) < 1000 else self._matches
-        self._new.extend(itertools.islice((name for name in names if not self._pattern.is_numbered(name)), _MOST_NEW))
-        there = list(self._sights(iter([*self._new, *names]), _FILES_AT_THE_START))
+        plain = (path for path in self._matches if not self._pattern.is_numbered(path))
+        self._new.extend(itertools.islice(plain, _MOST_NEW))
+        self._expect_after("")
+        there = list(self._sights(iter([*self._new, *self._next, *self._matches]), _FILES_AT_THE_START))
         for sight in there:
             self._drafts.leave_out(sight)
         for save in own_saves.offered(self._state().run):
@@ -89,16 +92,17 @@ class Watch:
                 self._say_what_is_offered(save.path, path, is_newest=save is self._saves[-1])
                 self._offered, self._resumed = {save.fingerprint}, own_files.see(path) if path == save.path else None
                 self._new.append(save.path)
+                self._expect_after(save.path)
                 return path
         if self._saves:
             log.say(
                 f"warning: {self._saves[-1].path} and the run's other checkpoints are gone or have changed, "
                 "so REQUEUE_BRIDGE_CHECKPOINT is not set"
             )
-        elif there and not self._state().run.attempts[1:]:
+        elif there and not self._state().run.since_restart()[1:]:
             log.say(
-                f"{there[0].path} and any other match of --checkpoints that is there already are not this run's, so "
-                "REQUEUE_BRIDGE_CHECKPOINT is not set; `bridge-agent resume` would go on with an earlier run"
+                f"the matches of --checkpoints that are there already, such as {there[0].path}, are not this run's, so "
+                "REQUEUE_BRIDGE_CHECKPOINT is not set; to begin from one, write ${REQUEUE_BRIDGE_CHECKPOINT:-PATH}"
             )
         return None
 
@@ -148,7 +152,6 @@ class Watch:
         sights, drafts = self._see_all(at_once=False), self._drafts
         state = self._state()
         self._pass_on(drafts.look(sights, is_alive=state.phase in _WATCHED and state.launch.status is None))
-        self._keep_copies()
         unfinished, newest, told = drafts.unfinished, drafts.newest, self._told
         is_writing = bool(unfinished) or (bool(drafts.all) and time.time() - drafts.changed_at < drafts.habits.lull)
         self._told = e.Watched(is_writing, drafts.has_changed, told.saved_at, told.interval, self._doubt())
@@ -156,6 +159,7 @@ class Watch:
             self._told = e.Watched(False, drafts.has_changed, newest.changed_at, interval_of(newest))
         if self._told != told or drafts.has_changed or state.phase is Phase.STOPPING:
             self._send(self._told)
+        self._keep_copies()
 
     def _last_look(self) -> None:
         sights = self._see_all(at_once=True)
@@ -179,13 +183,21 @@ class Watch:
             if os.path.exists(self._copies.path(save.path, save.fingerprint)) or self._copies.locate(save):
                 self._saves, self._offered = [*self._saves[-63:], save], set()
                 self._send(e.Found(save))
+                self._expect_after(save.path)
+
+    def _expect_after(self, last: str) -> None:
+        """No listing shows it when the program overwrites what an earlier run has left, most likely in their order."""
+        later = ((len(path), path) for path in self._matches)
+        self._next = [path for _, path in heapq.nsmallest(2, filter((len(last), last).__lt__, later))]
 
     def _see_all(self, at_once: bool) -> list[Sight]:
         before, self._matches = self._matches, self._pattern.matches(at_once)
         new = [] if self._matches is before else [path for path, _ in self._matches.items() - before.items()]
         followed = [draft.path for draft in self._drafts.all]
         # A numbered name comes first: it is the one of a save's links that will last.
-        hot = sorted({*new, *self._new, *followed}, key=lambda path: (not self._pattern.is_numbered(path), path))
+        hot = sorted(
+            {*new, *self._new, *self._next, *followed}, key=lambda path: (not self._pattern.is_numbered(path), path)
+        )
         sights = [sight for path in hot if (sight := self._see(path, afresh=True))]
         # A draft is followed anyway. These are for a name that may be used again, or that has nothing in it yet.
         seen = {sight.path for sight in sights}

@@ -64,6 +64,16 @@ def test_it_is_preempted_in_mid_write_and_its_handler_exits_with_0(cluster):
     assert (job.ending()[:2], events(job)) == (("COMPLETED", 0), ["from 0", "from 3"]), job.log
 
 
+def test_it_leaves_a_node_on_which_a_solver_keeps_crashing(cluster):
+    script = r"""
+        [[ $REQUEUE_BRIDGE_CHECKPOINT ]] || { echo [1] > state.json; echo "$SLURMD_NODENAME" > bad; }
+        [[ $SLURMD_NODENAME != $(cat bad) ]] || kill -SEGV $$"""
+    (folder := cluster.folder()).joinpath("solver").write_text(script)
+    job = cluster.start("srun bash solver", agent="--recover --checkpoints state.json", cwd=folder)
+    assert job.ending() == ("COMPLETED", 0, 1), job.log
+    assert f"excluded from now on: {(folder / 'bad').read_text()}" in job.log
+
+
 def test_each_task_of_an_array_needs_a_pattern_of_its_own(cluster):
     body = f"OUT=out-$SLURM_ARRAY_TASK_ID AT=$((3 + SLURM_ARRAY_TASK_ID)) srun {PROGRAM.format('folders', 5)}"
     options, env = "--recover --checkpoints out-${SLURM_ARRAY_TASK_ID}/step-*", {"MISHAP": "crash"}

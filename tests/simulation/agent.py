@@ -11,7 +11,6 @@ from host_agent.core.state import Phase, Setup, State
 from host_agent.ledger import jsonl
 from host_agent.scheduler import Refused
 from tests.simulation.clock import Process
-from tests.simulation.workload import Workload
 
 _COMMANDS = (e.Look, e.RequeueJob, e.SetWait, e.SignalSteps, e.Submit, e.Release, e.Discard, e.Place, e.Exclude)
 
@@ -19,7 +18,7 @@ _COMMANDS = (e.Look, e.RequeueJob, e.SetWait, e.SignalSteps, e.Submit, e.Release
 class Agent:
     def __init__(self, world, job):
         self.world, self.job, self.clock, self.draw, self.slurm = world, job, world.clock, world.draw, world.slurm
-        self.workload, self.state, self.alive, self.lines = Workload(self), None, False, []
+        self.workload, self.state, self.alive, self.lines = world.new_workload(self), None, False, []
         # What it could not help: a command failed, or a node other than its own has died.
         self.hindered, self.node_died, self.last_look = False, False, None
         self.slept, self.saw_it_run_at, self.launches, self.has_leftovers = 0.0, 0.0, 0, False
@@ -182,7 +181,7 @@ class Agent:
             if plan.misspelled:
                 return {"error": "not found", "status": 127}
             self.world.launched(self)
-            self.workload, self.launches = Workload(self), self.launches + 1
+            self.workload, self.launches = self.world.new_workload(self), self.launches + 1
             self.workload.start()
         elif isinstance(task, e.Examine):
             yield self.draw.uniform(0.1, 3)

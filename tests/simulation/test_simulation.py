@@ -8,11 +8,11 @@ import pytest
 from host_agent.core.state import MOVES
 from tests.rig import tools
 from tests.rig.agent import run
-from tests.simulation import fits
+from tests.simulation import fits, own_saves
 from tests.simulation.test_stories import refused_follow_up, refused_requeue
 from tests.simulation.world import Broken, World
 
-SEEDS, EXPERIMENTS = 8000, 800
+SEEDS, EXPERIMENTS, PROGRAMS = 8000, 800, 500
 
 
 def test_no_seed_breaks_a_promise_and_every_move_is_made():
@@ -34,6 +34,16 @@ def test_no_fit_gets_the_state_of_another_and_each_finds_its_own():
             pytest.fail(f"{promise}; see `python -m tests.simulation --fits --show {seed}`")
     tellers = {one.teller for one in played if one.has_resumed and one.has_handed_back and one.members > 1}
     assert tellers == {*fits.FIRM, *fits.SOFT}
+
+
+def test_a_program_that_saves_by_itself_is_neither_lost_nor_ended_in_mid_write():
+    worlds = [own_saves.OwnWorld(seed) for seed in range(PROGRAMS)]
+    for seed, world in enumerate(worlds):
+        try:
+            world.play()
+        except Broken as promise:
+            pytest.fail(f"{promise}; see `python -m tests.simulation --own --show {seed}`")
+    assert sum(world.stops_after_a_save for world in worlds) > PROGRAMS / 10
 
 
 def test_a_seed_always_tells_the_same_story():
@@ -115,19 +125,30 @@ FAULTS_WITH_FITS = {
     "a loop's variable passed over": ("core/excuses", "not c.had_ended and c.is_first_again(d)", "True", "wrong fit"),
     "a time taken for a change": ("core/comparison", "return one.masked or next", "return next", "wasteful"),
 }
+FAULTS_WITH_OWN_SAVES = {
+    "a stop in mid-write": ("core/own_saves", "    if own.is_writing:\n", "    if False:\n", "torn"),
+    "a stop at the last moment": (
+        "core/own_pace",
+        "min(saved_at, latest) if saved_at and",
+        "0 if False and",
+        "wasteful",
+    ),
+}
+MODELS = {"world": FAULTS, "fits": FAULTS_WITH_FITS, "own_saves": FAULTS_WITH_OWN_SAVES}
 FIRST_BROKEN = f"""
 from tests.simulation.{{}} import broken_by
 print(next(filter(None, map(broken_by, range({SEEDS}))), "nothing was noticed"))
 """
 
 
-@pytest.mark.parametrize("name", [*FAULTS, *FAULTS_WITH_FITS])
+@pytest.mark.parametrize("name", [name for faults in MODELS.values() for name in faults])
 def test_a_planted_fault_is_caught(tmp_path, name):
-    module, right, wrong, promises = {**FAULTS, **FAULTS_WITH_FITS}[name]
+    model = next(model for model, faults in MODELS.items() if name in faults)
+    module, right, wrong, promises = MODELS[model][name]
     shutil.copytree(tools.CHECKOUT / "host_agent", tmp_path / "host_agent", ignore=shutil.ignore_patterns("*.pyc"))
     source = (path := tmp_path / f"host_agent/{module}.py").read_text()
     assert source.count(right) == 1
     path.write_text(source.replace(right, wrong))
-    code = FIRST_BROKEN.format("world" if name in FAULTS else "fits")
+    code = FIRST_BROKEN.format(model)
     done = run(sys.executable, "-c", code, cwd=tmp_path, env={"PYTHONPATH": str(tools.CHECKOUT)})
     assert done.stdout.partition(":")[0] in promises.split("|"), done.stdout + done.stderr

@@ -15,6 +15,7 @@ from host_agent.settings import Settings
 from tests.simulation.agent import Agent
 from tests.simulation.clock import Clock
 from tests.simulation.slurm import Slurm
+from tests.simulation.workload import Workload
 
 WARNING = Settings().warning_signal
 _MOST_ACTIONS = 50_000
@@ -106,6 +107,9 @@ class World:
     def new_agent(self, job):
         self.agents.append(agent := Agent(self, job))
         return agent
+
+    def new_workload(self, agent):
+        return Workload(agent)
 
     def milestones(self, workload, step):
         """The steps at which the script does something of its own."""

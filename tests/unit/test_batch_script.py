@@ -1,6 +1,7 @@
 """What the agent reads in a batch script, and in what Slurm prints."""
 
 import signal
+from types import SimpleNamespace
 
 import pytest
 
@@ -55,6 +56,21 @@ SCRIPTS = {
 def test_what_will_go_wrong_is_named_and_nothing_else(text):
     warnings = batch_script.examine(text, (), Settings()).warnings
     assert [SCRIPTS[text] in warning for warning in warnings] == [True] * bool(SCRIPTS[text])
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--checkpoints out/*.pt -- srun a", "put it in quotes"),
+        ("--checkpoints=out/last.pt -- srun a ${REQUEUE_BRIDGE_CHECKPOINT:+--resume}", "before the agent has set it"),
+        ("--checkpoints 'out/*.pt' -- bash -c 'srun a $REQUEUE_BRIDGE_CHECKPOINT'", None),
+        ('--checkpoints "$REQUEUE_BRIDGE_CHECKPOINTS" -- srun a', None),
+    ],
+)
+def test_what_the_shell_would_expand_before_the_agent_is_named(words, expected):
+    scheduler = SimpleNamespace(batch_script=lambda: f"#!/bin/bash\nexec bridge-agent run {words}\n")
+    warnings = batch_script.read(["true"], scheduler, Settings()).warnings
+    assert [expected in warning for warning in warnings] == [True] * bool(expected)
 
 
 def test_the_options_of_the_shell_and_of_the_agent_count():
