@@ -186,31 +186,40 @@ def change(draft: Draft, files: Files, extended: Collection[str], habits: Habits
     """`extended` are those of its files that still begin with all that they held."""
     written, present = draft.written, {*files.values()}
     redone = {name: file for name, file in written.items() if file not in present and name not in extended}
-    if not redone:
-        may_have_paused = draft.is_a_guess and draft.rest <= _LONGEST_PAUSE_SECONDS
-        is_full = not extended and likeness(draft, habits) is Likeness.LARGER and seems_whole(draft, habits)
+    weighty = _weighty(redone, draft)
+    # A small file that is only gone was a lock, or the like.
+    if not (weighty or redone.keys() & files.keys()):
+        has_gained = bool(files.keys() - draft.files.keys()) or not redone
+        may_have_paused = draft.is_a_guess and has_gained and draft.rest <= _LONGEST_PAUSE_SECONDS
+        is_full = (
+            has_gained and not extended and likeness(draft, habits) is Likeness.LARGER and seems_whole(draft, habits)
+        )
         return Change.NEXT if is_full or (draft.is_settled and not may_have_paused) else Change.GOES_ON
     if draft.form is Form.TORN and not draft.is_settled:
         return Change.GOES_ON
     if draft.is_settled or seems_whole(draft, habits):
         return Change.NEXT
-    weighty = _weighty(redone, draft)
     if draft.unmixed is not None and weighty.items() & draft.unmixed.items():
         return Change.ANOTHER
     if draft.is_open or (draft.is_open is None and draft.rest < AT_WORK_SECONDS):
         has_shrunk = "" in redone and files[""].size < redone[""].size
         return Change.ANOTHER if has_shrunk else Change.GOES_ON
     if not weighty:
-        return Change.MIXED if redone.keys() & files.keys() else Change.GOES_ON
+        return Change.MIXED
     return Change.NEXT if draft.is_open is False and draft.unmixed is None else Change.ANOTHER
 
 
-def without_staged(draft: Draft, files: Files) -> Draft | None:
+def without_staged(draft: Draft, files: Files, extended: Collection[str]) -> Draft | None:
     """Where a file that seemed to be added to it has replaced one of its own, and so belonged to the next save."""
     written = draft.written
     successors = {files[name].inode for name, file in written.items() if files.get(name, file).inode != file.inode}
-    own = {name: file for name, file in draft.files.items() if file.inode not in successors or name in files}
-    return draft._replace(files=own, pause=0.0, is_open=False) if len(own) < len(draft.files) else None
+    gone = draft.files.keys() - files.keys()
+    # A folder that is made anew gets the same inodes again, but loses more than its newest file.
+    if not gone or any(draft.files[name].inode not in successors for name in gone):
+        return None
+    own = {name: file for name, file in draft.files.items() if name not in gone}
+    is_staged = all(name in extended or draft.files[name] in files.values() for name in gone)
+    return draft._replace(files=own, pause=0.0, is_open=False) if is_staged else None
 
 
 def going_on(before: Draft, draft: Draft, change: Change) -> Draft:

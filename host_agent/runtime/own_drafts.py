@@ -136,10 +136,10 @@ class Drafts:
 
     def _after(self, one: _Followed, draft: Draft) -> Draft:
         before = one.draft
-        if plain := wholeness.without_staged(before, draft.files):
+        extended = [name for name in before.written if self._is_extended(one, draft, name)]
+        if plain := wholeness.without_staged(before, draft.files, extended):
             self.habits = self.habits._replace(pause=self.habits.last_pause).after(plain)
             return draft._replace(base=plain.unmixed or plain.files)
-        extended = [name for name in before.written if self._is_extended(one, draft, name)]
         change = wholeness.change(before, draft.files, extended, self.habits)
         # A new file may get the inode of one that was just deleted.
         if before.path != draft.path and not extended and change is Change.GOES_ON and "" in before.files:

@@ -115,6 +115,7 @@ def test_users_text_stays_text(agent):
 def test_rehearsing_the_examples(tmp_path, command):
     done = run("bridge-agent", "rehearse", "--stop-after=1s", *command, 100_000, cwd=tmp_path)
     assert (done.returncode, "rehearsal passed" in done.stderr) == (0, True), done.stderr
+    assert "Not checked: whether" in done.stderr or "Not checked: the step" in done.stderr
     starts = [int(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith(("starting", "solving"))]
     assert starts[0] == 0 < starts[1]
     assert [record["step"] for record in records(tmp_path, "checkpoint")][:1] in ([], starts[1:])

@@ -32,7 +32,7 @@ class Program:
         self.growth, self.prunes = draw.choice([0, 0, 7]), draw.choice([None, "before", "after"])
         self.epoch, self.pause = draw.choice([6, 15, 40]), draw.choice([0.5, 3] + [20] * (self.how != "reopened"))
         self.locks = len(self.names) > 1 and draw.random() < 0.2
-        self.suffix = ".new" * (len(self.names) > 1 and draw.random() < 0.2)
+        self.suffix = ".new" * (len(self.names) > 1 and not self.locks and draw.random() < 0.2)
 
     def state(self, path):
         """Of the files that it loads."""
