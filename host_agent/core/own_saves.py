@@ -124,7 +124,9 @@ def left(turn: Turn, event: e.Left) -> None:
 def unexplained(state: State, ended: e.Answer) -> Failure | None:
     """In most languages a crash ends with status 1, and leaves nothing that we could read."""
     has_crashed = own_pace.is_in_charge(state) and state.launch.status and (ended.status or state.launch.status) == 1
-    return Failure("", Fault.EXCEPTION, "it exited with status 1", *ended.first_task) if has_crashed else None
+    if not has_crashed or 1 in state.setup.settings.requeue_on_exit:
+        return None
+    return Failure("", Fault.EXCEPTION, "it exited with status 1", *ended.first_task)
 
 
 def warn_of_lost_work(turn: Turn) -> None:

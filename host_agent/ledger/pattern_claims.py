@@ -46,4 +46,5 @@ def _is_alive(state_dir: Path, run_id: str, its_job: str, job: Job, scheduler: S
         with contextlib.suppress(SchedulerError):
             return scheduler.state_of(run.last_job or its_job) in LIVE_STATES
     status = ControlFiles(state_dir, run_id).status()
-    return not run.last.end and (status is None or time.time() - status.time < FRESH_SECONDS)
+    heard = max(status.time if status else 0.0, places.run_folder(state_dir, run_id).stat().st_mtime)
+    return not run.last.end and time.time() - heard < FRESH_SECONDS

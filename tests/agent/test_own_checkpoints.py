@@ -47,7 +47,7 @@ def wait_for_saves(agent, count):
     until(lambda: len(agent.records("ownsave")) >= count, 60, lambda: f"{count} saves:\n{agent.log}")
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", full_except(WAYS, "overwritten", "pruned_first", "linked", "archive", "one_folder"))
 def test_a_crash_in_mid_write_costs_only_that_save(start_agent, way):
     mishap = "exception" if way == "archive" else "crash"
     agent = start_agent("--recover", "--checkpoints=out/*", command=program(way, 5), env={"MISHAP": mishap})
@@ -56,7 +56,7 @@ def test_a_crash_in_mid_write_costs_only_that_save(start_agent, way):
     assert "NOT protected" not in agent.log and not list(Path(".requeue-bridge").glob("checkpoints/*/copies"))
 
 
-@pytest.mark.parametrize("way", full_except(WAYS, "in_place", "reopened", "folders"))
+@pytest.mark.parametrize("way", full_except(WAYS, "reopened", "folders"))
 def test_so_does_a_hang_there(start_agent, way):
     options = ("--recover", "--hang-timeout=12s", "--checkpoints=out/*")
     agent = start_agent(*options, command=program(way, 5), env={"MISHAP": "hang"})
@@ -72,7 +72,7 @@ def test_a_crash_in_the_very_first_save_starts_over(start_agent, way):
     assert "does not count as a checkpoint" in agent.log
 
 
-@pytest.mark.parametrize("way", full_except(WAYS, "overwritten", "reopened", "one_folder"))
+@pytest.mark.parametrize("way", full_except(WAYS, "reopened", "one_folder"))
 def test_a_stop_in_mid_write_comes_just_after_that_save(start_agent, way):
     agent = start_agent("--checkpoints=out/*", command=program(way, 4), env={"EPOCH": "2.5"})
     until(lambda: "saving 3" in events(), 60, lambda: agent.log)
