@@ -57,7 +57,7 @@ def rehearse(settings: Settings, command: Sequence[str], stop_after: float, fini
     run = jsonl.load(state_dir, run_id)
     verdict = report.of(run, count, bool(compare))
     if comparison is not None:
-        verdict = report.compared(verdict) if comparison.report() and verdict else None
+        verdict = report.COMPARED if comparison.report() and verdict else None
     if verdict and status in (0, errors.REQUEUED):
         log.say(f"rehearsal passed. Checked: {verdict.checked}. Not checked: {verdict.unchecked}")
         return 0

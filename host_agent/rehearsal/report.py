@@ -22,6 +22,12 @@ class Verdict(NamedTuple):
     unchecked: str
 
 
+COMPARED = Verdict(
+    "it saved and resumed, and the compared steps agree with those of an undisturbed run",
+    f"later steps; {_THE_CLUSTER}",
+)
+
+
 def of(run: Run, count: int, compares: bool) -> Verdict | None:
     """Of the last `count` attempts. None where the command has not saved and resumed."""
     first, *later = history.attempts(run)[-count:]
@@ -40,13 +46,6 @@ def of(run: Run, count: int, compares: bool) -> Verdict | None:
             return None
         return Verdict("it stopped, and was started again", f"whether it saved and resumed; {_THE_CLUSTER}")
     return _of_a_loop(first, later[0], began, resumed[0], compares)
-
-
-def compared(verdict: Verdict) -> Verdict:
-    return Verdict(
-        f"{verdict.checked}, and the compared steps agree with those of an undisturbed run",
-        f"later steps; {_THE_CLUSTER}",
-    )
 
 
 def _of_a_loop(first: Row, second: Row, began: Attempt, restarted: Attempt, compares: bool) -> Verdict | None:
