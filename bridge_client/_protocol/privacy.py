@@ -21,7 +21,7 @@ USUAL = "requeue-checkpoints"
 # What a folder that is named after a run holds, wherever its checkpoints are.
 STAGES = ("main", "main.run", "main.sums", "stage-*")
 # And what the one in the state folder holds besides.
-WORKING_FILES = ("starts", "random", "compare", "inventories", "logs", "reports-*", "mail-*")
+WORKING_FILES = ("starts", "random", "compare", "copies", "inventories", "logs", "reports-*", "mail-*")
 _HEADING = "# Made by requeue-bridge.\n"
 
 

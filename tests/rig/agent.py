@@ -17,6 +17,8 @@ PUPPET = 'env -0 > env.tmp && mv env.tmp "env-$REQUEUE_BRIDGE_ATTEMPT" && read -
 # The tests themselves may be running in a job, or under an agent.
 CLEAN = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "REQUEUE_BRIDGE_"))}
 CLEAN.update(PATH=f"{BIN}:{os.environ['PATH']}", OMP_NUM_THREADS="1")
+# On a busy machine, a library's import may take longer than a rehearsal waits.
+CLEAN.update(REQUEUE_BRIDGE_START_WITHIN="10m")
 # PyTorch's store listens on every address, so its users get a network of their own.
 OFFLINE = ("unshare", "--map-current-user", "--keep-caps", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2")
