@@ -159,6 +159,14 @@ class AttributeState:
         self._meet()
         return {label: one.owner for label, one in self._owners.items()}
 
+    def will_be_put_back(self, kept: dict[str, Any]) -> None:
+        """A resume restores this capture before a later one, which must then undo all of it."""
+        for label in kept["attributes"].keys() & self._owners.keys():
+            self._owners[label].stay_changed(kept["attributes"][label])
+
+    def is_made_again(self, label: str, name: str) -> bool:
+        return self._owners[label].is_of_the_hooks(name)
+
     def has_seen(self, value: object) -> bool:
         """Whether it has been watched from the start: as an owner, a helper, or an attribute of one."""
         return id(value) in self._seen or any(one.has_held(value) for one in self._owners.values())

@@ -14,7 +14,7 @@ import os
 import pickle
 import types
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Callable, NamedTuple, Optional
 
 import torch
@@ -113,6 +113,13 @@ class Attributes:
             name: one for name, one in self.fields().items() if name not in first or signature(one) != first[name][1]
         }
 
+    def stay_changed(self, names: Iterable[str]) -> None:
+        """Also once they are as they were at first."""
+        self._first.update((name, (self._first[name][0], object())) for name in self._first.keys() & {*names})
+
+    def is_of_the_hooks(self, name: str) -> bool:
+        return self._of_the_hooks.get(name) == id(self._get(name))
+
     def gone(self) -> list[str]:
         return sorted(self._first.keys() - self.fields().keys())
 
@@ -132,7 +139,7 @@ class Attributes:
                 found[name] = (False, dumps(_Method(value.__name__), most)) if is_there else None
             elif not (inspect.ismethod(value) or is_ours(value)):
                 copy = copy_of(value, most) if is_copied(value) else None
-                is_shared = self.is_the_first(name) or self._of_the_hooks.get(name) == id(value)
+                is_shared = self.is_the_first(name) or self.is_of_the_hooks(name)
                 found[name] = None if copy is None else (is_shared, copy)
         return found
 

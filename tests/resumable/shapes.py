@@ -405,6 +405,20 @@ def many_epochs_of_one_batch(tick):
     return outcome(model)
 
 
+def a_list_that_is_empty_again(tick):
+    model, optimizer, loader = usual()
+    recent, means = [], []
+    with Resumable(model=model, optimizer=optimizer) as run:
+        for epoch in run.epochs(2):
+            for index, rows in run.enumerate(loader):
+                tick(epoch, index)
+                recent.append(train_on(model, optimizer, rows))
+                if len(recent) == 3:
+                    means.append(sum(recent) / 3)
+                    recent.clear()
+    return outcome(means, recent)
+
+
 class Rotating(Sampler):
     def __init__(self):
         self.turn = 0
@@ -478,6 +492,7 @@ LOOPS = {
         state_in_odd_places,
         the_top_weighs_the_samples_and_saves_the_optimizer,
         many_epochs_of_one_batch,
+        a_list_that_is_empty_again,
     )
 }
 LOOPS.update(

@@ -67,9 +67,10 @@ class Variables:
         self._attributes.most = most
         with self._showing(only_live=True):
             kept = self._attributes.capture(final=False)
+            self._attributes.will_be_put_back(kept)
             changed = {} if is_a_mark else dict(self._foreign().items() - self._foreign_at_first.items())
             spare = {
-                (label, name): copy_of(one, most)
+                (label, name): (self._attributes.is_made_again(label, name), copy_of(one, most))
                 for label, shown in self._shown.items()
                 for name, one in vars(shown).items()
                 if kept["attributes"].get(label, {}).get(name, True) is None
@@ -86,11 +87,12 @@ class Variables:
         """Returns those that are not as they were."""
         with self._showing(only_live=True) as shown:
             lost = self._attributes.restore(kept, goes_on=True)
+            self._attributes.will_be_put_back(kept)
             # A library's object that the loop had made, and that the way back has not made again.
-            for (label, name), copy in kept["spare"].items():
-                if copy is not None and label in shown and f"{name} of {label}" in lost:
+            for (label, name), (is_made_again, copy) in kept["spare"].items():
+                if copy is not None and label in shown and (f"{name} of {label}" in lost or not is_made_again):
                     vars(self._shown[label])[name] = loads(copy)
-                    lost.remove(f"{name} of {label}")
+                    lost = [one for one in lost if one != f"{name} of {label}"]
             present = self._foreign() if kept["foreign"] else {}
             lost += [
                 name for name, one in kept["foreign"].items() if present.get(name, one) != one and name not in lost
