@@ -321,7 +321,7 @@ class Trainer:
 
     def one_epoch(self, epoch, criterion):
         meter = Meter()
-        meters = [meter]
+        meters, weights = [meter], Cycler(1, 2, 3)
         for index, rows in self.run.enumerate(self.loader):
             self.tick(epoch, index)
             self.step += 1
@@ -331,7 +331,7 @@ class Trainer:
             self.optimizer.step()
             self.average.update(self.model)
             self.error(rows[:, 0], rows[:, 1])
-            meter.add(loss.item())
+            meter.add(loss.item() * weights.next())
         return meters[0].sum / meters[0].count, self.error.compute().item()
 
 

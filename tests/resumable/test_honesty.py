@@ -130,12 +130,22 @@ def data_from_the_models_parameters(tick):
 
 def a_librarys_object(tick):
     model, optimizer, loader = usual()
-    turns = shapes.Cycler(1, 2, 3)
+    turns = shapes.Cycler(object(), object(), object())
     with Resumable(model=model, optimizer=optimizer) as run:
         for _, rows in run.enumerate(loader):
             tick()
             turns.next()
             train_on(model, optimizer, rows)
+
+
+def a_list_of_the_parameters(tick):
+    (model, optimizer, loader), clipped = usual(), []
+    with Resumable(model=model, optimizer=optimizer) as run:
+        for index, rows in run.enumerate(loader):
+            tick()
+            clipped = list(model[0].parameters()) if index == 0 else clipped
+            train_on(model, optimizer, rows)
+            torch.nn.utils.clip_grad_norm_(clipped, 1)
 
 
 def a_count_around_a_generator(tick):
@@ -177,6 +187,7 @@ def another_optimizer_takes_over(tick):
         (workers_that_are_made_on_the_way, "the persistent workers of a loader of Noisy start afresh"),
         (data_from_the_models_parameters, "the data has changed"),
         (a_librarys_object, "the variable turns of a_librarys_object() could not be restored"),
+        (a_list_of_the_parameters, "the variable clipped of a_list_of_the_parameters() could not be restored"),
         (a_count_around_a_generator, "the enumerate() around run.epochs() begins to count anew"),
         (a_lock_in_the_state, "run.state['lock'] could not be restored"),
         (another_optimizer_takes_over, "the optimizer optimizer (SGD) was not passed to Resumable"),

@@ -141,7 +141,9 @@ def imported_before_the_forks():
     import bridge_client.loops.resumable.run  # noqa: F401
 
 
-@pytest.mark.parametrize("name", full_except(LOOPS, *LOOPS.keys() - {"compiled_ddp", "fabric_in_shards"}))
+@pytest.mark.parametrize(
+    "name", full_except(LOOPS, "ddp_with_workers", "zero_redundancy", "fsdp2", "two_models_out_of_step", "fabric")
+)
 def test_stopped_in_each_epoch_it_ends_as_it_does_alone(agent, capfd, tmp_path, name):
     across_ranks(agent, capfd, tmp_path, LOOPS[name], 3)
 

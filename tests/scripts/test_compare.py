@@ -126,3 +126,24 @@ def test_a_loop_that_cannot_be_compared_does_not_pass(tmp_path):
     done = compare(tmp_path, "--stop-after=0.2s", "--", sys.executable, tools.CHECKOUT / "tests/workloads/count.py")
     assert done.returncode == 1
     assert "nothing was compared" in done.stderr
+
+
+@pytest.mark.full
+def test_under_resumable_it_finds_what_a_loop_keeps_out_of_sight(tmp_path):
+    (tmp_path / "counts.py").write_text("seen = {}")
+    (tmp_path / "train.py").write_text("""if True:
+        import os, signal, torch, counts
+        from bridge_client import Resumable
+        torch.manual_seed(0)
+        optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 1)).parameters(), 0.01)
+        with Resumable(model=model, optimizer=optimizer) as run:
+            for step in run.steps(20):
+                if step == 3 and os.environ["REQUEUE_BRIDGE_ATTEMPT"] == "1":
+                    signal.raise_signal(signal.SIGUSR1)
+                counts.seen[step] = True
+                optimizer.zero_grad()
+                (model(torch.ones(2)) * len(counts.seen)).sum().backward()
+                optimizer.step()
+    """)
+    done = compare(tmp_path, "--compare-steps=4", "--", sys.executable, "train.py")
+    assert done.returncode == 1 and "at step 5: the loss is " in done.stderr and BAD_RESUME in done.stderr, done.stderr

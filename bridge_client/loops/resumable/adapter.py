@@ -230,7 +230,7 @@ class LoopAdapter(FitAdapter):
 
     def _variables(self, own: variables.Variables) -> dict[str, Any]:
         kept = own.take(self.fit.state.room)
-        for name in kept["foreign"]:
+        for name in (name for name, (_, fields) in kept["foreign"].items() if fields is None):
             self.script.warn(
                 f"the loop changes the variable {name}, which a resume cannot restore; keep it in run.state"
             )

@@ -17,9 +17,10 @@ import torch
 
 from bridge_client._state import digests, reach
 from bridge_client._state.attribute_state import AttributeState, Owner, layers
-from bridge_client._state.attributes import copy_of, is_a_source
+from bridge_client._state.attributes import is_a_source
 from bridge_client._state.pickling import loads
-from bridge_client.loops.resumable import foreign, liveness, scopes
+from bridge_client.loops.resumable import liveness, scopes
+from bridge_client.loops.resumable.foreign import Foreign
 from bridge_client.loops.resumable.frames import Frames
 from bridge_client.loops.resumable.scopes import Scope
 
@@ -40,7 +41,7 @@ class Variables:
     def __init__(self, of: Frames, model: Any, saved: Mapping[str, Any], is_sharded: bool) -> None:
         self._frames, first = of, scopes.running(of)
         self._of_the_state = saved[STATE].values()
-        self._further, self._saved = scopes.Further(first), {*map(id, saved.values())}
+        self._further = scopes.Further(first)
         # A variable that the script points at one of these, as at another loss, is kept by that one's name.
         named = {f"{name} of {label}": one for label, scope in first.items() for name, one in scope.values.items()}
         named = {**{name: one for name, one in named.items() if callable(one) and _is_state(one)}, **saved}
@@ -54,7 +55,7 @@ class Variables:
             # Not a method, which would make a cycle that keeps the model alive.
             owners = functools.partial(_owners, self._shown, _members_of_metrics(self._shown))
             self._state = self._attributes = AttributeState(model, owners, saved.values(), 0, is_sharded)
-            self._foreign_at_first = self._foreign()
+            self._foreign = Foreign(model, {*map(id, saved.values())}, self._objects())
 
     def loop_begins(self) -> None:
         """What the script has made by now, it makes again in a resume, and others may hold it too."""
@@ -68,13 +69,12 @@ class Variables:
         with self._showing(only_live=True):
             kept = self._attributes.capture(final=False)
             self._attributes.will_be_put_back(kept)
-            changed = {} if is_a_mark else dict(self._foreign().items() - self._foreign_at_first.items())
+            changed = {} if is_a_mark else self._foreign.changes(self._objects(), most)
             spare = {
-                (label, name): (self._attributes.is_made_again(label, name), copy_of(one, most))
+                (label, name): (self._attributes.is_made_again(label, name), self._foreign.copy(one, most))
                 for label, shown in self._shown.items()
                 for name, one in vars(shown).items()
                 if kept["attributes"].get(label, {}).get(name, True) is None
-                if not is_a_source(one) and foreign.is_self_contained(one, self._saved)
             }
         # The model's modes and hooks are a part of their own.
         return {
@@ -93,10 +93,7 @@ class Variables:
                 if copy is not None and label in shown and (f"{name} of {label}" in lost or not is_made_again):
                     vars(self._shown[label])[name] = loads(copy)
                     lost = [one for one in lost if one != f"{name} of {label}"]
-            present = self._foreign() if kept["foreign"] else {}
-            lost += [
-                name for name, one in kept["foreign"].items() if present.get(name, one) != one and name not in lost
-            ]
+            lost += [name for name in self._foreign.put(self._objects(), kept["foreign"]) if name not in lost]
             for label, (scope, before) in shown.items():
                 new = {name: one for name, one in vars(self._shown[label]).items() if before.get(name, self) is not one}
                 scope.write({name: self._named[one[1]]() if _is_a_name(one) else one for name, one in new.items()})
@@ -149,12 +146,11 @@ class Variables:
                 if undone := {name: one for name, one in flags.items() if now.values[name] is not one}:
                     now.write(undone)
 
-    def _foreign(self) -> dict[str, str]:
-        """Digests of the libraries' objects. Only the library could say how to restore one, so a change is named."""
-        owners = self._attributes.watched().items()
+    def _objects(self) -> dict[str, Any]:
+        """All that the scopes and their helpers hold, and `run.state` does not."""
+        owners, kept = self._attributes.watched().items(), {*map(id, self._of_the_state)}
         values = ((f"{name} of {label}", one) for label, owner in owners for name, one in vars(owner).items())
-        others = ((name, one) for name, one in values if not any(one is kept for kept in self._of_the_state))
-        return {name: digest for name, one in others if (digest := foreign.digest(one, self._saved)) is not None}
+        return {name: one for name, one in values if id(one) not in kept}
 
     def _name(self, value: object) -> str | None:
         name = self._names.get(id(value))
