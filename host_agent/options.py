@@ -48,9 +48,11 @@ def _pattern(value: str) -> str:
     text = os.path.expanduser(os.path.expandvars(text.removeprefix("file://")))
     if "://" in text or text.startswith("--"):
         raise ValueError(f"{text[:80]!r} is no pattern of files; write one such as out/*.pt")
+    if form := re.search(r"\$\{\w+[^\w}].*?\}|\$\(.*?\)|\[:\w+:\]", text):
+        raise ValueError(f"only a shell understands {form[0][:80]}; use plain variables, *, ? or ranges such as [0-9]")
     if unset := {*re.findall(r"\$\{?(\w+)", text)} - {environment.RUN, environment.RUN_FOLDER}:
         raise ValueError(f"${min(unset)} is not set where the agent starts; set it at `sbatch`, or write its value")
-    if re.search(r"\{.*,.*\}", text):
+    if re.search(r"\{[^}]*(,|\.\.)[^}]*\}", text):
         raise ValueError(f"{text[:80]!r} has braces, which only a shell expands; use *, ? or [...]")
     return text
 

@@ -217,7 +217,7 @@ class Watch:
 
     def _see(self, path: str, afresh: bool) -> Sight | None:
         sight = own_files.see(path, afresh)
-        if sight is None or sight.root.st_uid not in self._owners:
+        if sight is None or sight.root.st_uid not in self._owners or self._pattern.is_ruled_out(sight):
             return None
         runs = self._copies.folder.parents[1]
         is_a_copy = sight.path.startswith(f"{runs}/") and Path(sight.path).relative_to(runs).parts[1:2] == (

@@ -35,6 +35,7 @@ class Pattern:
         self.root, self._parts = "/" if os.path.isabs(text) else os.getcwd(), os.path.normpath(text).split("/")
         while self._parts and not _WILD.search(self._parts[0]):
             self.root = os.path.normpath(os.path.join(self.root, self._parts.pop(0)))
+        self._wants_folders = text.endswith("/")
         self._listings: dict[tuple[str, str], _Listing] = {}
         self._matches: dict[str, int] | None = None
 
@@ -43,6 +44,10 @@ class Pattern:
 
     def resolved(self) -> str:
         return os.path.join(os.path.realpath(self.root), *self._parts)
+
+    def is_ruled_out(self, sight: own_files.Sight) -> bool:
+        """A slash at the end asks for folders."""
+        return self._wants_folders and "" in sight.files
 
     def is_numbered(self, path: str) -> bool:
         """Whether a wildcard stands for a number in it."""
@@ -100,7 +105,8 @@ def _stamp(folder: str) -> object:
 
 def _list(folder: str, part: str, before: _Listing | None) -> _Listing:
     began, stamp, entries = time.monotonic(), _stamp(folder), {}
-    fits = re.compile(r"(?!\.)" * (not part.startswith(".")) + fnmatch.translate(part)).match
+    # To `fnmatch`, `[^b]` is a `^` or a `b`.
+    fits = re.compile(r"(?!\.)" * (not part.startswith(".")) + fnmatch.translate(part.replace("[^", "[!"))).match
     with contextlib.suppress(OSError), os.scandir(folder) as listing:
         if part == "**/":
             found = (one for one in listing if not one.name.startswith(".") and one.is_dir(follow_symlinks=False))

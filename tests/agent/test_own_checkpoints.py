@@ -168,6 +168,14 @@ def test_a_checkpoint_that_the_program_cannot_load_is_passed_over(start_agent):
     assert (agent.wait(), events()) == (0, ["from ", "from 2.json", "from 2.json", "from 1.json"]), agent.log
 
 
+def test_a_slash_at_the_end_leaves_out_the_files_beside_the_folders(start_agent):
+    script = """
+        [[ $REQUEUE_BRIDGE_CHECKPOINT ]] && echo "from ${REQUEUE_BRIDGE_CHECKPOINT##*/}" > out.events && exit
+        mkdir out new; echo 1 > new/weights; sleep 0.1; mv new out/1; sleep 0.1; echo [1] > out/loss.json; exit 42"""
+    agent = start_agent("--checkpoints=out/*/", "--requeue-on-exit=42", command=("bash", "-c", script))
+    assert (agent.wait(), events()) == (0, ["from 1"]), agent.log
+
+
 def test_the_same_save_again_is_no_progress(start_agent):
     script = "mkdir -p out; echo [1] > out/last.json; exit 42"
     agent = start_agent("--checkpoints=out/last.json", "--requeue-on-exit=42", command=("bash", "-c", script))
@@ -265,6 +273,9 @@ def test_a_crash_of_a_script_with_its_own_resume_code_is_told_the_remedy(start_a
         ("--recover -- true", "no pattern of files"),
         ("out/$NONESUCH/*.pt -- true", "$NONESUCH is not set"),
         ("out/{a,b}.pt -- true", "only a shell expands"),
+        ("out/{1..9}.pt -- true", "only a shell expands"),
+        ("out/${HOME:-a}/*.pt -- true", "only a shell understands ${HOME:-a}"),
+        ("out/[[:digit:]]* -- true", "only a shell understands [:digit:]"),
         ("a.pt b.pt -- true", "put the pattern in quotes"),
     ],
 )

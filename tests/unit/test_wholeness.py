@@ -163,9 +163,10 @@ def test_shards_need_their_index(tmp_path):
     ("pattern", "expected"),
     [
         ("out/*.pt", ["out/a.pt"]),
-        ("./out/*/", ["out/a.pt", "out/step [1]"]),
+        ("./out/*", ["out/a.pt", "out/step [1]"]),
         ("out/step [1]/*.pt", ["out/step [1]/b.pt"]),
         ("**/[ab].pt", ["out/a.pt", "out/step [1]/b.pt"]),
+        ("out/[^s]*", ["out/a.pt"]),
         ("none/*", []),
     ],
 )
