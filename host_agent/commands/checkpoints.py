@@ -58,7 +58,7 @@ def _there(state_dir: Path, run: Run) -> dict[tuple[str, str], records.Checkpoin
             found.update(
                 {(one.stage, one.key): one} if checkpoints.is_url(one.path) or os.path.exists(one.path) else {}
             )
-        elif path := own_files.Copies(state_dir, run.id).locate(one):
+        elif path := own_files.Copies(state_dir, run).locate(one):
             found[one.stage, one.key] = dataclasses.replace(one, path=path)
     return found
 

@@ -47,7 +47,7 @@ def superseded(state_dir: Path, run: Run) -> Iterator[Path]:
     """Each stage keeps its final model, its best checkpoint, and the newest that a resume could use."""
     for pattern in _LEFTOVERS:
         yield from places.checkpoint_folder(state_dir, run.id).glob(pattern)
-    copies = own_files.Copies(state_dir, run.id)
+    copies = own_files.Copies(state_dir, run)
     newest = next(filter(None, map(copies.locate, reversed(run.own_saves))), "")
     yield from copies.all_but({Path(newest).parent.name})
     for stage in run.stages.values():

@@ -9,6 +9,7 @@ import os
 import secrets
 import shutil
 import stat
+import time
 import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import NamedTuple
 
 from bridge_client._protocol import archives, privacy
 from bridge_client._protocol.fingerprints import digest
-from host_agent.core.records import ALL_BYTES, Checkpoint, OwnSave
+from host_agent.core.records import ALL_BYTES, Checkpoint, OwnSave, seconds
 from host_agent.core.run import Run
 from host_agent.core.wholeness import File, Files, Form
 from host_agent.ledger import places
@@ -28,6 +29,8 @@ _MOST_OPENED = 16
 _MOST_JSON_BYTES = 1 << 24
 _PIECE_BYTES = 1 << 23
 _SHARDS_INDEX = ".metadata"
+# The file server's clock may be ahead of the ledger's.
+_CLOCKS_DIFFER_SECONDS = 10.0
 
 
 class Sight(NamedTuple):
@@ -146,8 +149,15 @@ def _inside(path: str, name: str) -> str:
 class Copies:
     """Each lies in a folder that is named after its version, and has the name of its original."""
 
-    def __init__(self, state_dir: Path, run_id: str) -> None:
-        self._state_dir, self.folder = state_dir, places.checkpoint_folder(state_dir, run_id) / COPIES
+    def __init__(self, state_dir: Path, run: Run) -> None:
+        self._state_dir, self.folder = state_dir, places.checkpoint_folder(state_dir, run.id) / COPIES
+        starts = [seconds(one.start.time) if one.start else time.time() for one in run.attempts[1:]] + [time.time()]
+        # The times at which the program was not running.
+        self._breaks = [
+            (seconds(one.end.time) + _CLOCKS_DIFFER_SECONDS, until)
+            for one, until in zip(run.attempts, starts)
+            if one.end
+        ]
 
     def path(self, original: str, its_version: str) -> Path:
         return self.folder / its_version / os.path.basename(original)
@@ -185,16 +195,21 @@ class Copies:
         for sight in (original, next(aliases, None), see(str(self.path(save.path, save.fingerprint)))):
             if sight and _is_intact(sight, save):
                 return sight.path
-        return original.path if original and _still_holds(original, save) else None
+        return original.path if original and self._still_holds(original, save) else None
 
-
-def _still_holds(sight: Sight, save: OwnSave) -> bool:
-    """It was touched, to outlive a purge; or it has gained files. A launch's first save may merely have gone on."""
-    older = {name: file for name, file in sight.files.items() if file.modified_ns <= save.modified_ns}
-    with contextlib.suppress(OSError):
-        has_gained = save.interval is not None and content(sight.path, older) == save.content
-        return has_gained or content(sight.path, sight.files) == save.content
-    return False
+    def _still_holds(self, sight: Sight, save: OwnSave) -> bool:
+        """It has gained files, unless a launch's first save merely went on; or it was touched, to outlive a purge."""
+        older = {name: file for name, file in sight.files.items() if file.modified_ns <= save.modified_ns}
+        times = (file.modified_ns / 1e9 for name, file in sight.files.items() if name not in older)
+        is_not_the_programs = all(any(since < at < until for since, until in self._breaks) for at in times)
+        with contextlib.suppress(OSError):
+            if save.interval is not None and content(sight.path, older) == save.content:
+                return True
+            # A write in place may leave both ends as they were. The end of an archive has checksums of the rest.
+            is_archive = "" in sight.files and form(sight.path, sight.files, sight.files) is Form.ENDED
+            ends_tell = is_not_the_programs or is_archive or save.content.startswith(ALL_BYTES)
+            return ends_tell and content(sight.path, sight.files) == save.content
+        return False
 
 
 def _is_intact(sight: Sight, save: OwnSave) -> bool:
@@ -226,4 +241,4 @@ def _copy(source: str, target: Path, expected: File) -> bool:
 
 def shown(state_dir: Path, run: Run, checkpoint: Checkpoint) -> str:
     """The path to give a user. A program's own may hold a torn save by now."""
-    return (isinstance(checkpoint, OwnSave) and Copies(state_dir, run.id).locate(checkpoint)) or checkpoint.path
+    return (isinstance(checkpoint, OwnSave) and Copies(state_dir, run).locate(checkpoint)) or checkpoint.path

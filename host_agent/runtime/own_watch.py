@@ -52,7 +52,7 @@ class Watch:
         post: Callable[[e.Event], None],
     ) -> None:
         self._pattern, self._state, self._post = pattern, state, post
-        self._copies, self._launch = own_files.Copies(state_dir, state().run.id), len(state().launches)
+        self._copies, self._launch = own_files.Copies(state_dir, state().run), len(state().launches)
         self._saves = state().run.own_saves
         places.make(state_dir, self._copies.folder)
         # The file server's clock, and the owner that it gives this user's files.

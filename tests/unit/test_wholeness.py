@@ -4,12 +4,14 @@ import os
 import random
 import shutil
 import tempfile
+import time
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from host_agent.core.records import OWN_STAGE, OwnSave, time_of
 from host_agent.core.wholeness import Form, Habits
 from host_agent.ledger import own_files
 from host_agent.runtime import own_drafts, writers
@@ -150,6 +152,22 @@ def test_an_archive_that_is_cut_anywhere_has_no_end_even_with_another_inside(tmp
     for size in reversed(range(outer.stat().st_size)):
         os.truncate(outer, size)
         assert form(outer) is not Form.ENDED, size
+
+
+@pytest.mark.parametrize(("changed_ago", "holds"), [(500, False), (300, True), (100, False)])
+def test_a_large_file_with_the_same_ends_holds_its_save_only_if_the_program_was_not_running(
+    tmp_path, changed_ago, holds
+):
+    now, path = time.time(), tmp_path / "grid"
+    path.write_bytes(bytes(1 << 20))
+    os.utime(path, (now - 550,) * 2)
+    sight = own_files.see(str(path))
+    marks = {"fingerprint": own_files.version(sight.files), "content": own_files.content(sight.path, sight.files)}
+    save = OwnSave(time_of(now - 550), OWN_STAGE, sight.path, modified_ns=sight.modified_ns, **marks)
+    start, end, restart = (SimpleNamespace(time=time_of(now - ago)) for ago in (600, 400, 200))
+    attempts = [SimpleNamespace(start=start, end=end), SimpleNamespace(start=restart, end=None)]
+    os.utime(path, (now - changed_ago,) * 2)
+    assert bool(own_files.Copies(tmp_path, SimpleNamespace(id="run", attempts=attempts)).locate(save)) == holds
 
 
 def test_shards_need_their_index(tmp_path):
