@@ -23,6 +23,7 @@ from host_agent.core.wholeness import File, Files, Form
 from host_agent.ledger import places
 
 COPIES = "copies"
+_PARTIAL = "partial-"
 _END_BYTES = 1 << 16
 # Of a folder, only its largest files are opened.
 _MOST_OPENED = 16
@@ -167,7 +168,7 @@ class Copies:
         places.make(self._state_dir, self.folder)
         if 2 * sum(file.size for file in files.values()) > shutil.disk_usage(self.folder).free:
             raise OSError("it would take more than half of the room that is left")
-        partial, target = self.folder / f"partial-{secrets.token_hex(4)}", self.path(path, version(files))
+        partial, target = self.folder / f"{_PARTIAL}{secrets.token_hex(4)}", self.path(path, version(files))
         try:
             privacy.make(partial)
             for name, file in files.items():
@@ -179,14 +180,24 @@ class Copies:
             now, copy = see(path), see(str(partial / target.name))
             if now and copy and now.files == files and copy.files.keys() == files.keys() and not target.exists():
                 privacy.make(target.parent)
+                if version(copy.files) != version(files):
+                    privacy.make(_alias(target.parent, copy.files))
                 (partial / target.name).rename(target)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
     def all_but(self, versions: Collection[str]) -> list[Path]:
+        """Those that may be deleted. A program may save where it has loaded from, and that is no copy."""
         with contextlib.suppress(OSError):
-            return sorted(path for path in self.folder.iterdir() if path.name not in versions)
+            others = (path for path in self.folder.iterdir() if path.name not in versions)
+            return sorted(path for path in others if path.name.startswith(_PARTIAL) or is_as_copied(path))
         return []
+
+    def remove(self) -> None:
+        for folder in self.all_but(()):
+            shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()
 
     def locate(self, save: OwnSave, others: Collection[Sight] = ()) -> str | None:
         """Where it lies whole. The program may have renamed it to one of the `others`."""
@@ -212,13 +223,24 @@ class Copies:
         return False
 
 
-def _is_intact(sight: Sight, save: OwnSave) -> bool:
-    """A copy on another file system may have lost the fine digits of its times."""
-    is_copy = Path(sight.path).parent.name == save.fingerprint
+def is_as_copied(folder: Path) -> bool:
     with contextlib.suppress(OSError):
-        return (is_copy or version(sight.files) == save.fingerprint) and content(
-            sight.path, sight.files
-        ) == save.content
+        sights = filter(None, (see(str(path)) for path in folder.iterdir()))
+        return all(version(one.files) == folder.name or _alias(folder, one.files).exists() for one in sights)
+    return False
+
+
+def _alias(folder: Path, files: Files) -> Path:
+    """Notes the version of a copy whose file system has lost the fine digits of its times."""
+    return folder / f".{version(files)}"
+
+
+def _is_intact(sight: Sight, save: OwnSave) -> bool:
+    folder = Path(sight.path).parent
+    with contextlib.suppress(OSError):
+        is_copy = folder.name == save.fingerprint and _alias(folder, sight.files).exists()
+        is_unchanged = is_copy or version(sight.files) == save.fingerprint
+        return is_unchanged and content(sight.path, sight.files) == save.content
     return False
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import string
 import time
 from pathlib import Path
@@ -78,5 +77,4 @@ class OwnCheckpoints:
     def close(self) -> None:
         """A run that has finished needs no copies."""
         if self._watch and self._state().run.last.outcome is Outcome.FINISHED:
-            folder = own_files.Copies(self._state_dir, self._state().run).folder
-            for_at_most(_REMOVE_SECONDS, lambda: shutil.rmtree(folder))
+            for_at_most(_REMOVE_SECONDS, own_files.Copies(self._state_dir, self._state().run).remove)

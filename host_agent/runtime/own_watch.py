@@ -68,6 +68,8 @@ class Watch:
         self._in_turn: Iterator[str] = iter(())
         # What the launch has resumed from, until that is copied.
         self._resumed: Sight | None = None
+        # The folder of the copy that it has resumed from, until it saves.
+        self._lent: Path | None = None
         # Versions: the one that the program may still be loading, those to keep, and those whose copy was begun.
         self._offered: set[str] = set()
         self._kept: set[str] = set()
@@ -91,6 +93,7 @@ class Watch:
             if path := self._copies.locate(save, there):
                 self._say_what_is_offered(save.path, path, is_newest=save is self._saves[-1])
                 self._offered, self._resumed = {save.fingerprint}, own_files.see(path) if path == save.path else None
+                self._lent = Path(path).parent if Path(path).is_relative_to(self._copies.folder) else None
                 self._new.append(save.path)
                 self._expect_after(save.path)
                 return path
@@ -178,6 +181,12 @@ class Watch:
             self._post(event)
 
     def _pass_on(self, saves: list[OwnSave]) -> None:
+        if self._lent and self._offered and not own_files.is_as_copied(self._lent):
+            log.say(
+                f"warning: the program writes into {self._lent}, where it was given a copy to resume from; "
+                f"that is kept, but counts as no checkpoint, so have it save to {self._pattern}"
+            )
+            self._lent = None
         for save in saves:
             # One that was replaced before it could be copied is of no use.
             if os.path.exists(self._copies.path(save.path, save.fingerprint)) or self._copies.locate(save):

@@ -168,6 +168,18 @@ def test_a_checkpoint_that_the_program_cannot_load_is_passed_over(start_agent):
     assert (agent.wait(), events()) == (0, ["from ", "from 2.json", "from 2.json", "from 1.json"]), agent.log
 
 
+@pytest.mark.parametrize("name", ["last.json", "model"])
+def test_what_a_program_saves_where_it_has_loaded_a_copy_from_is_kept(start_agent, name):
+    script = f"""
+        [[ $REQUEUE_BRIDGE_CHECKPOINT ]] && echo [2] > "${{REQUEUE_BRIDGE_CHECKPOINT%/*}}/{name}" && exit
+        echo [1] > last.json; until [[ -e crash ]]; do sleep 0.1; done; : > last.json; exit 1"""
+    agent = start_agent("--recover", "--checkpoints=last.json", command=("bash", "-c", script))
+    copy = until(lambda: next(Path(".requeue-bridge").glob("checkpoints/*/copies/[!p]*/last.json"), None))
+    Path("crash").touch()
+    assert (agent.wait(), copy.with_name(name).read_text()) == (0, "[2]\n"), agent.log
+    assert f"the program writes into {copy.parent.resolve()}" in agent.log
+
+
 def test_a_slash_at_the_end_leaves_out_the_files_beside_the_folders(start_agent):
     script = """
         [[ $REQUEUE_BRIDGE_CHECKPOINT ]] && echo "from ${REQUEUE_BRIDGE_CHECKPOINT##*/}" > out.events && exit
