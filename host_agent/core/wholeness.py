@@ -190,7 +190,9 @@ def change(draft: Draft, files: Files, extended: Collection[str], habits: Habits
     # A small file that is only gone was a lock, or the like.
     if not (weighty or redone.keys() & files.keys()):
         has_gained = bool(files.keys() - draft.files.keys()) or not redone
-        may_have_paused = draft.is_a_guess and has_gained and draft.rest <= _LONGEST_PAUSE_SECONDS
+        added = {name: file for name, file in files.items() if name not in draft.files}
+        is_in_doubt = draft.is_a_guess and (draft.form is not Form.PUBLISHED or extended or _weighty(added, draft))
+        may_have_paused = is_in_doubt and has_gained and draft.rest <= _LONGEST_PAUSE_SECONDS
         is_full = (
             has_gained and not extended and likeness(draft, habits) is Likeness.LARGER and seems_whole(draft, habits)
         )

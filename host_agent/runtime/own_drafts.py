@@ -10,7 +10,7 @@ from typing import Callable
 
 from host_agent.core import wholeness
 from host_agent.core.records import OWN_STAGE, OwnSave, time_of
-from host_agent.core.wholeness import Change, Draft, Files, Form, Habits, Hope
+from host_agent.core.wholeness import Change, Draft, Files, Form, Habits, Hope, Likeness
 from host_agent.ledger import own_files
 from host_agent.ledger.own_files import Sight
 from host_agent.runtime import writers
@@ -185,7 +185,9 @@ class Drafts:
                 one.draft = draft._replace(is_open=is_open, is_orphan=is_orphan, is_remote=True)
 
     def _was_moved(self, draft: Draft, sight: Sight) -> bool:
-        return sight.was_moved and len(draft.written) == len(draft.files)
+        """A `chmod` or a link between two parts of a save leaves the same times as a rename."""
+        may_go_on = self.habits.pause and wholeness.likeness(draft, self.habits) in (Likeness.FIRST, Likeness.SHORT)
+        return sight.was_moved and len(draft.written) == len(draft.files) and not may_go_on
 
     def _examine(self, one: _Followed, sight: Sight, is_alive: bool, is_renamed: bool = False) -> None:
         draft = one.draft
@@ -228,7 +230,7 @@ class Drafts:
             one.seemed_whole = wholeness.seems_whole(draft, self.habits) if is_alive else one.seemed_whole
             is_whole = wholeness.is_whole(draft, self.habits)
             if is_whole or any(wholeness.is_passed(draft, later.draft, self.habits) for later in ordered[at + 1 :]):
-                is_a_guess = not self.habits.shapes and draft.form is not Form.PUBLISHED
+                is_a_guess = not self.habits.shapes
                 self._leave(draft, is_proved=True, is_whole=is_whole)
                 one.draft = draft._replace(is_settled=True, is_a_guess=is_a_guess)
             if is_whole or one.seemed_whole:

@@ -180,6 +180,18 @@ def test_what_a_program_saves_where_it_has_loaded_a_copy_from_is_kept(start_agen
     assert f"the program writes into {copy.parent.resolve()}" in agent.log
 
 
+@pytest.mark.parametrize(("first", "second"), [("$n/a", "$n/b"), ("$n", "$n")], ids=["a folder", "a file"])
+def test_a_chmod_between_two_parts_of_a_save_is_not_taken_for_a_rename(start_agent, first, second):
+    script = f"""
+        [[ $REQUEUE_BRIDGE_CHECKPOINT ]] && echo "from ${{REQUEUE_BRIDGE_CHECKPOINT##*/}}" > out.events && exit
+        for n in 1 2 3; do
+            mkdir -p "$(dirname out/{first})"; seq 999 > out/{first}; sleep 0.05; chmod 750 out/$n; sleep 1.5
+            ((n == 3)) && kill -KILL $$; seq 999 >> out/{second}; sleep 1.5
+        done"""
+    agent = start_agent("--recover", "--checkpoints=out/*", command=("bash", "-c", script))
+    assert (agent.wait(), events()) == (0, ["from 2"]), agent.log
+
+
 def test_a_slash_at_the_end_leaves_out_the_files_beside_the_folders(start_agent):
     script = """
         [[ $REQUEUE_BRIDGE_CHECKPOINT ]] && echo "from ${REQUEUE_BRIDGE_CHECKPOINT##*/}" > out.events && exit
