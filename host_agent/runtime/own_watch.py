@@ -74,6 +74,7 @@ class Watch:
         self._offered: set[str] = set()
         self._kept: set[str] = set()
         self._tried: set[str] = set()
+        self._newest_copied: list[OwnSave] = []
         self._copier: threading.Thread | None = None
         self._has_warned = False
         self._told = e.Watched()
@@ -93,6 +94,7 @@ class Watch:
             if path := self._copies.locate(save, there):
                 self._say_what_is_offered(save.path, path, is_newest=save is self._saves[-1])
                 self._offered, self._resumed = {save.fingerprint}, own_files.see(path) if path == save.path else None
+                self._newest_copied = [save]
                 self._lent = Path(path).parent if Path(path).is_relative_to(self._copies.folder) else None
                 self._new.append(save.path)
                 self._expect_after(save.path)
@@ -245,7 +247,7 @@ class Watch:
             return
         abandoned = [*self._state().run.stage(OWN_STAGE).abandoned.values()][-1:]
         saves = [one for one in self._saves if one.fingerprint not in drafts.recalled]
-        kept = {one.fingerprint for one in (*saves[-2:], *abandoned)} | self._offered
+        kept = {one.fingerprint for one in (*saves[-2:], *abandoned, *self._last_resort(saves))} | self._offered
         kept |= {own_files.version(one.files) for one in drafts.all}
         wanted = [(one.path, one.files) for one in drafts.all if self._is_worth_a_copy(one)]
         wanted += [(self._resumed.path, self._resumed.files)] if self._resumed else []
@@ -256,6 +258,17 @@ class Watch:
             self._copier.start()
             self._copier.join(_COPY_SECONDS)
 
+    def _last_resort(self, saves: list[OwnSave]) -> list[OwnSave]:
+        """Copying may not keep up with the program, so the newest copy stays until there is a newer one."""
+        if saves and self._is_at_risk(saves[-1].path, saves[-1].fingerprint, saves[-1].size or 0):
+            candidates = [one for one in self._newest_copied if one.fingerprint not in self._drafts.recalled] + saves[
+                -2:
+            ]
+            copied = [one for one in candidates if self._copies.path(one.path, one.fingerprint).exists()]
+            self._newest_copied = copied[-1:]
+            return self._newest_copied
+        return []
+
     def _is_worth_a_copy(self, draft: Draft) -> bool:
         if draft.is_open or draft.form is Form.TORN or self._state().launch.loops.open:
             return False
@@ -264,12 +277,13 @@ class Watch:
 
     def _lacks_a_copy(self, path: str, files: Files) -> bool:
         version, size = own_files.version(files), sum(file.size for file in files.values())
-        if version in self._tried:
-            return False
+        is_wanted = version not in self._tried and self._is_at_risk(path, version, size)
+        return is_wanted and not self._copies.path(path, version).exists()
+
+    def _is_at_risk(self, path: str, version: str, size: int) -> bool:
         earlier = [one.path for one in self._saves if one.fingerprint != version]
         has_lost_one = bool(earlier) and not os.path.exists(earlier[-1])
-        is_at_risk = wholeness.is_at_risk(path, size, self._pattern.is_numbered(path), earlier, has_lost_one)
-        return is_at_risk and not self._copies.path(path, version).exists()
+        return wholeness.is_at_risk(path, size, self._pattern.is_numbered(path), earlier, has_lost_one)
 
     def _copy(self, wanted: list[tuple[str, Files]], kept: set[str]) -> None:
         for folder in self._copies.all_but({*kept, *(own_files.version(files) for _, files in wanted)}):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import signal
 import sys
 import time
@@ -190,6 +191,22 @@ def test_a_chmod_between_two_parts_of_a_save_is_not_taken_for_a_rename(start_age
         done"""
     agent = start_agent("--recover", "--checkpoints=out/*", command=("bash", "-c", script))
     assert (agent.wait(), events()) == (0, ["from 2"]), agent.log
+
+
+def test_the_last_copy_stays_while_no_newer_one_can_be_made(start_agent):
+    script = r"""
+        [[ $REQUEUE_BRIDGE_CHECKPOINT ]] && exec cp "$REQUEUE_BRIDGE_CHECKPOINT" loaded
+        for n in 1 2 3 4; do
+            echo "[$n, \"$(head -c $((n > 1 ? 9000000 : 0)) /dev/zero | tr '\0' a)\"]" > last.json
+            until [[ -e seen-$n ]]; do sleep 0.1; done
+        done; : > last.json; exit 1"""
+    agent = start_agent("--recover", "--checkpoints=last.json", command=("bash", "-c", script))
+    until(lambda: list(Path(".requeue-bridge").glob("checkpoints/*/copies/[!p]*/last.json")))
+    resource.prlimit(agent.process.pid, resource.RLIMIT_FSIZE, (8_000_000,) * 2)
+    for count in range(1, 5):
+        wait_for_saves(agent, count)
+        Path(f"seen-{count}").touch()
+    assert (agent.wait(), json.loads(Path("loaded").read_text())) == (0, [1, ""]), agent.log
 
 
 def test_a_slash_at_the_end_leaves_out_the_files_beside_the_folders(start_agent):
