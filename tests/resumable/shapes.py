@@ -364,11 +364,13 @@ def state_in_odd_places(tick):
     tally, warm_up, meters = Tally(0), counter(), [Meter() for _ in range(100)]
     buffer, Settings.temperature = numpy.zeros((1 << 12, 1100)), 1.0
     with Resumable(model=model, optimizer=optimizer) as run:
-        # A library's object with no `state_dict`, and an array that has a second name.
+        # A library's object with no `state_dict`, an array and a generator that each have a second name.
         turns, sums = run.state.setdefault("turns", Cycler(1, 2, 3)), run.state.setdefault("sums", numpy.zeros(2))
+        noise = run.state.setdefault("noise", numpy.random.default_rng(1))
         for epoch in run.epochs(2):
             for index, rows in run.enumerate(loader):
                 tick(epoch, index)
+                rows = rows * noise.random() + run.state["noise"].random()
                 tally.count, buffer[tally.count, 7], Settings.temperature = tally.count + 1, 1, Settings.temperature / 2
                 meters[70].add(1)
                 sums += 1

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import enum
 import pickle
 from typing import Any
 
-from bridge_client._state import digests
+from bridge_client._state import digests, held
 from bridge_client._state.attributes import Copies, copy_of, refill
 from bridge_client._state.best_effort import PLACE, BestEffort, say_once
 from bridge_client._state.pickling import loads
@@ -94,17 +93,18 @@ class Script:
 
 def _fill(present: Any, value: Any) -> bool:
     """In place, where that can be done."""
-    if refill(present, value) or type(present) is not type(value):
-        return type(present) is type(value)
+    if type(present) is not type(value) or present is value:
+        return False
+    if refill(present, value):
+        return True
+    if held.has_a_state(value) and not held.tensors(value):
+        return held.put(present, held.state_of(value))
     if digests.is_array(value):
         if fits := present.shape == value.shape and present.dtype == value.dtype and hasattr(value, "__setitem__"):
             getattr(present, "detach", lambda: present)()[...] = value
         return bool(fits)
-    if (
-        is_an_object := present is not value
-        and hasattr(value, "__dict__")
-        and not (callable(value) or isinstance(value, enum.Enum))
-    ):
-        vars(present).clear()
-        vars(present).update(vars(value))
-    return is_an_object
+    if callable(value) or not hasattr(value, "__dict__"):
+        return False
+    vars(present).clear()
+    vars(present).update(vars(value))
+    return True

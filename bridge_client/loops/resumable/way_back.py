@@ -124,6 +124,8 @@ class WayBack:
             make = functools.partial(buckets.make_again, adapter.wrapped_model, resume.saved(BUCKETS))
             fit.best_effort.run(buckets.PART, make)
         fit.training_begins(resume)
+        # It holds this rank's tensors.
+        del self._saved
 
     def put_the_result(self) -> None:
         """As the block ends. Where the checkpoint is from there, the code after the loop has now run once more."""
@@ -208,9 +210,8 @@ class WayBack:
             generators.put(given, given=adapter.passed.generators)
 
         of_the_save, adapter.goes_back = resume.saved(RANDOM) or {}, go_back
-        if (
-            lost := fit.best_effort.run(PLACE, lambda: go_there(fit.replay.comes_first(feed.tracked), replays_all))
-        ) is None:
+        replays = fit.replay.comes_first(feed.tracked)
+        if (lost := fit.best_effort.run(PLACE, lambda: go_there(replays, replays_all))) is None:
             lost, loop.index = ["the loader begins this epoch again"], 0
             feed.pass_begins()
         has_other_data = fit.best_effort.run(PLACE, lambda: adapter.script.sources.contents(feed) != saved["contents"])
