@@ -13,7 +13,7 @@ scaler = torch.amp.GradScaler(options.device, init_scale=1024, enabled=options.f
 loader = DataLoader(plan.samples(), plan.BATCH, True, num_workers=1, persistent_workers=True, pin_memory=ON_GPU)
 
 with Resumable(model=model, optimizer=optimizer, scaler=scaler) as run:
-    for _ in run.epochs(2):
+    for _ in run.epochs(plan.MOST_STEPS // plan.BATCHES):
         for _, batch in run.enumerate(loader):
             plan.in_step(step := step + 1, model)
             optimizer.zero_grad()
@@ -22,4 +22,7 @@ with Resumable(model=model, optimizer=optimizer, scaler=scaler) as run:
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
-            plan.after_step(step, model, loss=loss.item(), scale=scaler.get_scale())
+            if is_over := plan.after_step(step, model, loss=loss.item(), scale=scaler.get_scale()):
+                break
+        if is_over:
+            break
