@@ -94,8 +94,9 @@ class AttributeState:
         # By label, the attributes as the script's signal handler first found them.
         self._before_the_signal: dict[str, dict[str, Any]] = {}
         self._meet(is_new=False)
-        self._first = {place: (id(one), held.signature(one)) for place, one in self._objects().items()}
-        self._first_kinds = {place: type(one) for place, one in self._objects().items()}
+        objects = self._objects()
+        self._first = {place: (id(one), held.signature(one)) for place, one in objects.items()}
+        self._first_kinds = {place: type(one) for place, one in objects.items()}
 
     def capture(self, final: bool) -> dict[str, Any]:
         self._meet()

@@ -52,14 +52,14 @@ def chosen(state_dir: Path, run: Run, wanted: str) -> tuple[str, records.Checkpo
 def _there(state_dir: Path, run: Run) -> dict[tuple[str, str], records.Checkpoint]:
     """By stage and key, oldest first. Most in the ledger were pruned. A program's own is given where it is whole."""
     known = (one for stage in run.stages.values() for one in (*stage.abandoned.values(), *stage.checkpoints.values()))
-    found = {}
+    copies = own_files.Copies(state_dir, run)
+    found: dict[tuple[str, str], records.Checkpoint] = {}
     for one in sorted(known, key=lambda one: one.time):
-        if not isinstance(one, records.OwnSave):
-            found.update(
-                {(one.stage, one.key): one} if checkpoints.is_url(one.path) or os.path.exists(one.path) else {}
-            )
-        elif path := own_files.Copies(state_dir, run).locate(one):
-            found[one.stage, one.key] = dataclasses.replace(one, path=path)
+        if isinstance(one, records.OwnSave):
+            if path := copies.locate(one):
+                found[one.stage, one.key] = dataclasses.replace(one, path=path)
+        elif checkpoints.is_url(one.path) or os.path.exists(one.path):
+            found[one.stage, one.key] = one
     return found
 
 

@@ -13,7 +13,7 @@ from host_agent.core.records import OWN_STAGE, OwnSave, time_of
 from host_agent.core.wholeness import Change, Draft, Files, Form, Habits, Hope, Likeness
 from host_agent.ledger import own_files
 from host_agent.ledger.own_files import Sight
-from host_agent.runtime import writers
+from host_agent.runtime import processes, writers
 
 # A longer time between two looks may be a suspension, in which the program stood still too.
 _LONGEST_STEP_SECONDS = 6.0
@@ -175,7 +175,7 @@ class Drafts:
             return
         if draft.form in (Form.UNKNOWN, Form.ENDED) and self._was_moved(draft, sight):
             return self._examine(one, sight, is_alive)
-        one.draft = draft = draft._replace(is_orphan=draft.is_orphan or not all(map(writers.is_alive, one.pids)))
+        one.draft = draft = draft._replace(is_orphan=draft.is_orphan or not all(map(processes.is_alive, one.pids)))
         if draft.is_open is not False and draft.form is not Form.TORN and self._elsewhere and draft.rest >= one.ask_at:
             is_open = self._elsewhere({file.inode for file in draft.written.values()})
             if (again := own_files.see(draft.path)) and again.files == draft.files:
@@ -213,7 +213,7 @@ class Drafts:
                 form = Form.PUBLISHED
             is_one_file = "" in draft.files and (form is Form.ENDED or self._is_written_here)
             is_sure = self._elsewhere is None or form is Form.PUBLISHED or is_one_file or not is_alive
-            is_orphan = not all(map(writers.is_alive, one.pids))
+            is_orphan = not all(map(processes.is_alive, one.pids))
             one.draft = one.draft._replace(
                 form=form, is_open=False if is_sure else None, is_orphan=is_orphan, content=content
             )

@@ -116,14 +116,21 @@ def _read(pid: int | str, name: str) -> str:
         return ""
 
 
+def _process(pid: int | str) -> Process | None:
+    if not (stat := _read(pid, "stat")):
+        return None
+    name, _, rest = stat.partition("(")[2].rpartition(") ")
+    state, parent, _, session = rest.split()[:4]
+    return Process(int(pid), name, state, int(parent), int(session))
+
+
+def is_alive(pid: int) -> bool:
+    return (process := _process(pid)) is not None and process.state not in "ZX"
+
+
 def _all_processes() -> list[Process]:
-    found = []
-    for pid in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else []):
-        if stat := _read(pid, "stat"):
-            name, _, rest = stat.partition("(")[2].rpartition(") ")
-            state, parent, _, session = rest.split()[:4]
-            found.append(Process(int(pid), name, state, int(parent), int(session)))
-    return found
+    pids = filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else [])
+    return [process for pid in pids if (process := _process(pid))]
 
 
 def _stuck_in_job(job_ids: Sequence[str]) -> list[Process]:

@@ -23,12 +23,6 @@ def here(inodes: Collection[int], likely: Collection[int]) -> set[int]:
     return {pid for pid in pids if pid != os.getpid() and _writes(pid, inodes)}
 
 
-def is_alive(pid: int) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        return file.read().rpartition(b") ")[2][:1] not in b"ZX"
-    return False
-
-
 def _writes(pid: int, inodes: Collection[int]) -> bool:
     with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
         for one in descriptors:

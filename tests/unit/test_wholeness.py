@@ -14,7 +14,7 @@ import pytest
 from host_agent.core.records import OWN_STAGE, OwnSave, time_of
 from host_agent.core.wholeness import Form, Habits
 from host_agent.ledger import own_files
-from host_agent.runtime import own_drafts, writers
+from host_agent.runtime import own_drafts, processes, writers
 from host_agent.runtime.pattern import Pattern
 
 SEEDS = 250
@@ -95,7 +95,7 @@ def play(seed, folder, monkeypatch):
     program, counted, states = Program(draw, folder), [], {}
     monkeypatch.setattr(own_drafts, "time", SimpleNamespace(time=lambda: program.now))
     monkeypatch.setattr(writers, "here", lambda inodes, _: {1} if program.holds & {*inodes} else set())
-    monkeypatch.setattr(writers, "is_alive", lambda _: program.is_alive)
+    monkeypatch.setattr(processes, "is_alive", lambda _: program.is_alive)
     drafts = own_drafts.Drafts(Habits(), 0, lambda path: path.endswith("/tmp"), None)
     look_at = START
 

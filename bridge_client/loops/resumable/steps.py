@@ -10,7 +10,6 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from bridge_client import _patches
-from bridge_client._state import digests
 from bridge_client.loops.resumable.parts import Parts
 
 # A CUDA graph, for one, takes its steps unheard. After so many batches without one, each batch counts as a step.
@@ -64,7 +63,7 @@ class Steps:
 
     def gradients(self, all_of_them: bool) -> dict[str, Any]:
         """By parameter, those that a later step may build on: another optimizer's, or any that are never cleared."""
-        optimizers, gradient = list(self._parts.optimizers.values()), self._parameter is not None and self._gradient
+        optimizers, gradient = list(self._parts.optimizers.values()), self._gradient
         is_spent = not all_of_them and len(optimizers) == 1 and self._are_cleared > 0
         is_spent = is_spent and self._parameter.grad is gradient and gradient._version == self._version
         spent = {id(one) for group in optimizers[0].param_groups for one in group["params"]} if is_spent else ()
@@ -110,4 +109,4 @@ class Steps:
 
 def _may_hold_numbers(gradient: Any) -> bool:
     """All ranks must save the same shards."""
-    return type(gradient) is not torch.Tensor or gradient.is_sparse or bool(digests.local_part(gradient).any())
+    return type(gradient) is not torch.Tensor or gradient.is_sparse or bool(gradient.any())
