@@ -55,6 +55,7 @@ class Checkpoint:
     size: int = 0
     stopped_early: bool = False
     diverged: bool = False
+    stall_seconds: float | None = None
 
 
 def is_url(path: str) -> bool:

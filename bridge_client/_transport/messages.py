@@ -22,6 +22,7 @@ class Checkpoint(Message):
     size: int
     stopped_early: bool
     diverged: bool
+    stall_seconds: float
 
 
 class Fingerprint(Message):

@@ -155,6 +155,7 @@ class Checkpoint(Record):
     size: int = 0
     stopped_early: bool = False
     diverged: bool = False
+    stall_seconds: float | None = None
 
     @property
     def key(self) -> str:
