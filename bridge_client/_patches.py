@@ -17,6 +17,7 @@ PATCHES = {
     "loader's workers": "A loader's `_get_iterator`: only its queues can carry each worker's state, and bring it back.",
     "index sampler": "A resumed loader skips ahead by index, without loading. Only while its iterator is made.",
     "parameters' order": "DDP's class, until a resumed fit has made its reducer: nothing else can order the buckets.",
+    "deferred writes": "`torch.save` and safetensors' `save_file`, during a periodic save: a thread is to write.",
     "step's loss": "`rehearse --compare` notes each loss.",
     # Resumable
     "model's use": "Module's and Optimizer's classes: code that a resume runs again may need the weights of then.",
@@ -79,6 +80,8 @@ OTHERS = {
     "that a pipe hides. The exit comes after the fit, so this lasts as long as the process.",
     "uncaught exception": "The bundle wraps `sys.exit` and registers for Python's exit, to write down the exception "
     "that ends any Python of the job. That needs no fit, so it lasts as long as the process.",
+    "script's files": "`_staging.snapshot` sets a profile function for the rest of a periodic save that the script's "
+    "own code makes, since nothing else shows that it reaches for a file which is not written yet.",
     "health": "`_health` has `faulthandler` answer SIGURG while a loop is open, and registers for Python's exit. "
     "Under `--recover` it also enables `faulthandler`, and its thread lasts as long as the process.",
     "trainer's class": "Hugging Face has no entry point, so `huggingface.hooks` wraps the Trainer's `__init__`, "
@@ -104,8 +107,8 @@ def entry(name: str, mapping: MutableMapping[str, Any], key: str, value: Any) ->
     try:
         yield
     finally:
-        mapping.pop(key, None)
-        mapping.update(earlier)
+        # Another thread may be looking it up.
+        mapping.update(earlier) if earlier else mapping.pop(key, None)
 
 
 @contextlib.contextmanager

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dis
 import numbers
+import sys
 from collections import Counter
+from types import FrameType
 from typing import Callable, TypeVar
 
 from bridge_client._identity.fingerprint import Fingerprint
@@ -29,7 +32,7 @@ class Bridge:
         stage: names this loop, where nothing else tells it from another. The default is `$REQUEUE_BRIDGE_STAGE`.
         signal: a warning signal to hear besides the agent's.
         dirpath: where `save_checkpoint` writes. The default is a folder of the run.
-        keep: how many of its own checkpoints `save_checkpoint` leaves.
+        keep: how many of its own checkpoints `save_checkpoint` leaves. The default is two and a much older one.
         total_steps: the step at which the loop ends, from which `bridge-agent status` tells when that will be.
     """
 
@@ -41,7 +44,7 @@ class Bridge:
         *,
         signal: str | int | None = None,
         dirpath: PathLike | None = None,
-        keep: int = 2,
+        keep: int | None = None,
         total_steps: int | None = None,
     ) -> None:
         # Configurations have such numbers as 6e5.
@@ -130,14 +133,14 @@ class Bridge:
         """Have `write(path)` make a file or folder; verify, publish and record it, and prune older ones.
 
         Returns its path. With no agent, nothing is written and the result is None. So it is, after a warning, where a
-        save fails that `save_requested` has asked for.
+        save fails that `save_requested` has asked for. Such a save ends in the background, unless its path is used.
         """
         if not self._open():
             return None
         self._weights_are_made()
         periodic = self._save_was_requested and not final and not self._session.is_stopping
         self._save_was_requested = False
-        saved = self._loop.save_with(write, step, final, periodic)
+        saved = self._loop.save_with(write, step, final, periodic, periodic and _uses_the_result(sys._getframe(1)))
         return saved.path if saved else None
 
     def record_checkpoint(self, checkpoint: PathLike, step: int | None = None, *, final: bool = False) -> None:
@@ -192,3 +195,9 @@ class Bridge:
                 self._session.abort(error)
                 raise
         return self._session.is_open
+
+
+def _uses_the_result(caller: FrameType) -> bool:
+    """A script that is given a path may open it at once."""
+    following = (one for one in dis.get_instructions(caller.f_code) if one.offset > caller.f_lasti)
+    return next(following).opname != "POP_TOP"

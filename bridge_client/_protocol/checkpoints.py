@@ -56,6 +56,7 @@ class Checkpoint:
     stopped_early: bool = False
     diverged: bool = False
     stall_seconds: float | None = None
+    older_step: int | None = None
 
 
 def is_url(path: str) -> bool:

@@ -71,6 +71,12 @@ class Group:
         own: Any = dist.TCPStore(store.host, store.port) if isinstance(store, dist.TCPStore) else store
         return cls(own, dist.get_rank(), dist.get_world_size())
 
+    def beside(self) -> Group:
+        """The same ranks, for another thread of each. It does not hear that a rank's loop has failed."""
+        other = Group()
+        other.rank, other.size, other._kv = self.rank, self.size, self._kv and self._kv.beside()
+        return other
+
     # What all ranks call
 
     def collect(self, value: T, then: Callable[[list[T]], R], on: int = 0, channel: str = "m") -> R:

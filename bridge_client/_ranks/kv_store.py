@@ -57,6 +57,10 @@ class KVStore:
                 return kv
         return None
 
+    def beside(self) -> KVStore:
+        """With keys of its own."""
+        return KVStore(self._store, f"/{self._prefix}")
+
     def count(self, key: str, more: int = 0) -> int:
         return self._store.add(self._prefix + key, more)
 

@@ -45,7 +45,7 @@ class StopCoordinator:
     ) -> None:
         """`link` is given on the one rank that talks to the agent. `outlook` adds to each report."""
         self.first_step: int | None = None
-        self.is_saving = False
+        self.is_saving = self._is_writing = False
         self._displaced = False
         # Held for each exchange with the agent, so that records reach it in order.
         self.talking = threading.Lock()
@@ -100,6 +100,12 @@ class StopCoordinator:
     def reached_save(self) -> bool:
         """Count a point at which the loop could save and go on. Every rank must pass the same ones."""
         return self._periodic.reached(self._waits[-1])
+
+    def is_writing(self, is_so: bool) -> None:
+        """A thread is finishing a save, and the next must not fall due before it has."""
+        self._is_writing = is_so
+        if not is_so:
+            self._poll_at = 0.0
 
     def is_stranded(self) -> bool:
         """Slurm and torchrun send SIGTERM when a rank has died, and then no stop can be agreed."""
@@ -186,7 +192,7 @@ class StopCoordinator:
         is_ready, taken = periodic.is_ready and not self.is_saving, periodic.taken
         if taken:
             periodic.taken = False
-        saves = {"can_save": periodic.points > 0, "save_taken": taken}
+        saves = {"can_save": periodic.points > 0 and not self._is_writing, "save_taken": taken}
         status = link.report("SAVING" if self.is_saving else "TRAINING", **self.news(signal), **saves)
         self._poll_at = time.monotonic() + _POLL_SECONDS
         if status is None:

@@ -66,7 +66,7 @@ class BatchCheck:
         self.conclude(found if in_turn else "")
         is_owed, self.is_owed = self.is_owed, False
         if is_owed and owed:
-            self._agent.report(self._group, "UNSPECIFIED", next_batch=owed)
+            self._agent.report_next_batch(owed)
 
     def conclude(self, first_batch: str | None = "", group: Group | None = None) -> None:
         """Say how the resume went, if that is still to be said. `group` are the ranks that are asked, if not all."""

@@ -60,6 +60,8 @@ class Connection:
         self._leader = 0
         self._has_asked = self._has_final = False
         self._own_claim = ""
+        # A list while the newest save is not in the ledger: the agent would take its digest for an older one's.
+        self._held_batch: list[str] | None = None
         self._pid = os.getpid()
         # From here on a crash is known of, also in a process that only spawns the ranks.
         process.current()
@@ -154,6 +156,16 @@ class Connection:
                 stops.is_saving = False
                 stops.leave_out(time.monotonic() - began)
 
+    def writing_begins(self) -> None:
+        """A thread is about to finish a save, and to record it."""
+        self._held_batch = []
+        if self._stops is not None:
+            self._stops.is_writing(True)
+
+    def writing_ends(self) -> None:
+        if stops := self._stops:
+            stops.is_writing(False)
+
     def reached_stop(self) -> bool:
         """Count a safe point, and say whether the ranks have agreed to stop at it."""
         return self._stops is not None and self._stops.reached_stop()
@@ -175,13 +187,30 @@ class Connection:
         if stops := self._stops:
             self._lead(lambda link: link.report("UNSPECIFIED", **stops.news(self.listen().seen), save_error=why))
 
+    def report_next_batch(self, digest: str) -> None:
+        """The one after the newest save. With no exchange."""
+
+        def talk(link: Link) -> None:
+            if self._held_batch is None:
+                link.report("UNSPECIFIED", next_batch=digest)
+            else:
+                self._held_batch[:] = [digest]
+
+        self._lead(talk)
+
     def record(self, group: Group, checkpoint: Checkpoint) -> Recorded:
+        def talk(link: Link) -> Recorded:
+            held, self._held_batch = self._held_batch, None
+            # That of a save which failed in the background is not the next one's.
+            late = {"next_batch": held[0]} if held and checkpoint.stall_seconds is not None else {}
+            return link.record({**dataclasses.asdict(checkpoint), **late})
+
         self._has_final = checkpoint.final
         if checkpoint.final:
             self.heartbeat.beat(Work.DONE)
         if checkpoint.final and (health := process.current()):
             health.recorder.loop_ended(self.heartbeat)
-        return Recorded(*self._tell(group, lambda link: link.record(dataclasses.asdict(checkpoint))) or ())
+        return Recorded(*self._tell(group, talk) or ())
 
     def request(self, group: Group, checkpoint: Checkpoint) -> Requeue:
         """Ask for another attempt. `checkpoint` may have only a step."""

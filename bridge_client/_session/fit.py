@@ -304,14 +304,6 @@ class Fit(Session):
             self._agent.report(group, "TRAINING", save_seconds=seconds)
         self._search.saved((seconds or 0) + time.monotonic() - began)
 
-    def save(self, capture: Capture = lambda: None, final: bool = False) -> Checkpoint:
-        self._leave_if_cut_short()
-        return super().save(capture, final)
-
-    def record(self, checkpoint: Checkpoint, prunes: bool = False) -> None:
-        self._has_stepped, self._batches.is_owed = False, not checkpoint.final
-        super().record(checkpoint, prunes)
-
     # The end
 
     def training_ends(self) -> None:
@@ -347,7 +339,8 @@ class Fit(Session):
         if not self._is_worth_checkpoints():
             return self._search.explain(self.group)
         if is_saved:
-            return self.record(self._completed(self.describe(self.known[0].path, self.known[0].step, final=True)))
+            result = self._completed(self.describe(self.known[0].path, self.known[0].step, final=True))
+            return self.record(result, prunes=True)
         self._save_at_the_end(functools.partial(self.state.capture, True, going_on=self._going_on, **facts), final=True)
 
     def model_is_final(self) -> None:
@@ -446,7 +439,14 @@ class Fit(Session):
             if self.is_open:
                 self.save(capture, final)
 
+    def _will_save(self) -> None:
+        self._leave_if_cut_short()
+
+    def _will_record(self, checkpoint: Checkpoint) -> None:
+        self._has_stepped, self._batches.is_owed = False, not checkpoint.final
+
     def _completed(self, saved: Checkpoint) -> Checkpoint:
+        """Not for one in the background: that may yet fail, so a stop must not count on it."""
         self._is_unsaved = False
         if not saved.final:
             return saved

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 import weakref
@@ -20,6 +21,7 @@ from bridge_client._protocol.text import printable
 from bridge_client._ranks.group import Group, RankFailed
 from bridge_client._session import search
 from bridge_client._session.adapter import Adapter
+from bridge_client._session.background import Background
 from bridge_client._session.connection import Connection
 from bridge_client._startup import start
 from bridge_client._state import divergence, generators
@@ -32,6 +34,7 @@ from bridge_client._storage.folder import is_ours
 Capture = Callable[[], "bytes | None"]
 RANDOM_STATE = "the random state"
 _MAX_ERROR_CHARACTERS = 900
+_PERIODIC_SAVE_FAILED = "a periodic save failed, and training goes on, but a stop would fail too"
 
 
 class Session:
@@ -49,6 +52,7 @@ class Session:
         self._adapter: Adapter = weakref.proxy(adapter)
         self._agent = Connection(stage, signals, has_workers)
         self._catalog = catalog or Catalog()
+        self._background = Background()
         self._search = search.current()
         self._began, self._began_at = time.monotonic(), time.time()
         self._fingerprint: Fingerprint | None = None
@@ -87,6 +91,7 @@ class Session:
     @property
     def known(self) -> list[Checkpoint]:
         """The stage's checkpoints, newest first."""
+        self._await_the_background()
         return self._catalog.known
 
     @property
@@ -114,6 +119,7 @@ class Session:
     def find(self, may_be_gone: bool = False) -> Checkpoint | None:
         """The newest good checkpoint, or None if there never was one. Raises if all are lost, unless they may be."""
         self._require_the_agent()
+        self._await_the_background()
         found = self._catalog.newest_good(self.group, may_be_gone)
         self._agent.training_begins((found.step or 0) if found else 0)
         return found
@@ -151,6 +157,7 @@ class Session:
             stop = self._agent.report(self.group, "SAVING")
             self.group.say(f"stopping: {stop.reason}")
             if stop.cancelled:
+                self._background.close(may_finish=False)
                 self._interrupt()
         return True
 
@@ -183,26 +190,20 @@ class Session:
 
     def save(self, capture: Capture = lambda: None, final: bool = False) -> Checkpoint:
         """Have the adapter write a checkpoint; verify, publish and record it, and prune older ones."""
-        adapter = self._adapter
-        with self._telling_of_failure(), self.saving() as began, self._drawing_nothing():
-            if (state := capture()) is not None:
-                self.keep_the_random_start()
-            saved = self._catalog.save(self.group, lambda path: adapter.save(path, state, final), adapter.step, final)
-        saved = self._completed(dataclasses.replace(saved, note=adapter.note(), save_seconds=time.monotonic() - began))
-        self.record(saved, prunes=True)
-        self._search.saved(time.monotonic() - began, saved.size)
-        return saved
+        return self._save(capture, final, is_periodic=False, in_background=False)
 
-    def save_and_go_on(self, capture: Capture = lambda: None) -> Checkpoint | None:
-        """A periodic save. The work in memory is worth more than the save, so a failure is only a warning."""
-        with self._only_warning("a periodic save failed, and training goes on, but a stop would fail too"):
-            saved = self.save(capture)
-            self.group.say(f"periodic save at step {saved.step}: {saved.path}")
-            return saved
+    def save_and_go_on(self, capture: Capture = lambda: None, in_background: bool = True) -> Checkpoint | None:
+        """A periodic save. The work in memory is worth more than the save, so a failure is only a warning.
+
+        `in_background`, it returns once the state is copied, and the checkpoint has yet to come into being.
+        """
+        with self._only_warning(_PERIODIC_SAVE_FAILED):
+            return self._save(capture, final=False, is_periodic=True, in_background=in_background)
         return None
 
     def saving(self) -> contextlib.AbstractContextManager[float]:
-        """Around any save, also the framework's own. Gives the time."""
+        """Around any save, also the framework's own. Gives the time. No two overlap, so they are recorded in order."""
+        self._await_the_background()
         return self._agent.saving()
 
     def describe(self, path: PathLike, step: int | None, final: bool) -> Checkpoint:
@@ -219,20 +220,22 @@ class Session:
         return bool(checksum)
 
     def record(self, checkpoint: Checkpoint, prunes: bool = False) -> None:
-        self._record(self._ready(checkpoint), prunes)
+        self._will_record(checkpoint)
+        self._record(self.group, self._ready(checkpoint), prunes)
 
     def rescue_the_sound_one(self) -> None:
         """The framework is about to save, and then to overwrite or delete its last checkpoint."""
         last = next(iter(self.known), None)
         if last and not (last.diverged or is_ours(last.path, self.stage)) and self._has_diverged():
             with self._only_warning(f"{last.path} has the last finite weights, and cannot be copied"), self.saving():
-                self._record(self._catalog.copy(self.group, last))
+                self._record(self.group, self._catalog.copy(self.group, last))
 
     # The end
 
     def request_requeue(self, checkpoint: Checkpoint) -> bool:
         """Returns whether the agent accepted. `checkpoint` may have only a step."""
         self._speak_up()
+        self._await_the_background()
         accepted, message = self._agent.request(self.group, self._ready(checkpoint))
         outcome = "requeue accepted" if accepted else f"no requeue: {message}"
         kept = checkpoint.path or self._catalog.newest_path
@@ -250,6 +253,8 @@ class Session:
 
     def close(self, done: bool = True) -> None:
         """`done` says that the loop ran to its end."""
+        self._await_the_background()
+        self._background.close()
         if self._agent.signal_seen:
             # The agent passes the warning on to the next loop.
             self._speak_up()
@@ -257,7 +262,13 @@ class Session:
 
     def abort(self, error: BaseException) -> None:
         """Close on this rank alone. The others get an error when they next wait for it."""
-        self._agent.abort(error)
+        try:
+            if self._background.is_busy and not isinstance(error, SystemExit):
+                # Now, or the errors that it causes on other ranks would come first.
+                self.report_failure(error)
+            self._background.close(may_finish=not isinstance(error, KeyboardInterrupt))
+        finally:
+            self._agent.abort(error)
 
     def report_failure(self, error: BaseException) -> None:
         """Where the framework will not come to `abort`, the agent must still find the first error."""
@@ -283,15 +294,70 @@ class Session:
             raise BridgeError(self._agent.unreachable)
 
     def _interrupt(self) -> NoReturn:
+        self._background.close()
         self._agent.close(self.group, done=False)
         raise Interrupted
+
+    def _save(self, capture: Capture, final: bool, is_periodic: bool, in_background: bool) -> Checkpoint:
+        self._will_save()
+        adapter, group = self._adapter, self.group
+        with self._telling_of_failure(), self.saving() as began, self._drawing_nothing():
+            if (state := capture()) is not None:
+                self.keep_the_random_start()
+            saved = Checkpoint("", adapter.step, final, diverged=self._has_diverged())
+            # The agent may answer weights that have diverged by sending the loop back.
+            in_background = in_background and not saved.diverged
+            draft = self._catalog.draft(group, adapter.step, final)
+            write = functools.partial(adapter.save, draft.partial, state, final)
+            if in_background:
+                self._background.copy(group, draft, write)
+            else:
+                draft.write(group, write)
+                saved = dataclasses.replace(saved, fingerprint=draft.publish(group))
+        saved = dataclasses.replace(saved, path=draft.path, note=adapter.note())
+        self._will_record(saved)
+        self._can_resume()
+
+        def record(group: Group, whole: Checkpoint) -> None:
+            self._record(group, dataclasses.replace(whole, save_seconds=time.monotonic() - began), prunes=True)
+            if is_periodic:
+                group.say(f"periodic save at step {whole.step}: {whole.path}")
+
+        def finish(group: Group) -> None:
+            try:
+                with self._telling_of_failure():
+                    draft.write(group, self._background.write)
+                    whole = dataclasses.replace(saved, fingerprint=draft.publish(group))
+                record(group, whole)
+            except Exception as error:
+                if not self._background.is_cancelled:
+                    group.say(f"warning: {_PERIODIC_SAVE_FAILED}: {error}")
+            finally:
+                self._agent.writing_ends()
+
+        if in_background:
+            saved = dataclasses.replace(saved, stall_seconds=time.monotonic() - began)
+            self._agent.writing_begins()
+            self._background.start(group, finish)
+        else:
+            record(group, saved := self._completed(saved))
+        self._search.saved(time.monotonic() - began, saved.size)
+        return saved
+
+    def _await_the_background(self) -> None:
+        if self._background.is_busy:
+            with self._agent.saving():
+                self._background.wait()
+
+    def _can_resume(self) -> None:
+        if self.group.rank == 0:
+            start.running().keep_those_done_by(self._began_at)
 
     def _ready(self, checkpoint: Checkpoint) -> Checkpoint:
         """For the agent, which must know whether it has diverged. From here on the loop can resume."""
         if not checkpoint.path:
             return checkpoint
-        if self.group.rank == 0:
-            start.running().keep_those_done_by(self._began_at)
+        self._can_resume()
         for known in self.known[:1]:
             # One that is named again holds the weights of the first time.
             if (known.path, known.fingerprint, known.step) == (
@@ -308,15 +374,17 @@ class Session:
             self.best_effort.run(divergence.PART, lambda: self._divergence.has_come(weights(), before))
         )
 
-    def _record(self, checkpoint: Checkpoint, prunes: bool = False) -> None:
+    def _record(self, group: Group, checkpoint: Checkpoint, prunes: bool = False) -> None:
         """Until it is safely in the ledger, nothing older may go."""
-        recorded = self._agent.record(self.group, self._catalog.add(checkpoint))
-        if recorded.goes_back:
+        recorded = self._agent.record(group, self._catalog.add(group, checkpoint))
+        if recorded.goes_back and group is self.group:
             self._interrupt()
         if recorded.written:
             if prunes:
-                self._catalog.prune(self.group)
-            self._adapter.pruned()
+                self._catalog.prune(group)
+            # A script may drop its loop while a save ends in the background.
+            with contextlib.suppress(ReferenceError):
+                self._adapter.pruned()
 
     @contextlib.contextmanager
     def _telling_of_failure(self) -> Iterator[None]:
@@ -324,7 +392,7 @@ class Session:
         try:
             yield
         except BridgeError as error:
-            if not isinstance(error, RankFailed):
+            if not (isinstance(error, RankFailed) or self._background.is_cancelled):
                 self._agent.report_unsaved(printable(error)[:_MAX_ERROR_CHARACTERS])
             raise
 
@@ -349,6 +417,12 @@ class Session:
             self.group.say(f"warning: {what}: {error}")
 
     # What a `Fit` does otherwise
+
+    def _will_save(self) -> None:
+        pass
+
+    def _will_record(self, checkpoint: Checkpoint) -> None:
+        pass
 
     def _completed(self, saved: Checkpoint) -> Checkpoint:
         return saved

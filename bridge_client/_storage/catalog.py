@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Callable, Union
+from typing import Union
 
 from bridge_client._protocol import checkpoints, environment, privacy
 from bridge_client._protocol.checkpoints import Checkpoint
@@ -16,28 +17,35 @@ from bridge_client._protocol.fingerprints import OWN
 from bridge_client._protocol.text import say
 from bridge_client._ranks.group import Group
 from bridge_client._storage import shares
-from bridge_client._storage.folder import Folder, is_ours
+from bridge_client._storage.folder import Draft, Folder, is_ours
 from bridge_client._storage.places import default_place
 
 PathLike = Union[str, "os.PathLike[str]"]
 # As many as the agent offers.
 _KNOWN = 64
+_OLDER_SECONDS = 86400
 # Between the looks at checkpoints that cannot be read, for all of them together.
 _PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0)
 
 
 class Catalog:
-    """Saves go to `dirpath`; else where they last, with a link from under `default_root`."""
+    """Saves go to `dirpath`; else where they last, with a link from under `default_root`.
 
-    def __init__(self, dirpath: PathLike | None = None, keep: int = 2, default_root: str | None = None) -> None:
-        if keep < 1:
+    Unless it is told how many to `keep`, those are the newest two, and until the stage's end one much older.
+    """
+
+    def __init__(
+        self, dirpath: PathLike | None = None, keep: int | None = None, default_root: str | None = None
+    ) -> None:
+        if keep is not None and keep < 1:
             raise ValueError(f"keep={keep} would leave nothing to resume from; make it 1 or more")
         # Newest first.
         self.known: list[Checkpoint] = []
         # The run has gone back from these.
         self._abandoned: list[Checkpoint] = []
         self._dirpath = None if dirpath is None else os.fspath(dirpath)
-        self._keep = keep
+        self._keep, self._keeps_an_older = keep or 2, keep is None
+        self._older: Checkpoint | None = None
         self._default_root = default_root
         self._stage = ""
         self._folder: Folder | None = None
@@ -95,13 +103,10 @@ class Catalog:
         self.known = []
         return None
 
-    def save(self, group: Group, write: Callable[[str], object], step: int, final: bool) -> Checkpoint:
-        """Have `write(path)` make a file or folder, and verify and publish it."""
+    def draft(self, group: Group, step: int, final: bool) -> Draft:
         if self._folder is not None and not self._folder.is_there(group):
             self._folder = None
-        folder, began = self.folder(group), time.monotonic()
-        path, fingerprint = folder.publish(group, write, step, final)
-        return Checkpoint(path, step, final, fingerprint, save_seconds=time.monotonic() - began)
+        return self.folder(group).draft(group, step, final)
 
     def describe(self, group: Group, path: PathLike, step: int | None, final: bool, since: float | None) -> Checkpoint:
         """One that the loop has written itself, in a save that began at the time `since`."""
@@ -135,12 +140,17 @@ class Catalog:
         group.on(0, copy)
         return dataclasses.replace(theirs, path=path, save_seconds=None)
 
-    def add(self, checkpoint: Checkpoint) -> Checkpoint:
-        older = (one for one in self.known if one.path != checkpoint.path)
+    def add(self, group: Group, checkpoint: Checkpoint) -> Checkpoint:
+        """Returns it as the agent is to hear of it."""
+        earlier = (one for one in self.known if one.path != checkpoint.path)
         # However many have diverged since, the sound ones stay known.
-        kept = [one for at, one in enumerate(older, 1) if at < self._keep or not one.diverged]
-        self.known = [checkpoint, *kept[: max(_KNOWN - 1, self._keep)]]
-        return checkpoint
+        kept = [one for at, one in enumerate(earlier, 1) if at < self._keep or not one.diverged]
+        own = [one for one in (checkpoint, *kept) if is_ours(one.path, self._stage)]
+        sound = [one for one in own[self._keep :] if self._keeps_an_older and not (one.diverged or checkpoint.final)]
+        at = group.on(0, lambda: _much_older(sound)) if sound else None
+        self._older, most = None if at is None else sound[at], max(_KNOWN - 1, self._keep)
+        self.known = [checkpoint, *kept[:most], *(one for one in kept[most:] if one is self._older)]
+        return dataclasses.replace(checkpoint, older_step=self._older.step if self._older else None)
 
     def prune(self, group: Group) -> None:
         """Only once the newest is in the ledger. The last one with finite weights stays, however old it is."""
@@ -150,9 +160,25 @@ class Catalog:
                 folder.spare(group, one.path)
         self._abandoned = []
         own = [one for one in self.known if is_ours(one.path, self._stage)]
-        kept = dict.fromkeys(one.path for one in (*own[: self._keep], *[one for one in own if not one.diverged][:1]))
+        sound, older = [one for one in own if not one.diverged][:1], [self._older] if self._older else []
+        kept = dict.fromkeys(one.path for one in (*own[: self._keep], *sound, *older))
         folder.prune(group, list({**kept, **dict.fromkeys(one.path for one in own)}), max(len(kept), self._keep))
         self.known = [one for one in self.known if one not in own or one.path in kept]
+
+
+def _much_older(known: list[Checkpoint]) -> int | None:
+    """Its place. It stays for a day, in which a user may notice a bad turn. Then the newest takes over."""
+    ages = {at: age for at, one in enumerate(known) if (age := _age(one.path)) is not None}
+    return max((at for at in ages if ages[at] < _OLDER_SECONDS), default=min(ages, default=None))
+
+
+def _age(path: str) -> float | None:
+    """None for one that is gone. Not every store tells a time."""
+    with contextlib.suppress(OSError):
+        if not checkpoints.is_url(path):
+            return time.time() - os.stat(path).st_mtime
+        return 0.0 if checkpoints.exists(path) else None
+    return None
 
 
 def _check(group: Group, checkpoint: Checkpoint, pauses: Iterator[float]) -> str | None:

@@ -8,9 +8,9 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Callable
+from typing import Callable, NamedTuple
 
 from bridge_client._protocol import checkpoints, checksums, environment, privacy
 from bridge_client._protocol.checkpoints import NAME, PARTIAL, Checkpoint
@@ -30,6 +30,41 @@ def is_ours(path: str, stage: str) -> bool:
 
 def _tail(stage: str) -> str:
     return f"/{os.environ[environment.RUN]}/{os.path.basename(places.default_place(stage))}"
+
+
+class Draft(NamedTuple):
+    """A checkpoint that is written at `partial`, and gets its `path` once it is whole. Any failure removes it."""
+
+    path: str
+    partial: str
+    seal: Callable[[Mapping[str, str]], str]
+
+    def write(self, group: Group, work: Callable[[], object]) -> str:
+        """Have each rank do its part. Returns the first text that any of them has returned."""
+        with self._removed_if_it_fails(group):
+            return str(group.each(lambda: _guarded(work) or None, lambda texts: next(filter(None, texts), "")))
+
+    def publish(self, group: Group) -> str:
+        """Returns its fingerprint."""
+        with self._removed_if_it_fails(group):
+            return shares.read(
+                group,
+                self.partial,
+                lambda: checkpoints.files_of(self.partial),
+                lambda name: _synced_part(self.partial, name),
+                lambda parts: _guarded(lambda: self.seal(parts)),
+            )
+
+    @contextlib.contextmanager
+    def _removed_if_it_fails(self, group: Group) -> Iterator[None]:
+        try:
+            yield
+        except RankFailed:
+            raise
+        except BridgeError as error:
+            if group.rank == 0:
+                _remove(self.path if self.partial == self.path else os.path.dirname(self.partial))
+            raise _not_saved(self.path, error) from None
 
 
 class Folder:
@@ -60,24 +95,9 @@ class Folder:
             f"with dirpath=, and mount it: `srun --container-mounts={place}:{place}` or `apptainer --bind {place}`"
         )
 
-    def publish(self, group: Group, write: Callable[[str], object], step: int, final: bool) -> tuple[str, str]:
-        """Have `write` make a checkpoint, and give it its name once it is whole. Returns path and fingerprint."""
+    def draft(self, group: Group, step: int, final: bool) -> Draft:
         path, partial = group.on(0, lambda: self._begin(step, final))
-        try:
-            group.each(lambda: _guarded(lambda: write(partial)) or None)
-            return path, shares.read(
-                group,
-                partial,
-                lambda: checkpoints.files_of(partial),
-                lambda name: _synced_part(partial, name),
-                lambda parts: _guarded(lambda: self._seal(partial, path, parts, final)),
-            )
-        except RankFailed:
-            raise
-        except BridgeError as error:
-            if group.rank == 0:
-                _remove(path if partial == path else os.path.dirname(partial))
-            raise _not_saved(path, error) from None
+        return Draft(path, partial, lambda parts: self._seal(partial, path, parts, final))
 
     def is_there(self, group: Group) -> bool:
         """Also puts back the link to it. The script may have cleared either."""

@@ -23,6 +23,7 @@ class Checkpoint(Message):
     stopped_early: bool
     diverged: bool
     stall_seconds: float
+    older_step: int
 
 
 class Fingerprint(Message):

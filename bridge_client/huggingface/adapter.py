@@ -14,6 +14,7 @@ from transformers.trainer import Trainer
 
 from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.fit import Fit
+from bridge_client._staging import snapshot
 from bridge_client._state import attribute_state, buffers, code, digests, shards, unsaved
 from bridge_client._state.attribute_state import OF_ANY_MODULE, Owner
 from bridge_client._state.best_effort import PLACE, BestEffort
@@ -60,7 +61,7 @@ class TrainerAdapter(FitAdapter):
         self.add_to(folder := files.write(trainer, path, final), state)
         best = trainer.state.best_model_checkpoint
         if best and trainer.args.load_best_model_at_end and self.fit.group.rank == 0 and not final:
-            files.keep_best(folder, best)
+            snapshot.later(functools.partial(files.keep_best, folder, best))
 
     def add_to(self, folder: str, state: bytes | None) -> None:
         files.write_rank(folder, self.fit.group.rank, state)

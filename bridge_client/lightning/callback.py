@@ -48,7 +48,7 @@ class RequeueCallback(_Callback):
             `default_root_dir/requeue-checkpoints` leads.
         stage: names this fit(), where nothing else tells it from another. The default is `$REQUEUE_BRIDGE_STAGE`.
         signal: a warning signal to hear besides the agent's and `SLURMEnvironment`'s.
-        keep: how many of its own checkpoints to leave.
+        keep: how many of its own checkpoints to leave. The default is the newest two, and one much older.
         replay: on resume, have workers load the epoch's earlier batches again, however long that takes. The default
             is `$REQUEUE_BRIDGE_REPLAY`, or to do so only where it is needed and quick.
     """
@@ -62,7 +62,7 @@ class RequeueCallback(_Callback):
         stage: str | None = None,
         *,
         signal: str | int | None = None,
-        keep: int = 2,
+        keep: int | None = None,
         replay: bool | None = None,
     ) -> None:
         self._dirpath, self._stage, self._signal, self._keep = dirpath, stage, signal, keep

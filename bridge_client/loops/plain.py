@@ -55,12 +55,14 @@ class PlainLoop(Adapter):
         if self._sidecar:
             self._sidecar.prune(self.session.known)
 
-    def save_with(self, write: Callable[[str], object], step: int, final: bool, is_periodic: bool) -> Checkpoint | None:
+    def save_with(
+        self, write: Callable[[str], object], step: int, final: bool, is_periodic: bool, is_awaited: bool
+    ) -> Checkpoint | None:
         self._step, self._write = step, write
         try:
-            return (
-                self.session.save_and_go_on(self._capture) if is_periodic else self.session.save(self._capture, final)
-            )
+            if is_periodic:
+                return self.session.save_and_go_on(self._capture, in_background=not is_awaited)
+            return self.session.save(self._capture, final)
         finally:
             # It may hold a model.
             self._write = str

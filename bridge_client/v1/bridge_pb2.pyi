@@ -45,7 +45,7 @@ class Caller(_message.Message):
     def __init__(self, token: _Optional[str] = ..., job_id: _Optional[str] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Checkpoint(_message.Message):
-    __slots__ = ("path", "step", "final", "save_seconds", "fingerprint", "note", "next_batch", "size", "stopped_early", "diverged", "stall_seconds")
+    __slots__ = ("path", "step", "final", "save_seconds", "fingerprint", "note", "next_batch", "size", "stopped_early", "diverged", "stall_seconds", "older_step")
     PATH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     FINAL_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +57,7 @@ class Checkpoint(_message.Message):
     STOPPED_EARLY_FIELD_NUMBER: _ClassVar[int]
     DIVERGED_FIELD_NUMBER: _ClassVar[int]
     STALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    OLDER_STEP_FIELD_NUMBER: _ClassVar[int]
     path: str
     step: int
     final: bool
@@ -68,7 +69,8 @@ class Checkpoint(_message.Message):
     stopped_early: bool
     diverged: bool
     stall_seconds: float
-    def __init__(self, path: _Optional[str] = ..., step: _Optional[int] = ..., final: bool = ..., save_seconds: _Optional[float] = ..., fingerprint: _Optional[str] = ..., note: _Optional[str] = ..., next_batch: _Optional[str] = ..., size: _Optional[int] = ..., stopped_early: bool = ..., diverged: bool = ..., stall_seconds: _Optional[float] = ...) -> None: ...
+    older_step: int
+    def __init__(self, path: _Optional[str] = ..., step: _Optional[int] = ..., final: bool = ..., save_seconds: _Optional[float] = ..., fingerprint: _Optional[str] = ..., note: _Optional[str] = ..., next_batch: _Optional[str] = ..., size: _Optional[int] = ..., stopped_early: bool = ..., diverged: bool = ..., stall_seconds: _Optional[float] = ..., older_step: _Optional[int] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
     __slots__ = ("marks", "data", "hints", "begun", "samples", "command", "loops", "variables", "sizes")

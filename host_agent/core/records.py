@@ -156,6 +156,7 @@ class Checkpoint(Record):
     stopped_early: bool = False
     diverged: bool = False
     stall_seconds: float | None = None
+    older_step: int | None = None
 
     @property
     def key(self) -> str:

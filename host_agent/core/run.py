@@ -56,7 +56,8 @@ class Stage(NamedTuple):
         offered, abandoned = dict(self.checkpoints), dict(self.abandoned)
         if offered.pop(key := saved.key, None) is None and len(offered) == _OFFERED:
             diverged = [path for path, one in offered.items() if one.diverged]
-            del offered[next(iter(diverged or offered))]
+            is_older = next(iter(offered.values())).step == saved.older_step is not None
+            del offered[diverged[0] if diverged else [*offered][is_older]]
         offered[key] = saved
         abandoned.pop(key, None)
         return self._replace(

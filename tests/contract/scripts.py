@@ -120,7 +120,7 @@ def resumable(script):
 
     class Saves:
         def state_dict(self):
-            if any(frame.name == "publish" for frame in traceback.extract_stack()):
+            if any(frame.name == "_guarded" for frame in traceback.extract_stack()):
                 saving()
             return {}
 

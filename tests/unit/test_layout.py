@@ -162,7 +162,7 @@ def test_the_diagram_is_that_of_the_code():
     ("words", "home"),
     [
         ("raise Interrupted", "_session.session"),
-        ("_catalog.save(", "_session.session"),
+        ("_catalog.draft(", "_session.session"),
         ("_catalog.prune(", "_session.session"),
         ("_agent.record(", "_session.session"),
         ("_agent.request(", "_session.session"),
