@@ -86,6 +86,13 @@ def of_the_agent(function: Any) -> Any:
             ),
             option("save-every", parsers.parse_period, "DURATION", "auto", "Save and train on; or off."),
             option(
+                "mtbf",
+                parsers.parse_mtbf,
+                "DURATION",
+                "8h",
+                "The job's mean time between failures, from which --save-every auto starts.",
+            ),
+            option(
                 "hang-timeout",
                 parsers.parse_period,
                 "DURATION",

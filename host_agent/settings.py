@@ -35,6 +35,8 @@ class Settings:
     # None for auto, and infinite for off.
     save_every: float | None = None
     hang_timeout: float | None = None
+    # The mean time between failures, until the run's own history tells.
+    mtbf: float = 8 * 3600.0
     alert: str = ""
     # The pattern of the files that the program saves by itself.
     checkpoints: str = ""
@@ -70,6 +72,12 @@ def parse_period(value: str) -> float | None:
         return parse_optional_duration(value) or math.inf
     except ValueError as error:
         raise ValueError(f"{error}, or write auto or off") from None
+
+
+def parse_mtbf(value: str) -> float:
+    if (seconds := parse_duration(value)) < 1:
+        raise ValueError(f"{value[:40]!r} leaves no time to train; give the usual time between failures, as in 8h")
+    return seconds
 
 
 def parse_restart_delay(value: str) -> float:

@@ -142,11 +142,13 @@ class _Accounts:
         if seconds is None:
             # A shell script does not say when its training begins, so that counts from its first call.
             seconds, self._outside, self._outside_is = self._outside, 0.0, Use.SCRIPT
-        saving = min(seconds, checkpoint.save_seconds or 0.0)
+        # What was trained during a background write is in the next checkpoint.
+        since = min(seconds, checkpoint.background_seconds)
+        saving = min(seconds - since, checkpoint.held_up_seconds)
         self.spent[Use.SAVING] += saving
-        self.kept[checkpoint.stage].append((checkpoint.step or 0, seconds - saving))
-        self._unsaved[checkpoint.stage] = 0.0
-        if checkpoint.final or self._is_stopping:
+        self.kept[checkpoint.stage].append((checkpoint.step or 0, seconds - since - saving))
+        self._unsaved[checkpoint.stage] = since
+        if checkpoint.final or (self._is_stopping and checkpoint.stall_seconds is None):
             del self._unsaved[checkpoint.stage]
             self._outside_is = Use.SCRIPT if checkpoint.final else Use.RESTARTING
 

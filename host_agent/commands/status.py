@@ -69,10 +69,10 @@ def facts(view: RunView) -> Row:
     heard = max([status.time, *map(records.seconds, times)])
     state, why = _state(view, status, now - heard)
     # The ledger may be ahead of the status.
-    is_ahead = saved is not None and saved_step is not None and records.seconds(saved.time) > status.time
+    is_ahead = saved is not None and saved_step is not None and saved.taken_at > status.time
     step = saved_step if status.step is None or is_ahead else status.step
     speed = status.steps_per_second if state not in ("hung", "silent", "suspended") else None
-    unsaved_since = status.unsaved_since and max(status.unsaved_since, records.seconds(saved.time) if saved else 0.0)
+    unsaved_since = status.unsaved_since and max(status.unsaved_since, saved.taken_at if saved else 0.0)
     spent = goodput.of(view.place.state_dir, run)
     spent[goodput.Use.QUEUED] += max(0.0, now - heard) if view.life is Life.QUEUED and not _is_over(view) else 0.0
     return {
@@ -95,6 +95,8 @@ def facts(view: RunView) -> Row:
         "checkpoint_age_seconds": saved and _since(records.seconds(saved.time), now),
         "unsaved_steps": None if status.step is None or step is None else max(0, step - (saved_step or 0)),
         "unsaved_seconds": _since(unsaved_since, now),
+        "save_every_seconds": status.save_every and round(status.save_every, 1),
+        "save_every_why": status.save_every_why,
         "last_progress_seconds": _since(status.progressed_at, now),
         "next_stop_seconds": status.stop_at and round(max(0.0, status.stop_at - now)),
         "lost_seconds": round(goodput.lost(spent), 1),
@@ -170,6 +172,9 @@ def _details(row: Row) -> Iterator[tuple[str, str]]:
     if row["unsaved_seconds"] is not None:
         steps = "" if row["unsaved_steps"] is None else f"{row['unsaved_steps']} steps, "
         yield "a crash would lose", f"{steps}{format_duration(row['unsaved_seconds'])}"
+    if why := row["save_every_why"]:
+        every = row["save_every_seconds"]
+        yield "periodic saves", f"{'off' if every is None else f'every {format_duration(every)}'}; {why}"
     if row["next_stop_seconds"] is not None:
         yield "next stop", f"in {_ahead(row['next_stop_seconds'])}, to save before the time limit"
     yield "time lost so far", format_duration(row["lost_seconds"])

@@ -91,12 +91,13 @@ def saved(turn: Turn, call: calls.Saved) -> None:
     new, old = dataclasses.replace(call.checkpoint, time=turn.time), turn.state.run.attempts[-1].checkpoint
     # Only within the attempt: in a later one the same path may hold new work, which shows only where there is a step.
     telling = ("stage", "path", "step", "final", "fingerprint")
-    if old is None or any(getattr(old, name) != getattr(new, name) for name in telling):
+    is_new = old is None or any(getattr(old, name) != getattr(new, name) for name in telling)
+    if is_new and not _is_overtaken(turn, new):
         before = turn.state.run.newest(new.stage)
         _record(turn, new)
         if new.diverged and not (before and before.diverged):
             fallback.diverged(turn, new.stage)
-    commands.saved(turn, new.stage, new.path)
+    commands.saved(turn, new)
     turn.do(calls.Recorded(goes_back=new.path in turn.state.run.stage(new.stage).abandoned))
 
 
@@ -136,13 +137,26 @@ def _note_the_client(turn: Turn, is_loop: bool = False, only_looks: bool = False
         unprotected.called(turn)
 
 
+def _is_overtaken(turn: Turn, new: records.Checkpoint) -> bool:
+    """A background save's record comes late, and must not take the place of a later step's."""
+    stage = turn.state.run.stage(new.stage)
+    if new.stall_seconds is None or stage.newest is None or stage.saved_in < len(turn.state.run.attempts):
+        return False
+    return (stage.newest.step or 0, stage.newest.final) > (new.step or 0, False)
+
+
 def _record(turn: Turn, new: records.Checkpoint) -> None:
     seconds, told_at = new.save_seconds, turn.state.launch.loops.told_at
     if seconds is None and told_at is not None and (new.fingerprint or OWN).startswith(OWN):
         seconds = turn.now - told_at
-    turn.write(new := dataclasses.replace(new, save_seconds=seconds and timing.awake(turn.state, turn.now, seconds)))
-    turn.change_saves(unsaved_since=turn.now)
-    periodic.restart_clock(turn, new.stage)
+    seconds = seconds and timing.awake(turn.state, turn.now, seconds)
+    stall = new.stall_seconds and min(new.stall_seconds, seconds or 0.0)
+    turn.write(new := dataclasses.replace(new, save_seconds=seconds, stall_seconds=stall))
+    turn.change_saves(unsaved_since=turn.now - new.background_seconds)
+    periodic.saved(turn, new)
+    if stall is not None:
+        # The loop has gone on since, and may be in another save by now.
+        return
     status.saved(turn, new.stage, new.step)
     if told_at is None:
         # Once a stop is due, the save that answers it follows.

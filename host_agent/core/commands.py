@@ -6,6 +6,7 @@ from bridge_client._protocol.work import Work
 from host_agent.core import calls, own_pace, stops
 from host_agent.core import events as e
 from host_agent.core.job import Cause
+from host_agent.core.records import Checkpoint
 from host_agent.core.state import State, Turn
 
 # A loop passes over a save where it has one of that step. And it tells of a try as it begins, so two have failed.
@@ -57,9 +58,12 @@ def polled(turn: Turn, call: calls.Poll, stage: str) -> None:
             turn.change(save_commands={name: tries + 1 for name, tries in turn.state.save_commands.items()})
 
 
-def saved(turn: Turn, stage: str, path: str) -> None:
-    turn.change_saves(owed=turn.state.launch.saves.owed - {stage})
-    _answer(turn, path=path)
+def saved(turn: Turn, checkpoint: Checkpoint) -> None:
+    if turn.now - checkpoint.background_seconds < turn.state.launch.own.asked_at:
+        # It was being written already, and lacks the steps that the owner wants. But no try has failed.
+        return turn.change(save_commands=dict.fromkeys(turn.state.save_commands, 0))
+    turn.change_saves(owed=turn.state.launch.saves.owed - {checkpoint.stage})
+    _answer(turn, path=checkpoint.path)
 
 
 def refuse_hopeless_saves(turn: Turn) -> None:

@@ -31,7 +31,7 @@ def diverged(turn: Turn, name: str) -> None:
         return
     step, sound = run.stage(name).step, run.stage(name).sound
     _go_back(turn, name)
-    lost = turn.now - max(state.launch.began_at, records.seconds(sound.time) if sound else 0.0)
+    lost = turn.now - max(state.launch.began_at, sound.taken_at if sound else 0.0)
     turn.say(f"that loses up to {format_duration(lost)} of training; a shorter --save-every would notice it sooner")
     turn.change_saves(unsaved_since=math.inf)
     turn.change_launch(failure=Failure("", Fault.EXCEPTION, _DIVERGED, step=step))

@@ -82,7 +82,7 @@ def found(turn: Turn, event: e.Found) -> None:
     if not launch.own.kept_at and (sign := starts_over(known, save)):
         turn.say(f"warning: the program seems to have started over: {sign}; have it load $REQUEUE_BRIDGE_CHECKPOINT")
     if ended >= launch.own.asked_at:
-        commands.saved(turn, OWN_STAGE, save.path)
+        commands.saved(turn, save)
 
 
 def starts_over(known: list[OwnSave], first: OwnSave) -> str:

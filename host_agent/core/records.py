@@ -162,6 +162,20 @@ class Checkpoint(Record):
         """A later one with the same key replaces it."""
         return self.path
 
+    @property
+    def held_up_seconds(self) -> float:
+        return (self.save_seconds or 0.0) if self.stall_seconds is None else self.stall_seconds
+
+    @property
+    def background_seconds(self) -> float:
+        """Training went on for so long before this record. Those steps are not in the checkpoint."""
+        return max(0.0, (self.save_seconds or 0.0) - self.held_up_seconds)
+
+    @property
+    def taken_at(self) -> float:
+        """When training was at its step, in seconds since 1970."""
+        return seconds(self.time) - self.background_seconds
+
 
 # The stage of what a program saves by itself, and the mark of a digest that has left no byte out.
 OWN_STAGE, ALL_BYTES = "(program)", "="

@@ -96,6 +96,8 @@ class Attempt(NamedTuple):
     fits: Mapping[str, Fit] = {}
     checkpoint: Checkpoint | None = None
     slowest_save: float = 0.0
+    # How long its latest background save went on beside training.
+    write: float = 0.0
     progressed: bool = False
     stop: r.Stop | None = None
     maybe_grace: bool = False
@@ -108,6 +110,8 @@ class Attempt(NamedTuple):
     was_resumed: bool = False
     # Why its latest save has failed.
     save_error: str = ""
+    # A loop has asked to be continued, which it does once it has saved.
+    has_asked: bool = False
 
     @property
     def job(self) -> str:
@@ -170,6 +174,8 @@ class Run:
             self.saves[:] = [*self.saves, record.save_seconds][-_RECENT_SAVES:]
             if record.save_seconds > attempt.slowest_save:
                 attempt = attempt._replace(slowest_save=record.save_seconds)
+        if isinstance(record, Checkpoint) and record.stall_seconds is not None:
+            attempt = attempt._replace(write=record.background_seconds)
         if isinstance(record, (Checkpoint, r.Request)):
             return self._add_progress(attempt, record)
         if isinstance(record, r.Claim):
@@ -241,7 +247,7 @@ class Run:
         progressed = (ended and counts is not Progress.NOTHING) or (advanced and counts is Progress.STEPS)
         step = stage.step if record.step is None else record.step
         if saved is None:
-            self.stages[name] = stage._replace(step=step)
+            self.stages[name], attempt = stage._replace(step=step), attempt._replace(has_asked=True)
         else:
             self.stages[name] = stage.after_save(saved, step, len(self.attempts))
             if attempt.save_error:

@@ -164,14 +164,27 @@ class Claims(NamedTuple):
     said: frozenset[str] = frozenset()
 
 
+class Clock(NamedTuple):
+    """A stage's next periodic save is timed from `since`."""
+
+    since: float
+    # How many its loop has taken up, in all and since one went to the background.
+    taken: int = 0
+    tries: int = 0
+    has_saved: bool = False
+
+
 class Saves(NamedTuple):
     # Since when a loop has had work that is in no checkpoint.
     unsaved_since: float = math.inf
     # By claim, when each began.
     under_way: Mapping[str, float] = {}
     slowest_unrecorded: float | None = None
-    # By stage: from when its next periodic save is timed, and whether that is its first in this launch.
-    clocks: Mapping[str, tuple[float, bool]] = {}
+    clocks: Mapping[str, Clock] = {}
+    # When the run would have begun if it had trained with no break, and how many of its earlier launches have failed.
+    history: tuple[float, int] | None = None
+    # The period that the log has last named.
+    announced: float = 0.0
     # The stages that have yet to take up a save that the owner has asked for.
     owed: frozenset[str] = frozenset()
     # How often a client has asked for the status, but not whether to save; None once any has asked that.

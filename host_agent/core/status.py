@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from bridge_client._protocol.work import Work
 from host_agent.core import events as e
-from host_agent.core import own_pace, timing
+from host_agent.core import own_pace, periodic, timing
 from host_agent.core.state import LAUNCHED, Phase, State, Throughput, Turn
 
 # The speed is that of the last one to two such spans, with the validations and saves that fell into them.
@@ -29,6 +29,8 @@ class RunStatus:
     progressed_at: float | None = None
     unsaved_since: float | None = None
     stop_at: float | None = None
+    save_every: float | None = None
+    save_every_why: str | None = None
 
 
 def beat(turn: Turn, event: e.Beat) -> None:
@@ -72,6 +74,10 @@ def of(state: State, now: float) -> RunStatus:
     throughput = Throughput() if stage is None else launch.throughputs.get(claims[stage], Throughput())
     (began, first), *_, (ended, last) = throughput.points or ((0.0, 0),) * 2
     count, real, scale = throughput.anchor or (0, 0, 1.0)
+    # A shell script has no loop, and only its clock tells its stage.
+    saving = next(reversed([*launch.saves.clocks]), None) if not claims else stage
+    asks = saving in launch.saves.clocks and launch.saves.calls_without_asking is None
+    period = periodic.period(state, saving) if saving is not None and asks else None
     return RunStatus(
         now,
         state.run.attempts[-1].number,
@@ -83,6 +89,8 @@ def of(state: State, now: float) -> RunStatus:
         watchdog.since if (watchdog.work and loops.open) or (is_own and launch.began_at) else None,
         unsaved_since if unsaved_since < math.inf and (stage is not None or not claims or is_own) else None,
         stop_at if stop_at < math.inf else None,
+        period.seconds if period and period.seconds < math.inf else None,
+        period.why if period else None,
     )
 
 

@@ -32,12 +32,13 @@ _CLEANUP_SLACK_SECONDS = 3.0
 @dataclass(frozen=True)
 class Measured:
     """Seconds: the slowest of the last saves, the longest wait between safe points that recurs, the time to exit,
-    and the slowest save of the last attempts."""
+    the slowest save of the last attempts, and the background write that a stop may have to wait for."""
 
     save: float | None = None
     wait: float = 0.0
     exit: float = 0.0
     slowest_save: float = 0.0
+    write: float = 0.0
 
 
 def longest(waits: Iterable[float]) -> tuple[float, ...]:
@@ -60,7 +61,8 @@ def measured(state: State) -> Measured:
     saves = [seconds for seconds in (*state.run.saves, launch.saves.slowest_unrecorded) if seconds is not None]
     slowest_exit = max((decision.exit_seconds or 0.0 for decision in decisions), default=0.0)
     slowest_save = max((one.slowest_save for one in state.run.attempts[-_RECENT_ATTEMPTS:]), default=0.0)
-    return Measured(max(saves, default=None), recurring(filter(None, waits)), slowest_exit, slowest_save)
+    write = max((one.write for one in state.run.attempts[-_RECENT_ATTEMPTS:]), default=0.0)
+    return Measured(max(saves, default=None), recurring(filter(None, waits)), slowest_exit, slowest_save, write)
 
 
 def awake(state: State, now: float, seconds: float) -> float:
@@ -80,7 +82,7 @@ def least_margin(measured: Measured) -> float:
 def margin(measured: Measured, limit: float, floor: float) -> float:
     """How long before the job's end a stop falls due."""
     least = least_margin(measured)
-    saving = 3 * max(measured.save or 0.0, measured.slowest_save)
+    saving = 3 * max(measured.save or 0.0, measured.slowest_save) + measured.write
     rest = 1.5 * measured.wait + min(measured.exit, _LONGEST_EXIT_SECONDS) + least_margin(Measured())
     wanted = max(saving + rest, min(_LEAST_MARGIN_SECONDS, limit * _LEAST_MARGIN_SHARE))
     if measured.save is None:

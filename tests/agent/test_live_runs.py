@@ -54,7 +54,10 @@ def test_status_follows_a_run_from_its_start_to_its_end(start):
     assert (later["checkpoint"], later["unsaved_steps"]) == (path, later["step"] - step)
     assert later["unsaved_seconds"] <= later["checkpoint_age_seconds"]
     text = tell("status", "week").stdout
-    assert all(words in text for words in ("training", "steps/s", "a crash would lose", path, "age of this status"))
+    assert all(
+        words in text
+        for words in ("training", "steps/s", "a crash would lose", "periodic saves:", path, "age of this status")
+    )
     assert [row["run"] for row in json.loads(tell("status", "--json").stdout)] == ["week"]
 
     agent.process.send_signal(signal.SIGSTOP)

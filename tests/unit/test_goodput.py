@@ -89,3 +89,10 @@ def test_unsaved_work_counts_while_the_run_lives(is_alive, kept, lost):
 
 def test_a_run_with_no_loop_has_no_goodput():
     assert goodput.share(goodput.account([start(0), *ends(50, Outcome.FINISHED)])) is None
+
+
+def test_a_background_save_costs_its_stall_and_holds_none_of_the_steps_during_its_write():
+    late = at(r.Checkpoint, 50, "", "late", 1, save_seconds=12, stall_seconds=2)
+    records = [start(0), at(r.Training, 10, "", 0), at(r.Stop, 45, "preempted"), late, *ends(60, Outcome.REQUEUED)]
+    spent = goodput.account(records)
+    assert [spent[use] for use in (goodput.Use.TRAINING, goodput.Use.SAVING, goodput.Use.LOST)] == [28, 2, 20]

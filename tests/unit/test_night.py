@@ -1,4 +1,4 @@
-"""The core's clocks for periodic saves and hangs, over hours that take no time."""
+"""The core's clocks for hangs, over hours that take no time."""
 
 import dataclasses
 import math
@@ -6,7 +6,7 @@ import math
 import pytest
 
 from bridge_client._protocol.work import Work
-from host_agent.core import calls, hangs, machine
+from host_agent.core import calls, hangs, machine, timing
 from host_agent.core import events as e
 from host_agent.core.job import Job, Site
 from host_agent.core.records import Checkpoint, Failure, Fault, Outcome
@@ -64,30 +64,6 @@ class Night:
         [task] = self.feed(e.Timer.HANG, self.patience)
         self.feed(e.Answer(task, **answer))
         return self.state.phase
-
-
-def test_the_first_save_is_early_and_the_next_half_an_hour_later():
-    night = Night().opens(after=5 * HOUR)
-    assert (night.save_in(), night.save_in(after=61)) == (MINUTE, 0)
-    assert night.saves(2).save_in() == 30 * MINUTE
-
-
-def test_slow_saves_take_a_fiftieth_of_the_time():
-    assert Night().opens().saves(2 * MINUTE).save_in() == 100 * MINUTE
-
-
-def test_a_save_of_the_users_own_resets_the_clock():
-    assert Night(save_every=600).opens().saves(1).saves(1, after=590).save_in(after=20) == 580
-
-
-def test_a_save_that_failed_is_not_asked_for_again_at_once():
-    assert Night().opens().save_in(after=61, save_taken=True) == 30 * MINUTE
-
-
-def test_no_save_is_asked_for_when_it_is_off_or_a_stop_is_due():
-    assert Night(save_every=math.inf).opens().save_in(after=9 * HOUR) is None
-    (night := Night().opens()).feed(e.Signal(Settings.warning_signal))
-    assert night.save_in(after=HOUR) is None
 
 
 @pytest.mark.parametrize(
@@ -165,7 +141,7 @@ def test_a_hang_in_a_save_is_not_learned_as_its_length():
     night.is_torn_down()
     night.answer(job=JOB)
     night.answer()
-    assert night.opens().saves(2).save_in() == 30 * MINUTE
+    assert timing.measured(night.state).save == 2
 
 
 @pytest.mark.parametrize(
