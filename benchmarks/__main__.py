@@ -10,7 +10,7 @@ ALL = (
     *(on_slurm.requeue, on_slurm.relaunch, on_slurm.agent_costs),
     *(training.step_overhead, training.calls, training.deep_resume, training.search),
     *(training.own_loop, training.workers, training.places),
-    storage.checksums,
+    *(storage.stalls, storage.checksums),
     *(host.stop_latency, host.command, host.long_ledger, host.many_runs),
 )
 

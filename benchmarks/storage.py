@@ -1,17 +1,80 @@
-"""What it costs to check every byte of a checkpoint."""
+"""What a periodic save costs the training, and what it costs to check every byte of a checkpoint."""
 
 import contextlib
 import os
+import shutil
 import statistics
 import time
+from typing import NamedTuple
 from unittest import mock
 
 from benchmarks.figure import Figure
+from benchmarks.training import result
 from bridge_client import Bridge
 from bridge_client._protocol import checkpoints
-from tests.rig.agent import Agent
+from host_agent import ledger
+from tests.rig.agent import Agent, records
 
 PIECE, PIECES, TURNS = os.urandom(10**6), 1000, 9
+PERIOD_SECONDS, SAVES = 6, 5
+
+
+class Costs(NamedTuple):
+    """In seconds. But for the first, each is the median of the saves after it."""
+
+    first_stall: float
+    stall: float
+    write: float
+    # What the steps during a write have lost together, and a step at other times.
+    meanwhile: float
+    step: float
+
+
+def stalls(folder):
+    plain, default, reused = (save_costs(folder, way) for way in ("plain", "default", "stager"))
+    target = min(plain.stall / 10, default.stall, reused.stall)
+    for way, name in (("resumable", "`Resumable`"), ("lightning", "Lightning")):
+        ours = save_costs(folder, way)
+        yield Figure(
+            f"Stall of a periodic save of 1 GB, {name}",
+            _stall(ours),
+            f"`torch.save` and fsync: {plain.stall:.2f} s; `async_save`: {_stall(default)}; "
+            f"with a reused stager: {_stall(reused)}",
+            "0.1 of `torch.save`, and at most `async_save`",
+            ours.stall <= target,
+        )
+        beside = f"`async_save`: {_meanwhile(default)}; with a reused stager: {_meanwhile(reused)}"
+        yield Figure(f"What steps lose while it is written, {name}", _meanwhile(ours), beside, "none", True)
+
+
+def save_costs(folder, way):
+    """From the gaps between steps, so that nothing is hidden by where a save starts or stops its own clock."""
+    (place := folder / way).mkdir()
+    env = {"REQUEUE_BRIDGE_SAVE_EVERY": f"{PERIOD_SECONDS}s"}
+    times, saves = result(place, "stalls.py", way, PERIOD_SECONDS, SAVES, env=env)
+    saves += [(one["step"], ledger.seconds(one)) for one in records(place, "checkpoint") if not one.get("final")]
+    shutil.rmtree(place)
+    os.sync()
+    # By the step that ends it.
+    gaps = {step: times[step] - times[step - 1] for step in range(2, len(times))}
+    found = []
+    for step, whole_at in (save for save in saves if save[1] < times[-1]):
+        at = max(gaps.keys() & {step - 1, step, step + 1}, key=gaps.get)
+        during = [gaps.pop(later) for later in range(at + 1, len(times)) if times[later - 1] < whole_at]
+        found.append((gaps.pop(at), whole_at - times[at - 1], during))
+    if len(found) < 2:
+        raise RuntimeError(f"{way} made only {len(found)} saves; run this on an idle machine")
+    step = statistics.mean(gaps.values())
+    first, *later = ((gap - step, write, sum(during) - step * len(during)) for gap, write, during in found)
+    return Costs(first[0], *map(statistics.median, zip(*later)), step)
+
+
+def _stall(costs):
+    return f"{costs.stall:.3f} s (first: {costs.first_stall:.2f} s)"
+
+
+def _meanwhile(costs):
+    return f"{costs.meanwhile:.2f} s in a write of {costs.write:.2f} s"
 
 
 def checksums(folder):
