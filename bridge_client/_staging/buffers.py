@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,11 +19,13 @@ from bridge_client._staging.memory import Memory
 
 # Of each limit: what must stay free beside a copy; to go on writing it; and to keep the buffers until the next save.
 _TO_COPY, _TO_WRITE, _TO_KEEP = 1 / 4, 1 / 16, 1 / 2
-_CHUNK_BYTES, _PIECE_BYTES, _ALIGNMENT = 256 << 20, 64 << 20, 64
-# A few threads use up the memory's bandwidth, and each has to be worth its start.
-_MOST_THREADS, _BYTES_A_THREAD = 4, 8 << 20
+_CHUNK_BYTES, _PIECE_BYTES, _ALIGNMENT = 256 << 20, 32 << 20, 64
+# A few threads use up the memory's bandwidth.
+_MOST_THREADS = 4
 # A loader's worker that is forked would keep the old pages alive, while the next copy gets new ones.
 _MADV_WIPEONFORK = 18
+# To an address, from an address, so many bytes.
+_Move = tuple[int, int, int]
 
 
 class NoRoom(MemoryError):
@@ -89,22 +90,13 @@ class Buffers:
 
     def fill(self, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """Each pair is a buffer, and the bytes that go into it. They are there when this returns."""
-        streams: dict[Any, Any] = {}
-        batch, size = list[tuple[torch.Tensor, torch.Tensor]](), 0
+        streams = {one: self._side_stream(one) for one in {source.device for _, source in copies if source.is_cuda}}
         try:
             for buffer, source in copies:
                 if source.is_cuda:
-                    if source.device not in streams:
-                        streams[source.device] = self._side_stream(source.device)
                     with torch.cuda.stream(streams[source.device]):
                         buffer.copy_(source, non_blocking=True)
-                    continue
-                for at in range(0, len(buffer), _BYTES_A_THREAD):
-                    batch.append((buffer[at : at + _BYTES_A_THREAD], source[at : at + _BYTES_A_THREAD]))
-                    if (size := size + len(batch[-1][0])) >= _PIECE_BYTES:
-                        self._copy(batch, size)
-                        batch, size = [], 0
-            self._copy(batch, size)
+            self._copy(list(_pieces(one for one in copies if not one[1].is_cuda)))
         finally:
             for stream in streams.values():
                 stream.synchronize()
@@ -133,17 +125,17 @@ class Buffers:
         self._streams[device].wait_stream(torch.cuda.current_stream(device))
         return self._streams[device]
 
-    def _copy(self, pieces: list[tuple[torch.Tensor, torch.Tensor]], size: int) -> None:
+    def _copy(self, pieces: list[list[_Move]]) -> None:
         """In threads of our own, since torchrun leaves PyTorch one."""
+        threads, left = min(len(os.sched_getaffinity(0)), _MOST_THREADS, len(pieces)), iter(pieces)
 
-        def copy(some: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-            for buffer, source in some:
-                ctypes.memmove(buffer.data_ptr(), source.data_ptr(), len(buffer))
+        def copy() -> None:
+            for piece in left:
+                self._require(threads * sum(size for *_, size in piece))
+                for move in piece:
+                    ctypes.memmove(*move)
 
-        if size:
-            self._require(size)
-            threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS, size // _BYTES_A_THREAD + 1)
-            checksums.at_once([functools.partial(copy, pieces[first::threads]) for first in range(threads)])
+        checksums.at_once([copy] * threads)
 
     def _require(self, more: int) -> None:
         if not self._leaves(_TO_COPY, more):
@@ -152,3 +144,16 @@ class Buffers:
     def _leaves(self, share: float, more: int = 0) -> bool:
         self._memory = self._memory or Memory()
         return self._memory.leaves(share, self._taken, more)
+
+
+def _pieces(copies: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[list[_Move]]:
+    piece, room = list[_Move](), _PIECE_BYTES
+    for buffer, source in copies:
+        done, size = 0, buffer.numel()
+        while more := min(size - done, room):
+            piece.append((buffer.data_ptr() + done, source.data_ptr() + done, more))
+            done, room = done + more, room - more
+            if not room:
+                yield piece
+                piece, room = [], _PIECE_BYTES
+    yield from [piece] * bool(piece)

@@ -26,9 +26,11 @@ def test_a_stop_saves_once_and_the_resume_ends_as_an_undisturbed_run(agent, run)
     assert first.trained + second.trained == list(range(8))
 
 
-def test_a_crash_costs_the_steps_since_the_periodic_save_and_two_are_kept(agent, always_due, tmp_path, run):
+def test_a_crash_costs_the_steps_since_the_periodic_save_and_two_and_an_older_are_kept(
+    agent, always_due, tmp_path, run
+):
     crash(agent, run, at=5)
-    assert sorted(path.name[-7:] for path in tmp_path.rglob("attempt-*.ckpt")) == ["04.ckpt", "05.ckpt"]
+    assert sorted(path.name[-7:] for path in tmp_path.rglob("attempt-*.ckpt")) == ["01.ckpt", "04.ckpt", "05.ckpt"]
     assert run(second := Script()) == undisturbed(run)
     assert second.trained == [5, 6, 7]
 

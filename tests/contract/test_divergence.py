@@ -34,13 +34,13 @@ def test_the_last_sound_checkpoint_stays_and_the_next_attempt_goes_back_to_it(st
     with pytest.raises(Killed):
         run(Script(before={2: poison, 7: kill}))
     listed = json.loads(rig.run("bridge-agent", "checkpoints", "nan", "--json").stdout)
-    assert [(one["step"], one["sound"]) for one in listed] == [(2, True), (6, False), (7, False)]
-    sound = f"the last sound checkpoint is {listed[0]['path']}"
+    assert [(one["step"], one["sound"]) for one in listed] == [(1, True), (2, True), (6, False), (7, False)]
+    sound = f"the last sound checkpoint is {listed[1]['path']}"
     assert sound in rig.run("bridge-agent", "status", "nan").stdout.splitlines()[0] and agent.log.count(sound) == 1
     [alert] = rig.until(lambda: Path("alerts").exists() and Path("alerts").read_text().splitlines())
     assert json.loads(alert)["event"] == "diverged" and sound in alert
     doomed = disk.superseded(Path(".requeue-bridge"), jsonl.load(Path(".requeue-bridge"), "nan"))
-    assert [str(path) for path in doomed if path.suffix == ".ckpt"] == [listed[1]["path"]]
+    assert [str(path) for path in doomed if path.suffix == ".ckpt"] == [listed[0]["path"], listed[2]["path"]]
     agent.next_attempt(99)
     assert run(second := Script()) == undisturbed(run) and second.trained == [2, 3, 4, 5, 6, 7]
 
