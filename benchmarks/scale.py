@@ -9,7 +9,7 @@ from tests.rig.agent import OFFLINE, Agent, run
 
 SCRIPT = Path(__file__).parent / "workloads/ranks.py"
 # Of one stop. A test holds both this workload and a real sharded fit to it.
-EXCHANGES = 16
+EXCHANGES = 15
 
 
 def measure(ranks, steady_seconds=10.0):

@@ -59,7 +59,9 @@ def steps_saved(agent):
 def on_disk(pattern):
     """Not through the link from Lightning's folder."""
     return sum(
-        checkpoints.size(str(path)) for path in Path().glob(f"**/main/{pattern}") if path.resolve() == path.absolute()
+        checkpoints.size(str(path))
+        for path in Path().glob(f"**/main/{pattern}.ckpt")
+        if path.resolve() == path.absolute()
     )
 
 

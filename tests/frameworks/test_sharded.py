@@ -56,6 +56,7 @@ def assert_exact(ranks, story, least_attempts):
         assert found.get("back", True), (story, found)
     found = ranks[0][story]
     assert found["said"].count(", exactly\n") == found["attempts"] - 1 >= least_attempts - 1, (story, found)
+    assert "training waits while" not in found["said"], (story, found)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -12,7 +12,7 @@ BYTES = {"cpu": 4 * 10**6, "cuda": 10 * 10**9}
 
 def test_a_large_periodic_save_holds_the_state_of_its_step(runner):
     size = BYTES[runner.device]
-    room = 1.2 * size
+    room = 2.2 * size
     need(shutil.disk_usage(runner.folder).free > room, f"{runner.folder} needs {room / 1e9:g} GB free; set TMPDIR")
     script = [sys.executable, str(WORKLOADS / "stall.py"), runner.device, str(size)]
     try:
@@ -26,5 +26,5 @@ def test_a_large_periodic_save_holds_the_state_of_its_step(runner):
     print(f"\nsaving {size / 1e9:g} GB from {runner.device} to {runner.folder}:")
     for what, seconds in saved["seconds"].items():
         print(f"  {seconds:8.3f} s  {what}")
-    assert saved["step"] > 0
+    assert saved["step"] > 0 and "training waits while" not in run.log, run.log
     assert resumed == {"step": saved["step"], "right_bytes": size}, run.log

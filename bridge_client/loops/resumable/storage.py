@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from bridge_client import _patches
 from bridge_client._protocol.errors import BridgeError
 from bridge_client._protocol.fingerprints import digest
 from bridge_client._ranks.group import Group
@@ -28,7 +29,8 @@ def save(parts: Parts, folder: str, group: Group, more: Any) -> None:
 
     files.write(folder, group, take, _shards(parts))
     if given := _of_the_fabric(parts):
-        with shards.without_made_up_state(list(parts.optimizers.values())):
+        directly = _patches.method("checkpoint writer", _stock_writer(parts.fabric), "save_checkpoint", _save_directly)
+        with shards.without_made_up_state(list(parts.optimizers.values())), directly:
             parts.fabric.save(f"{folder}/{_FABRIC}", given)
 
 
@@ -108,6 +110,18 @@ def _of_the_fabric(parts: Parts) -> dict[str, Any]:
     kinds = (torch.nn.Module, torch.optim.Optimizer)
     is_set_up = {name: isinstance(one, kinds) and unwrapped(one) is not one for name, one in parts.given.items()}
     return {name: one for name, one in parts.given.items() if parts.fabric is not None and is_set_up[name]}
+
+
+def _stock_writer(fabric: Any) -> Any:
+    """The strategies with shards have none."""
+    with contextlib.suppress(NotImplementedError):
+        writer = fabric.strategy.checkpoint_io
+        return writer if type(writer).__name__ == "TorchCheckpointIO" else None
+    return None
+
+
+def _save_directly(_: object, checkpoint: Any, path: str, **options: Any) -> None:
+    torch.save(checkpoint, path)
 
 
 def _shards(parts: Parts) -> list[Any]:

@@ -47,7 +47,11 @@ def time_the_others():
     shutil.rmtree("dcp")
 
 
-with Bridge() as bridge:
+def save():
+    bridge.save_checkpoint(lambda path: torch.save(state, path), step)
+
+
+with Bridge(keep=1) as bridge:
     if checkpoint := bridge.resume_checkpoint():
         saved = torch.load(checkpoint.path, map_location="cpu", mmap=True)
         right = [name for name in saved if torch.equal(saved[name].to(DEVICE), tensor_at(checkpoint.step, int(name)))]
@@ -56,11 +60,12 @@ with Bridge() as bridge:
     else:
         state, seconds, step = {str(number): tensor_at(0, number) for number in range(TENSORS)}, {}, 0
         time_the_others()
-        while not bridge.save_requested():
-            train()
-            step += 1
-            time.sleep(0.05)  # in place of real work
-        timed("the periodic save", lambda: bridge.save_checkpoint(lambda path: torch.save(state, path), step))
+        for name in ("the first periodic save", "the next, which has its buffers"):
+            while not bridge.save_requested():
+                train()
+                step += 1
+                time.sleep(0.05)  # in place of real work
+            timed(name, save)
         # A save that is still reading the state would now get this step's.
         train()
         Path("saved.json").write_text(json.dumps({"step": step, "seconds": seconds}))
