@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import sys
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _LEAST_PATIENCE_SECONDS = 10.0
 # For a cancelled thread to leave native code, in which Python's exit would abort the process.
 _CANCEL_SECONDS = 3.0
+_LEAST_LATE_SECONDS = 1800.0
 
 
 class Background:
@@ -69,11 +71,17 @@ class Background:
         if self._snapshot is not None:
             self._snapshot.write(lambda: self.is_cancelled)
 
-    def start(self, ranks: Group, work: Callable[[Group], None]) -> None:
+    def start(self, ranks: Group, work: Callable[[Group], None], is_late: Callable[[float], None]) -> None:
+        """Training shows progress all the while, so nothing but `is_late` would tell of storage that is stuck."""
         group = self._group = self._group or ranks.beside()
+        allowed = max(_LEAST_LATE_SECONDS, 5 * self._seconds)
+        (timer := threading.Timer(allowed, is_late, [allowed])).daemon = True
 
         def run() -> None:
+            with contextlib.suppress(RuntimeError):
+                timer.start()
             work(group)
+            timer.cancel()
             self._seconds = time.monotonic() - self._began
 
         self._began, self._thread = time.monotonic(), threading.Thread(target=run, name="save", daemon=True)

@@ -335,10 +335,15 @@ class Session:
             finally:
                 self._agent.writing_ends()
 
+        def is_late(seconds: float) -> None:
+            why = f"{draft.path} is still being written after {seconds / 60:.0f} minutes; check that storage"
+            group.say(f"warning: {why}. No other save can begin before it ends")
+            self._agent.report_unsaved(printable(why)[:_MAX_ERROR_CHARACTERS])
+
         if in_background:
             saved = dataclasses.replace(saved, stall_seconds=time.monotonic() - began)
             self._agent.writing_begins()
-            self._background.start(group, finish)
+            self._background.start(group, finish, is_late)
         else:
             record(group, saved := self._completed(saved))
         self._search.saved(time.monotonic() - began, saved.size)

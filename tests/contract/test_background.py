@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from bridge_client._protocol import checkpoints
 from bridge_client._ranks.stop_coordinator import StopCoordinator
+from bridge_client._session import background
 from bridge_client._session.background import Background
 from bridge_client._staging import snapshot
 from tests.contract.acts import Killed, how_it_resumed, kill, on_ranks, stop, undisturbed
@@ -27,9 +28,9 @@ class Disk:
         self.due, self.go = {3}, threading.Event()
         write, self.script = Background.write, Script()
 
-        def held(background):
+        def held(thread):
             assert self.go.wait(60)
-            write(background)
+            write(thread)
 
         def is_due(_):
             done = self.script.trained[-1] + 1 if self.script.trained else 0
@@ -87,7 +88,7 @@ def test_training_goes_on_during_the_write_and_the_checkpoint_holds_its_own_step
 @pytest.mark.parametrize("run", ADAPTERS)
 def test_a_stop_in_mid_write_waits_for_it_and_then_saves(agent, disk, monkeypatch, run):
     wait = Background.wait
-    monkeypatch.setattr(Background, "wait", lambda background: (disk.let_go(), wait(background)))
+    monkeypatch.setattr(Background, "wait", lambda thread: (disk.let_go(), wait(thread)))
     trained = disk.script.trained
     stop(agent, run, at=5, trained=trained)
     assert [*dict.fromkeys(steps_saved(agent))] == [3, 6]
@@ -129,6 +130,12 @@ def test_with_no_room_in_the_jobs_memory_it_saves_at_once_and_says_so_once(agent
     assert capsys.readouterr().err.count("no room for a copy") == 1 and steps_saved(agent)[-1] == 4
     agent.next_attempt(99)
     assert run(Script(**WIDE)) == undisturbed(run, **WIDE)
+
+
+def test_the_agent_hears_of_a_write_that_does_not_end(agent, disk, monkeypatch):
+    monkeypatch.setattr(background, "_LEAST_LATE_SECONDS", 0.01)
+    ADAPTERS[-1](disk.under(before={6: lambda *_: disk.let_go(until(lambda: agent.records("unsaved")))}))
+    assert "is still being written" in agent.records("unsaved")[0]["why"] and steps_saved(agent)[0] == 3
 
 
 @pytest.mark.parametrize("run", FITS)
