@@ -18,7 +18,8 @@ FAULTS_IN_A_RUN = 4
 parser = argparse.ArgumentParser(prog="python -m benchmarks.campaign", description=__doc__)
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--loop", type=int, default=144, help="interruptions of the plain loop")
-parser.add_argument("--ddp", type=int, default=60, help="interruptions of Lightning on two nodes")
+parser.add_argument("--ddp", type=int, default=80, help="interruptions of Lightning on two nodes")
+parser.add_argument("--resumable", type=int, default=20, help="interruptions of a loop under Resumable, in mid-write")
 parser.add_argument("--lanes", type=int, nargs=2, default=[5, 3], metavar=("LOOP", "DDP"), help="clusters at a time")
 options = parser.parse_args()
 logs = Path(tempfile.mkdtemp(prefix="requeue-campaign-"))
@@ -27,7 +28,7 @@ logs = Path(tempfile.mkdtemp(prefix="requeue-campaign-"))
 def plans(workload, count):
     """Every fault equally often, in a seeded order. The first run has none, and gives the expected result."""
     draw = random.Random(f"{options.seed} {workload}")
-    kinds = [fault for fault in faults.ALL if workload == "loop" or fault is not faults.bad_node]
+    kinds = faults.BY_WORKLOAD[workload]
     chosen = list(itertools.islice(itertools.cycle(draw.sample(kinds, len(kinds))), count))
     draw.shuffle(chosen)
     # Dealt like cards, so that no run gets a second bad node.
@@ -48,7 +49,11 @@ def run(trial, group):
 with ThreadPoolExecutor(options.lanes[0]) as loops, ThreadPoolExecutor(options.lanes[1]) as ddps:
     campaigns = [
         [(trial, lanes.submit(run, trial, group)) for trial, group in plans(workload, count)]
-        for workload, count, lanes in (("loop", options.loop, loops), ("ddp", options.ddp, ddps))
+        for workload, count, lanes in (
+            ("loop", options.loop, loops),
+            ("ddp", options.ddp, ddps),
+            ("resumable", options.resumable, loops),
+        )
     ]
 
 counts, broken, runs = collections.Counter(), [], 0

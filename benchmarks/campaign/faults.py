@@ -7,6 +7,7 @@ import signal
 import time
 from pathlib import Path
 
+from bridge_client._protocol.checkpoints import PARTIAL
 from tests.rig.wait import until
 
 
@@ -138,21 +139,81 @@ def node_failure(trial):
     return True
 
 
+def _fill(disk):
+    """Without writing, which the throttle would slow."""
+    with open(filler := disk / "filler", "ab") as file:
+        for size in (1 << 20, 1 << 15, 1 << 10):
+            with contextlib.suppress(OSError):
+                while True:
+                    os.posix_fallocate(file.fileno(), os.fstat(file.fileno()).st_size, size)
+    return filler
+
+
 def full_disk(trial):
     """The checkpoints' disk is full when a warning comes, and until that attempt ends."""
-    filler, agents = trial.disk / "filler", trial.agents()
-    with contextlib.suppress(OSError), open(filler, "wb", buffering=0) as file:
-        while file.write(bytes(1024)):
-            pass
+    agents, filler = trial.agents(), _fill(trial.disk)
     warned = _send(trial, agents, signal.SIGUSR1)
     until(lambda: not set(agents) & set(trial.agents()), 180, lambda: trial.job.log)
     filler.unlink()
     return warned
 
 
+def _in_mid_write(trial):
+    """Wait until a background save that has an older checkpoint before it has begun to write. Returns its folder."""
+    until(lambda: any("stall_seconds" in one for one in trial.job.ledger("checkpoint")), 120, "a background save")
+
+    def being_written():
+        # Folders come and go meanwhile.
+        with contextlib.suppress(OSError):
+            return {path.parent for path in trial.disk.glob(f"**/{PARTIAL}*/{PARTIAL}*")}
+        return set()
+
+    earlier = being_written()
+    partial = until(lambda: being_written() - earlier, 120, lambda: f"a write to begin\n{trial.job.log}").pop()
+    trial.saved_step = trial.job.ledger("checkpoint")[-1]["step"]
+    time.sleep(trial.draw.uniform(0, 0.3))
+    return partial
+
+
+def sigkill_in_mid_write(trial):
+    return _in_mid_write(trial) and sigkill_of_a_rank(trial)
+
+
+def exception_in_mid_write(trial):
+    return _in_mid_write(trial) and exception(trial)
+
+
+def warning_in_mid_write(trial):
+    """To the agent and a rank, which so hears of it before the write has ended."""
+    return _in_mid_write(trial) and warning_to_one_rank(trial) and _send(trial, trial.agents(), signal.SIGUSR1)
+
+
+def full_disk_in_mid_write(trial):
+    """It fills under that write, and again for the stop that follows."""
+    partial = _in_mid_write(trial)
+    _fill(trial.disk)
+    until(lambda: not partial.exists(), 120, lambda: f"the write to end\n{trial.job.log}")
+    return full_disk(trial)
+
+
+def node_failure_in_mid_write(trial):
+    return _in_mid_write(trial) and node_failure(trial)
+
+
+# A `Bridge` loop writes with a function of its own, so its saves never go to the background.
+IN_MID_WRITE = (
+    *(sigkill_in_mid_write, exception_in_mid_write, warning_in_mid_write),
+    *(full_disk_in_mid_write, node_failure_in_mid_write),
+)
 # After these, the run must go on by itself.
 CONTINUED = (
     *(warning, repeated_warnings, warning_to_one_rank, preemption, frozen_agent, controller_away, node_failure),
     *(full_disk, exception, sigkill_of_a_rank, sigsegv_of_a_rank, hang, frozen_rank, bad_node),
+    *IN_MID_WRITE,
 )
 ALL = (*CONTINUED, scancel, sigkill_of_the_agent)
+BY_WORKLOAD = {
+    "loop": [fault for fault in ALL if fault not in IN_MID_WRITE],
+    "ddp": [fault for fault in ALL if fault is not bad_node],
+    "resumable": IN_MID_WRITE,
+}

@@ -1,5 +1,6 @@
 """One run on a cluster of its own, from its submission through its faults to its result."""
 
+import contextlib
 import random
 import re
 import shutil
@@ -7,6 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks.campaign import faults
+from benchmarks.throttle import Throttle, lead_checkpoints_to
 from bridge_client import Checkpoint
 from bridge_client._protocol import checkpoints
 from host_agent import ledger
@@ -17,7 +19,9 @@ from tests.rig.wait import until
 
 WORKLOADS = tools.CHECKOUT / "benchmarks/workloads"
 # Long enough that most faults hit training, and the rest start-up.
-WINDOW_SECONDS = {"ddp": 20, "loop": 3}
+WINDOW_SECONDS = {"ddp": 20, "loop": 3, "resumable": 3}
+# So that a background save takes about a second.
+BYTES_PER_SECOND = 500_000
 
 
 class Trial:
@@ -33,11 +37,16 @@ class Trial:
         self.broken = []
         self.cancelled_at = None
         self.agent_was_killed = False
+        # Of the newest checkpoint, when a fault last struck in mid-write.
+        self.saved_step = 0
 
     def run(self, chosen):
         """Returns the run's result."""
-        with self.cluster:
-            self.folder, self.disk = self.cluster.folder(), self.cluster.small_disk("8M")
+        with contextlib.nullcontext() if self.workload == "loop" else Throttle() as throttle, self.cluster:
+            self.folder, self.disk = self.cluster.folder(), self.cluster.small_disk("16M")
+            if throttle:
+                throttle.limit(self.disk, BYTES_PER_SECOND)
+                lead_checkpoints_to(self.disk, self.cluster, self.folder)
             shutil.copy(WORKLOADS / f"victim_{self.workload}.py", self.folder / "victim.py")
             shutil.copy(WORKLOADS / "flags.py", self.folder)
             self._submit()
@@ -120,10 +129,22 @@ class Trial:
         self._check(went_on or refused or fault not in faults.CONTINUED, f"the job was lost after {fault.__name__}")
         self.interruptions.append((fault.__name__, went_on))
         self._check_checkpoints()
+        if went_on and fault in faults.IN_MID_WRITE:
+            self._check(self._resumed_at(launches) >= self.saved_step, f"a checkpoint was lost to {fault.__name__}")
         if not went_on:
             launches = self._launches()
             self._submit()
             assert self._await_launch(launches), "the run could not be taken up again"
+
+    def _resumed_at(self, launches):
+        """The step at which a launch beyond the first `launches` began to train."""
+
+        def found():
+            records = self.job.ledger()
+            later = [at for at, one in enumerate(records) if one["type"] in ("start", "relaunch")][launches]
+            return [one["step"] for one in records[later:] if one["type"] == "training"]
+
+        return until(found, 300, lambda: f"training to go on\n{self.job.log}")[0]
 
     def _finish(self):
         (self.folder / "hurry").touch()

@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader
 class Model(L.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.Dropout(0.2), torch.nn.Linear(64, 1))
+        hidden = (torch.nn.Linear(96, 96) for _ in range(4))
+        self.net = torch.nn.Sequential(torch.nn.Linear(16, 96), *hidden, torch.nn.Dropout(0.2), torch.nn.Linear(96, 1))
 
     def training_step(self, batch, batch_idx):
         flags.step(0.2)
