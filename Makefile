@@ -15,7 +15,7 @@ QUICK := tests/simulation tests/unit \
 	$(patsubst %,tests/lightning/test_%.py,callback format_1 patches)
 
 .PHONY: demo quick test test-full test-waiting test-busy simulation lint stubs diagram
-.PHONY: benchmarks scale campaign goodput plot tools
+.PHONY: benchmarks scale campaign goodput week plot tools
 
 demo:
 	scripts/install-test-tools --venv-only
@@ -81,6 +81,10 @@ campaign: tools
 
 goodput: tools
 	python -m benchmarks.goodput $(GOODPUT)
+
+week:
+	scripts/install-test-tools --venv-only
+	python -m benchmarks.week $(WEEK)
 
 plot:
 	python3 -m benchmarks.goodput.plot

@@ -8,6 +8,7 @@ import time
 from typing import NamedTuple
 from unittest import mock
 
+from benchmarks import costs
 from benchmarks.figure import Figure
 from benchmarks.training import result
 from bridge_client import Bridge
@@ -35,6 +36,8 @@ def stalls(folder):
     target = min(plain.stall / 10, default.stall, reused.stall)
     for way, name in (("resumable", "`Resumable`"), ("lightning", "Lightning")):
         ours = save_costs(folder, way)
+        if way == "lightning":
+            costs.write("saves of 1 GB", {**ours._asdict(), "plain": plain.stall})
         yield Figure(
             f"Stall of a periodic save of 1 GB, {name}",
             _stall(ours),
@@ -69,12 +72,12 @@ def save_costs(folder, way):
     return Costs(first[0], *map(statistics.median, zip(*later)), step)
 
 
-def _stall(costs):
-    return f"{costs.stall:.3f} s (first: {costs.first_stall:.2f} s)"
+def _stall(save):
+    return f"{save.stall:.3f} s (first: {save.first_stall:.2f} s)"
 
 
-def _meanwhile(costs):
-    return f"{costs.meanwhile:.2f} s in a write of {costs.write:.2f} s"
+def _meanwhile(save):
+    return f"{save.meanwhile:.2f} s in a write of {save.write:.2f} s"
 
 
 def checksums(folder):

@@ -5,8 +5,6 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
-# A bar's label must make sense without the row above it.
-LABELS = {"The same, with save_on_exception": "Lightning with save_on_exception"}
 LEFT, FULL, TOP, ROW, WIDTH = 20, 500, 62, 52, 700
 INK, GREY, BLUE, TRACK = "#1f2328", "#8c959f", "#0969da", "#eaeef2"
 
@@ -32,7 +30,7 @@ def draw(page):
         # A background of its own, so that it reads the same on a dark page.
         f'<rect width="{WIDTH}" height="{height}" rx="8" fill="#ffffff"/>',
         text(LEFT, 28, "Goodput, with a fault about every minute", bold),
-        text(LEFT, 46, "Share of the allocated time, from 0 to 100 %. Higher is better."),
+        text(LEFT, 46, "Share of the time from submission to the end. Higher is better."),
         text(WIDTH - LEFT, 28, "Same weights as", bold + right),
         text(WIDTH - LEFT, 46, "an undisturbed run", bold + right),
     ]
@@ -40,7 +38,7 @@ def draw(page):
         y, length = TOP + ROW * number, FULL * percent / 100
         colour = BLUE if name.startswith("requeue-bridge") else GREY
         parts += [
-            text(LEFT, y + 16, LABELS.get(name, name)),
+            text(LEFT, y + 16, name),
             f'<rect x="{LEFT}" y="{y + 22}" width="{FULL}" height="22" fill="{TRACK}"/>',
             f'<rect x="{LEFT}" y="{y + 22}" width="{length:g}" height="22" fill="{colour}"/>',
             text(LEFT + length + 8, y + 38, f"{percent} %", bold),

@@ -16,8 +16,8 @@ class Tables(torch.nn.Module):
         self.dropout = torch.nn.Dropout(0.2)
 
     def forward(self, indices):
-        """The loss."""
-        return self.dropout(sum(table(indices) for table in self.tables)).pow(2).mean()
+        """The loss. With one dropout for all, the gradients would share memory, which DDP's threads race over."""
+        return sum(self.dropout(table(indices)) for table in self.tables).pow(2).mean()
 
     def optimizer(self):
         return torch.optim.SparseAdam(self.parameters())

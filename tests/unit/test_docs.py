@@ -47,4 +47,4 @@ def test_the_goodput_plot_shows_the_figures_of_the_table():
     assert picture == plot.draw(page), "run `make plot`"
     bars = [shape for shape in ElementTree.fromstring(picture) if shape.get("fill") in (plot.BLUE, plot.GREY)]
     shown = [f"{100 * float(bar.get('width')) / plot.FULL:.0f}" for bar in bars]
-    assert shown == re.findall(r"\| (\d+) % \|", page.partition("## Goodput")[2])
+    assert shown == re.findall(r"\| (\d+) % \|", page.partition("## Goodput")[2].partition("\n## ")[0])
