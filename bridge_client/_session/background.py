@@ -11,6 +11,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Callable
 
+from bridge_client._protocol.errors import BridgeError
 from bridge_client._ranks.group import Group
 from bridge_client._storage.folder import Draft
 
@@ -82,11 +83,11 @@ class Background:
                 timer.start()
             work(group)
             timer.cancel()
+            atexit.unregister(self._left_open)
             self._seconds = time.monotonic() - self._began
 
         self._began, self._thread = time.monotonic(), threading.Thread(target=run, name="save", daemon=True)
         # A `Bridge` need not be closed.
-        atexit.unregister(self._left_open)
         atexit.register(self._left_open)
         try:
             self._thread.start()
@@ -103,9 +104,9 @@ class Background:
             self._thread.join(max(0.0, self._began + patience - time.monotonic()))
         if self._thread is not None and self._group is not None and self.is_busy:
             self.is_cancelled = True
+            self._group.fail(BridgeError("its loop ended before its part was written"))
             self._group.abandon()
             self._thread.join(_CANCEL_SECONDS)
-        atexit.unregister(self._left_open)
         if self._buffers is not None and not self.is_busy:
             self._buffers.release()
 

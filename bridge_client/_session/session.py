@@ -34,6 +34,7 @@ from bridge_client._storage.folder import is_ours
 Capture = Callable[[], "bytes | None"]
 RANDOM_STATE = "the random state"
 _MAX_ERROR_CHARACTERS = 900
+_SAVES_TOLD, _TELLING_SECONDS = 20, 1800
 _PERIODIC_SAVE_FAILED = "a periodic save failed, and training goes on, but a stop would fail too"
 
 
@@ -53,6 +54,7 @@ class Session:
         self._agent = Connection(stage, signals, has_workers)
         self._catalog = catalog or Catalog()
         self._background = Background()
+        self._periodic_saves, self._told_at = 0, 0.0
         self._search = search.current()
         self._began, self._began_at = time.monotonic(), time.time()
         self._fingerprint: Fingerprint | None = None
@@ -198,7 +200,7 @@ class Session:
         `in_background`, it returns once the state is copied, and the checkpoint has yet to come into being.
         """
         with self._only_warning(_PERIODIC_SAVE_FAILED):
-            return self._save(capture, final=False, is_periodic=True, in_background=in_background)
+            return self._save(capture, final=False, is_periodic=True, in_background=self.group.all(in_background))
         return None
 
     def saving(self) -> contextlib.AbstractContextManager[float]:
@@ -321,7 +323,7 @@ class Session:
         def record(group: Group, whole: Checkpoint) -> None:
             self._record(group, dataclasses.replace(whole, save_seconds=time.monotonic() - began), prunes=True)
             if is_periodic:
-                group.say(f"periodic save at step {whole.step}: {whole.path}")
+                self._tell_of(whole)
 
         def finish(group: Group) -> None:
             try:
@@ -348,6 +350,15 @@ class Session:
             record(group, saved := self._completed(saved))
         self._search.saved(time.monotonic() - began, saved.size)
         return saved
+
+    def _tell_of(self, saved: Checkpoint) -> None:
+        """A week has thousands."""
+        self._periodic_saves += 1
+        if self._periodic_saves <= _SAVES_TOLD or time.monotonic() - self._told_at > _TELLING_SECONDS:
+            self._told_at = time.monotonic()
+            self.group.say(f"periodic save at step {saved.step}: {saved.path}")
+        if self._periodic_saves == _SAVES_TOLD:
+            self.group.say(f"from now on, the log names one periodic save in {_TELLING_SECONDS // 60} minutes")
 
     def _await_the_background(self) -> None:
         if self._background.is_busy:

@@ -39,7 +39,7 @@ def of_torch(buffers: Buffers, value: Any) -> Later:
         storage = getattr(one, "_untyped_storage", one)
         if (twin := twins.get(storage._cdata)) is None:
             source = torch.empty(0, dtype=torch.uint8, device=_known(storage.device)).set_(storage)
-            copies.append((buffers.take(storage.nbytes(), source.is_cuda), source))
+            copies.append((buffers.take(storage.nbytes(), source.device), source))
             twin = twins[storage._cdata] = copies[-1][0].untyped_storage()
         typed = twin if one is storage else torch.TypedStorage(wrap_storage=twin, dtype=one.dtype, _internal=True)
         tag, kind, keys[storage._cdata], _, count = register(typed)
@@ -74,14 +74,15 @@ def length(later: Later) -> int:
 def of_safetensors(buffers: Buffers, tensors: Mapping[str, Any], metadata: Mapping[str, str] | None) -> Later:
     """The library keeps the GIL while it writes, and training would stand still. Its format is a header and bytes."""
     is_plain = all(type(one) in (torch.Tensor, torch.nn.Parameter) and one.is_contiguous() for one in tensors.values())
-    if not is_plain or len({one.untyped_storage().data_ptr() for one in tensors.values()}) < len(tensors):
+    is_text = all(isinstance(one, str) for one in (*tensors, *(metadata or {}), *(metadata or {}).values()))
+    if not (is_plain and is_text) or len({one.untyped_storage().data_ptr() for one in tensors.values()}) < len(tensors):
         raise Unfit
     header: dict[str, Any] = {} if metadata is None else {"__metadata__": dict(metadata)}
     copies, end = [], 0
     # The widest first, so that each is aligned.
     for name, one in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
         source = one.detach().reshape(-1).view(torch.uint8)
-        copies.append((buffers.take(len(source), _known(one.device).type == "cuda"), source))
+        copies.append((buffers.take(len(source), _known(one.device)), source))
         header[name] = {
             "dtype": _name_of(one.dtype),
             "shape": list(one.shape),

@@ -24,11 +24,14 @@ from bridge_client._staging.buffers import Buffers, NoRoom
 from bridge_client._state import code
 
 _NO_ROOM = "the job's memory has no room for a copy of the state; a higher --mem would make room"
-_LOOKED = "the code that saves goes on to use its files; to be quicker, have it write them last"
+_LOOKED = "the code that saves goes on to what may use its files; to be quicker, have it save its tensors last"
 # These are known to do nothing more with a file that they have saved.
 _TRUSTED = ("deepspeed", "peft", "safetensors")
-# Whatever reaches a file goes through one of these modules, and only these of their functions surely do not.
-_SYSTEM, _HARMLESS = ("posix", "io", "_io", "_posixsubprocess"), ("fspath", "getpid", "_path_normpath")
+# What reaches a file, another thread or another process goes through one of these modules, and only these of their
+# functions and classes surely do not.
+_SYSTEM = ("posix", "io", "_io", "_posixsubprocess", "_thread", "_queue", "_socket", "_multiprocessing")
+_HARMLESS = ("fspath", "getpid", "_path_normpath", "get_ident", "RLock", "BufferedWriter", "TextIOWrapper")
+_COLLECTIVES = "torch.distributed.distributed_c10d"
 _PIECE_BYTES = 64 << 20
 _current = threading.local()
 
@@ -100,12 +103,17 @@ class Snapshot:
         def check() -> None:
             if is_cancelled():
                 raise BridgeError("it was cancelled")
-            if self._buffers.are_in_the_way():
-                raise BridgeError("the job's memory is running out, so the copy of the state was given up")
+            if self._buffers.were_given_back:
+                raise BridgeError("the job needed its memory, so the copy of the state was given up")
 
         try:
-            self._write(check)
-        except BaseException:
+            if self._writes:
+                self._buffers.hold()
+                self._write(check)
+                check()
+        except BaseException as error:
+            # Any other is a fault of this way to save, and would come again.
+            self.is_in_vain |= not any(isinstance(one, (OSError, BridgeError)) for one in (error, error.__context__))
             self.discard()
             raise
         self._buffers.rest()
@@ -120,7 +128,7 @@ class Snapshot:
                 (file := opened(name)).raw.seek(start)
                 content(file)
                 if end not in (None, file.raw.tell()):
-                    raise BridgeError(f"a tensor in {name} has another length than was left for it")
+                    raise RuntimeError(f"a tensor in {name} has another length than was left for it")
 
     def _intercept(self, wrapper: Callable[..., Any], function: Callable[..., Any], *given: Any, **named: Any) -> Any:
         if getattr(_current, "snapshot", None) is not self or self.gave_up:
@@ -152,7 +160,7 @@ class Snapshot:
         name = os.path.abspath(name) if isinstance(name, (str, os.PathLike)) else ""
         if not is_open and any(one.name == name for one in self._writes):
             self._give_up(_LOOKED)
-        if self.gave_up or not f"{name}/".startswith(f"{self._path}/"):
+        if self.gave_up or not name.startswith(self._path):
             return at_once()
         try:
             content = copy()
@@ -174,11 +182,10 @@ class Snapshot:
         return at_once()
 
     def _guard(self) -> None:
-        """The script may go on to copy, rename or read a file. So all are written before it reaches for any."""
+        """The script may go on to copy, rename or read a file, or have another rank do so. All are written before."""
 
         def watch(frame: FrameType, event: str, function: Any) -> None:
-            is_a_look = event == "c_call" and function.__module__ in _SYSTEM and function.__name__ not in _HARMLESS
-            if is_a_look and not self.gave_up:
+            if not self.gave_up and _reaches_out(frame, event, function):
                 self._give_up(_LOOKED)
 
         if not self._is_guarded and sys.getprofile() is not None:
@@ -218,6 +225,17 @@ def _holders(function: object, name: str) -> Iterator[tuple[dict[str, Any], str]
     for module in list(sys.modules.values()):
         fields = getattr(module, "__dict__", {})
         yield from ((fields, alias) for alias in (name, f"safe_{name}") if fields.get(alias) is function)
+
+
+def _reaches_out(frame: FrameType, event: str, function: Any) -> bool:
+    if event == "call":
+        name = frame.f_code.co_name
+        is_public = frame.f_globals.get("__name__") == _COLLECTIVES and name in frame.f_globals["__all__"]
+        return is_public and not name.startswith(("get_", "is_"))
+    if event != "c_call":
+        return False
+    named = function if function.__module__ else type(function.__self__)
+    return named.__module__ in _SYSTEM and named.__name__ not in _HARMLESS
 
 
 def _is_called_by_the_script() -> bool:

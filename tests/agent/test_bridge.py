@@ -45,7 +45,7 @@ def test_the_users_handlers_still_run_and_are_restored(agent):
 
 
 def test_only_its_own_old_checkpoints_are_pruned(agent):
-    with Bridge(dirpath="saves") as bridge:
+    with Bridge(dirpath="saves", keep=2) as bridge:
         folder = save(bridge, 1).parent
         (folder / "best.ckpt").touch()
         bridge.record_checkpoint(folder / "best.ckpt", 1)

@@ -56,7 +56,7 @@ def test_what_could_not_be_read_is_never_pruned(agent, monkeypatch):
         assert save(11, 12, 13)[0].step == 10
     agent.next_attempt(99)
     save(14, 15, 16)
-    assert [path.stem[-2:] for path in sorted(paths[0].parent.glob("*.ckpt"))] == ["20", "15", "16"]
+    assert [path.stem[-2:] for path in sorted(paths[0].parent.glob("*.ckpt"))] == ["10", "20", "15", "16"]
 
 
 def test_keep_may_be_more_than_the_agent_offers(agent):

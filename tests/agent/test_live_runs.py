@@ -157,7 +157,7 @@ def test_clean_shows_first_and_spares_what_is_needed(start):
     older, newer = (Path(tell("save", "week").stdout.split()[-1]) for _ in range(2))
     assert "is alive" in tell("clean", "--yes").stdout and "is alive" in tell("clean", "week", "--yes").stderr
     newest = Path(tell("stop", "week").stdout.split()[-1])
-    assert agent.wait() == 124 and not older.exists()
+    assert agent.wait() == 124 and older.exists()
     (own := newest.parents[1] / "notes.txt").touch()
 
     shown = tell("clean").stdout
@@ -171,7 +171,7 @@ def test_clean_shows_first_and_spares_what_is_needed(start):
         keyboard, terminal = pty.openpty()
         os.write(keyboard, answer)
         assert "Delete these?" in tell("clean", stdin=terminal).stdout
-    assert (newer.exists(), newest.exists(), own.exists()) == (False, True, True)
+    assert (older.exists(), newer.exists(), newest.exists(), own.exists()) == (False, False, True, True)
 
     shutil.copytree(".requeue-bridge", "copy/.requeue-bridge", symlinks=True)
     for words in (("clean", "--everything", "--yes"), ("resume",)):

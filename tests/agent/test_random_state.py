@@ -115,7 +115,7 @@ def test_a_state_that_cannot_be_written_costs_no_checkpoint(agent, capsys):
 @pytest.mark.parametrize("way", ["save_checkpoint", "own file", "own folder"])
 def test_an_older_checkpoint_has_its_own_state_until_it_is_gone(agent, tmp_path, way):
     paths, following = {}, {}
-    with Bridge() as bridge:
+    with Bridge(keep=2) as bridge:
         begin(bridge)
         for step in (1, 2, 3):
             if way == "save_checkpoint":
@@ -161,7 +161,7 @@ def test_a_checkpoint_that_the_ledger_has_missed_has_its_state(agent):
         with bridge_client.Bridge() as bridge:
             found, *_ = bridge.resume_checkpoint(), random.seed(5), bridge.keep_random_state()
             print(found and found.step, random.random(), flush=True)
-            bridge._session.record = lambda *_, **__: os._exit(9)
+            bridge._session._record = lambda *_, **__: os._exit(9)
             bridge.save_checkpoint(lambda path: pathlib.Path(path).write_text("whole"), 1)
     """
     assert run(sys.executable, "-c", code, env=agent.environ).returncode == 9

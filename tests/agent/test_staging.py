@@ -1,5 +1,6 @@
 """The copy for a background save: what it writes, what a script may do meanwhile, and the memory that it takes."""
 
+import gc
 import json
 import os
 import shutil
@@ -8,20 +9,27 @@ import sys
 import textwrap
 import threading
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
 import pytest
 import torch
+import torch.distributed as dist
 
-from bridge_client import Bridge
+from bridge_client import Bridge, BridgeError
 from bridge_client._ranks.stop_coordinator import StopCoordinator
+from bridge_client._session import background
 from bridge_client._session.background import Background
 from bridge_client._staging import memory
 from bridge_client._staging.buffers import Buffers
 from bridge_client._staging.snapshot import Snapshot
+from bridge_client.distributed import DistributedBridge
+from tests.contract.acts import on_ranks
 from tests.rig import tools
 from tests.rig.agent import run
+from tests.rig.wait import until
 
 
 def messy_state():
@@ -90,7 +98,7 @@ def test_a_distributed_checkpoint_is_deferred_too(tmp_path):
 
 def test_safetensors_reads_what_is_written_for_it(tmp_path):
     code = """
-        import os, torch
+        import os, torch, unittest
         from safetensors import safe_open
         from safetensors.torch import load_file, save_file
         from bridge_client._staging.buffers import Buffers
@@ -102,6 +110,8 @@ def test_safetensors_reads_what_is_written_for_it(tmp_path):
         snapshot.write(lambda: False)
         torch.testing.assert_close(load_file("f"), made(), rtol=0, atol=0)
         assert safe_open("f", "pt").metadata() == {"format": "pt"}
+        with unittest.TestCase().assertRaises(TypeError):
+            snapshot.take(lambda: save_file(state, "g", {"step": 5}))
     """  # noqa: E501
     env = {"PYTHONPATH": str(tools.installed(tools.EXTRAS))}
     done = run(sys.executable, "-c", textwrap.dedent(code), cwd=tmp_path, env=env)
@@ -115,11 +125,13 @@ def bridge(agent, monkeypatch):
         yield bridge
 
 
+POOL = ThreadPoolExecutor(1)
 USES = {
     "copies": lambda name: shutil.copy(name, "copy"),
     "reads": lambda name: torch.save(torch.load(name), "copy"),
     "links": lambda name: os.path.getsize(name) and os.link(name, "copy"),
     "runs a command": lambda name: subprocess.run(["cp", name, "copy"]),
+    "has a thread copy": lambda name: POOL.submit(shutil.copy, name, "copy").result(),
     "renames": lambda name: (Path(name).rename(f"{name}.pt"), shutil.copy(f"{name}.pt", "copy")),
 }
 
@@ -138,7 +150,7 @@ def test_a_script_that_goes_on_to_use_its_file_finds_it_whole(agent, bridge, cap
         assert torch.load("copy").tolist() == [step] * 9
     bridge.close()
     assert [one["step"] for one in agent.records("checkpoint")] == [1, 2]
-    assert capsys.readouterr().err.count("goes on to use its files") == 1
+    assert capsys.readouterr().err.count("may use its files") == 1
 
 
 def test_a_script_that_keeps_the_path_finds_the_checkpoint_there(bridge, monkeypatch):
@@ -156,6 +168,67 @@ def test_another_thread_and_another_place_are_written_at_once(tmp_path):
 
     Snapshot(Buffers(), str(tmp_path / "checkpoint")).take(save)
     assert [torch.load(tmp_path / name) for name in ("elsewhere", "checkpoint")] == [1, 2]
+
+
+def test_ranks_that_use_each_others_files_or_only_some_of_which_keep_the_path(agent, monkeypatch, tmp_path):
+    monkeypatch.setattr(StopCoordinator, "reached_save", lambda stops: True)
+
+    def work(rank):
+        def write(path):
+            os.makedirs(path, exist_ok=True)
+            torch.save(torch.tensor(dist.get_rank()), f"{path}/{rank}")
+            dist.barrier()
+            seen.extend([] if rank else [torch.load(f"{path}/1").item()])
+
+        seen = []
+        with DistributedBridge() as bridge:
+            bridge.save_requested()
+            bridge.save_checkpoint(write, 1)
+            bridge.save_requested()
+            if rank:
+                bridge.save_checkpoint(write, 2)
+            else:
+                assert os.path.isdir(bridge.save_checkpoint(write, 2))
+        return seen
+
+    assert on_ranks(2, tmp_path, work) == [[1, 1], []]
+    assert [one["step"] for one in agent.records("checkpoint")] == [1, 2]
+
+
+def test_a_rank_that_fails_in_a_long_write_does_not_leave_the_other_waiting(agent, monkeypatch, tmp_path):
+    monkeypatch.setattr(StopCoordinator, "reached_save", lambda stops: True)
+    monkeypatch.setattr(background, "_LEAST_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(background, "_CANCEL_SECONDS", 0)
+    monkeypatch.setattr(Background, "write", lambda _: dist.get_rank() and threading.Event().wait())
+
+    def work(rank):
+        with DistributedBridge() as bridge:
+            bridge.save_requested()
+            bridge.save_checkpoint(lambda path: rank or torch.save(1, path), 1)
+            return 1 / (1 - rank)
+
+    first, second = on_ranks(2, tmp_path, work)
+    assert issubclass(first, BridgeError) and second is ZeroDivisionError and not agent.records("checkpoint")
+
+
+def test_a_job_that_grows_in_mid_write_gets_its_memory_back_and_that_save_does_not_count(tmp_path, monkeypatch):
+    snapshot = Snapshot(buffers := Buffers(), str(tmp_path))
+    snapshot.take(lambda: torch.save(torch.ones(1000), tmp_path / "state"))
+    monkeypatch.setattr(memory.Memory, "leaves", lambda *_: False)
+    with pytest.raises(BridgeError, match="needed its memory"):
+        snapshot.write(lambda: not until(lambda: buffers.were_given_back))
+    assert not buffers._chunks and not snapshot.is_in_vain
+
+
+def test_a_bridge_that_is_dropped_frees_its_copy(agent, monkeypatch):
+    monkeypatch.setattr(StopCoordinator, "reached_save", lambda stops: True)
+    (bridge := Bridge()).save_requested()
+    bridge.save_checkpoint(lambda path: torch.save(torch.ones(9), path), 1)
+    connection, copy = bridge._session._agent, weakref.ref(bridge._session._background._buffers)
+    del bridge
+    until(lambda: (gc.collect(), copy())[1] is None)
+    connection.abort()
+    assert len(agent.records("checkpoint")) == 1
 
 
 def kept():
