@@ -3,10 +3,14 @@
 A thread on each rank does the talking, so a step pays only for counting. Once a stop is due, each thread
 votes for the next safe point that its rank has not passed, and the highest vote wins. The threads vote,
 not the loops, because a loop may be inside a collective that waits for a rank which has already halted.
+
+Such a collective may keep the GIL, and so the thread from voting. A rank that has halted in vain therefore goes on to
+the next point. Whether the loops stop at a point is settled once for all, by the first rank that stays or goes.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
@@ -27,6 +31,8 @@ _TICK_SECONDS = 0.2
 _RANKS_A_SECOND = 1000
 # Each call costs the agent about 4 ms. Its margin allows 2 s until all ranks know of a stop.
 _POLL_SECONDS = 1.35
+# How long a rank halts for the votes, besides what their number takes: at first, and at each point after that.
+_HALT_SECONDS, _LATER_HALT_SECONDS = 3.0, 1.0
 # The agent refuses a call that has more.
 _MAX_SECONDS = 7 * 86400
 # A stop that the agent can explain: no task has crashed.
@@ -61,6 +67,7 @@ class StopCoordinator:
         self._halted_at = 0
         self._alarm = due
         self._target = 1 if due else math.inf
+        self._is_settled = due
         self._agreed = threading.Event()
         self._wake = threading.Event()
         self._closing = False
@@ -87,15 +94,15 @@ class StopCoordinator:
             self._listener.install()
         if not (self._alarm or self._listener.seen):
             return False
-        if not self._agreed.is_set():
-            self._halted_at = self._points
-            self._wake.set()
-            self._agreed.wait()
-            self._passed_at = clock()
+        in_vain = not (self._is_settled or self._agreed.is_set() or self._halt())
         # Up to that rank's last point, this one may yet come to the same exception by itself.
         if self._failure and self._points > self._failure.points:
             raise self._failure
-        return self._points >= self._target
+        if not self._is_settled and (in_vain or self._points >= self._target):
+            # The store has gone with its rank, so no stop can be made.
+            with contextlib.suppress(RuntimeError):
+                self._is_settled = self._group.settle(f"stop/{self._points}", not in_vain)
+        return self._is_settled
 
     def reached_save(self) -> bool:
         """Count a point at which the loop could save and go on. Every rank must pass the same ones."""
@@ -141,6 +148,15 @@ class StopCoordinator:
         self._wake.set()
         if self._thread.is_alive():
             self._thread.join()
+
+    def _halt(self) -> bool:
+        """Returns whether the vote has ended meanwhile."""
+        group, seconds = self._group, _LATER_HALT_SECONDS if self._halted_at else _HALT_SECONDS
+        self._halted_at = self._points
+        self._wake.set()
+        has_ended = self._agreed.wait(seconds + 3 * group.size / _RANKS_A_SECOND if group.size > 1 else None)
+        self._passed_at = clock()
+        return has_ended
 
     def _run(self) -> None:
         try:
