@@ -16,6 +16,7 @@ import threading
 import time
 from typing import Callable, NoReturn
 
+from bridge_client._health.children import Children
 from bridge_client._health.motion import Motion
 from bridge_client._health.report import STACK_SIGNAL
 from bridge_client._protocol.text import say
@@ -33,11 +34,19 @@ class Countdown:
     """Counts looks, a second apart, and not time: a suspended job is not hung."""
 
     def __init__(
-        self, status: int, patience: float, why: str, *, is_sure: bool, act: Callable[[str], object] | None = None
+        self,
+        status: int,
+        patience: float,
+        why: str,
+        children: Children,
+        *,
+        is_sure: bool,
+        act: Callable[[str], object] | None = None,
     ) -> None:
-        self._patience, self._why, self._act = patience, why, act or (lambda why: force_exit(status, why))
+        self._patience, self._why = patience, why
+        self._act = act or (lambda why: force_exit(status, why, children.end))
         self._has_failed = is_sure and status != 0
-        self._motion = Motion(int(patience))
+        self._motion = Motion(int(patience), children)
         self._looks = 0
         self._timer = _KernelTimer(status) if is_sure else None
         self._wind()
@@ -65,7 +74,7 @@ class Countdown:
             faulthandler.dump_traceback_later(seconds + _BACKSTOP_SECONDS - 1, file=2)
 
 
-def force_exit(status: int, why: str) -> NoReturn:
+def force_exit(status: int, why: str, last: Callable[[], object] = int) -> NoReturn:
     say(f"warning: process {os.getpid()} has {why}, so it is ended with status {status}; its stacks show where to look")
     with contextlib.suppress(OSError, ValueError):
         faulthandler.dump_traceback(2)
@@ -75,10 +84,13 @@ def force_exit(status: int, why: str) -> NoReturn:
         if issubclass(type(file), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
             with contextlib.suppress(Exception):
                 file.flush()
-    os._exit(status)
+    try:
+        last()
+    finally:
+        os._exit(status)
 
 
-def interrupter() -> Callable[[str], None]:
+def interrupter(children: Children) -> Callable[[str], None]:
     """Python exits with its own status after an error in an exit handler, or in its wait for threads."""
 
     def fail(*_: object) -> NoReturn:
@@ -89,9 +101,11 @@ def interrupter() -> Callable[[str], None]:
         # Only now, since the agent may send that signal for another rank's stack.
         armed.set()
         signal.pthread_kill(threading.main_thread().ident or 0, STACK_SIGNAL)
+        children.end()
 
     armed = threading.Event()
-    signal.signal(STACK_SIGNAL, lambda *_: armed.is_set() and fail())
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(STACK_SIGNAL, lambda *_: armed.is_set() and fail())
     return interrupt
 
 

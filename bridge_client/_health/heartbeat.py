@@ -36,6 +36,10 @@ class Heartbeat:
         self._page: mmap.mmap | None = None
         self._sent, self._sent_at = 0, 0.0
 
+    @property
+    def work(self) -> Work:
+        return self._work
+
     def share(self, claim: str) -> None:
         """On the rank that talks to the agent. A loop that cannot is not watched."""
         with contextlib.suppress(OSError, ValueError):

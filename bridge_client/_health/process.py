@@ -16,17 +16,20 @@ import threading
 import time
 from typing import Callable
 
-from bridge_client._health import exit_record, source
+from bridge_client._health import collectives, exit_record, source
 from bridge_client._health.forced_exit import force_exit
 from bridge_client._health.heartbeat import NO_STEP, Heartbeat
-from bridge_client._health.motion import Motion, collectives
+from bridge_client._health.motion import Motion, python_is_exiting
 from bridge_client._health.report import Report
+from bridge_client._health.standstill import Standstill
 from bridge_client._health.watchdog import Watchdog
 from bridge_client._protocol import environment, files
-from bridge_client._protocol.work import Work
+from bridge_client._protocol.work import REGULAR, Work
 
-# Under `auto`: from when a loop that stands still is looked at, and how long an exit may stand still.
+# Under `auto`: from when a loop that stands still is looked at in any case, and how long an exit may stand still.
 _STILL_SECONDS, _EXIT_SECONDS = 240.0, 1800.0
+# It is looked at sooner once it has stood this many times longer than ever in that work. Each rank then writes a file.
+_UNUSUAL, _RANKS_A_SECOND = 2, 100
 _STRANDED_LOOKS = 6
 
 
@@ -43,16 +46,20 @@ class Health:
         self._watchdog = Watchdog(self._exit) if os.environ.get(environment.RECOVERS) == "1" else None
         self._exiting = self._has_finished = False
         self._thread: threading.Thread | None = None
-        self._idle = threading.Event()
+        self._idle, self._exit_noticed = threading.Event(), threading.Lock()
         self._beats = self._stood = self._stranded = 0
-        self._motion = Motion(0)
+        self._motion, self._standstill = Motion(0), Standstill()
+        self._loop_thread = threading.main_thread()
+        # In looks, by the work of the loops; and the work in which they stand now.
+        self._longest: dict[frozenset[Work], int] = {}
+        self._works: frozenset[Work] = frozenset()
         # It runs before Python waits for the other threads, unlike `atexit`.
         with contextlib.suppress(RuntimeError):
             threading._register_atexit(self._python_exits)  # type: ignore[attr-defined]
 
     def watch(self, heartbeat: Heartbeat, is_stranded: Callable[[], bool]) -> None:
         """For a loop that has begun, and has its stage."""
-        self._loops = {**self._loops, heartbeat: is_stranded}
+        self._loops, self._loop_thread = {**self._loops, heartbeat: is_stranded}, threading.current_thread()
         if self._watchdog:
             self._watchdog.loop_began()
         self._report.write()
@@ -87,6 +94,9 @@ class Health:
         self._report.close()
 
     def _python_exits(self) -> None:
+        # Both the main thread and ours may notice.
+        if not self._exit_noticed.acquire(blocking=False):
+            return
         has_returned = self._watchdog is not None and self._watchdog.program_has_returned()
         # The status of a child of `multiprocessing` does not show.
         if self._exiting or (multiprocessing.parent_process() and not self._has_finished):
@@ -121,15 +131,20 @@ class Health:
             thread.join(1)
 
     def _run(self) -> None:
+        was_exiting = False
         while not self._idle.wait(1) and self._thread is threading.current_thread():
             loops, watchdog = self._loops, self._watchdog
             beats = sum(heartbeat.beats for heartbeat in loops)
-            self._stood, self._beats = self._stood + 1 if beats == self._beats else 0, beats
+            if watchdog and was_exiting:
+                # An executor that was imported after us waits for its workers before our turn comes.
+                self._python_exits()
+            was_exiting = python_is_exiting()
+            stood, self._stood, self._beats = self._stood, self._stood + 1 if beats == self._beats else 0, beats
             if loops and not self._stood:
-                self._motion = Motion(int(min(self._still, 60)))
+                self._has_got_on(stood)
             elif watchdog and (watchdog.is_counting or not loops):
                 watchdog.look(self._has_finished)
-            elif loops and self._stood >= self._still:
+            elif loops and self._stood >= min(self._still, self._unusual()):
                 self._sample()
             self._stranded = self._stranded + 1 if watchdog and any(asks() for asks in loops.values()) else 0
             if self._stranded >= _STRANDED_LOOKS:
@@ -138,16 +153,31 @@ class Health:
                 self._report.write()
                 force_exit(128 + signal.SIGTERM, "had a SIGTERM, and cannot save without a rank that is gone")
 
+    def _has_got_on(self, stood: int) -> None:
+        self._longest[self._works] = max(stood, self._longest.get(self._works, 0))
+        self._works = frozenset(heartbeat.work for heartbeat in self._loops)
+        self._motion, self._standstill = Motion(int(min(self._still, 60))), Standstill()
+        if self._report.sample.taken_at:
+            self._report.sample = files.Sample()
+            self._report.write()
+
+    def _unusual(self) -> float:
+        if not self._works <= REGULAR:
+            return math.inf
+        return max(_UNUSUAL * (self._longest.get(self._works, 0) + 1), collectives.ranks() / _RANKS_A_SECOND)
+
     def _sample(self) -> None:
         frames, now = sys._current_frames().values(), time.time()
         for heartbeat in self._loops:
-            places, heartbeat.places = heartbeat.places, []
-            if source.has_left_its_loop(places, frames):
+            if source.has_left_its_loop(heartbeat.places, frames):
+                heartbeat.places = []
                 heartbeat.beat(Work.DONE)
         self._motion.look()
+        self._standstill.look(self._loop_thread, self._stood)
         # Ever more seldom: every rank writes to the shared disk.
         if now - self._report.sample.taken_at >= self._stood / 10:
-            self._report.write_stacks(files.Sample(now, self._beats, collectives(), self._motion.is_moving))
+            seen = self._motion.is_moving, self._standstill.stance
+            self._report.write_stacks(files.Sample(now, self._beats, collectives.begun(), *seen, collectives.ranks()))
 
 
 _current: Health | None = None

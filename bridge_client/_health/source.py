@@ -16,6 +16,7 @@ from types import FrameType
 # Any other context manager might swallow an exception.
 _PASSES_ON = re.compile(r"\w*[bB]ridge\b|open\(|(torch|wandb|mlflow|tempfile)\.|isolate_rng\(")
 _LAST_WAITS = re.compile(r"([\w.]+\.)?(destroy_process_group|barrier|sleep)")
+_SLEEPS_FOR_EVER = re.compile(r"while (True|1):\s+(time\.)?sleep\([\w.]+\)")
 _LOADED_AT = time.time()
 
 
@@ -50,6 +51,12 @@ def only_waits(frame: FrameType) -> bool:
         if _LAST_WAITS.fullmatch(ast.unparse(call.func)):
             return True
     return False
+
+
+def sleeps_for_ever(frame: FrameType) -> bool:
+    """Whether it is in a `while True` that does nothing else."""
+    loop = _path(frame.f_code.co_filename, frame.f_lineno)[-2:][:1]
+    return bool(loop) and bool(_SLEEPS_FOR_EVER.fullmatch(ast.unparse(loop[0])))
 
 
 def places(frame: FrameType) -> list[tuple[str, int]]:

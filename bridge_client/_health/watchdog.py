@@ -13,9 +13,12 @@ from types import FrameType
 from typing import Callable
 
 from bridge_client._health import source
+from bridge_client._health.children import Children
 from bridge_client._health.forced_exit import Countdown, interrupter
 
 _TEARDOWN_SECONDS = 6.0
+# However short the limit: it is meant for steps.
+_IDLE_CHILD_SECONDS = 20.0
 
 
 class Watchdog:
@@ -27,7 +30,7 @@ class Watchdog:
         # Whether the reason for it still holds. Once Python exits, it always does.
         self._holds: Callable[[], bool] = _only_waits
         self._top_frame: FrameType | None = None
-        self._exiting = False
+        self._exiting = self._has_failed = False
 
     @property
     def is_counting(self) -> bool:
@@ -47,6 +50,7 @@ class Watchdog:
         # The frames that have called us since, as for a hook, are not in its way.
         reached = error.__traceback__
         sure = reached is not None and source.cannot_catch(reached.tb_frame)
+        self._has_failed = True
         self._holds = lambda: sure or _is_handling_an_exception()
         self._count_down(1, _TEARDOWN_SECONDS if sure else self._patience, "hung after its exception", sure)
         return sure
@@ -58,12 +62,13 @@ class Watchdog:
 
     def python_exits(self, status: int | None, has_failed: bool) -> None:
         """The status is None after `sys.exit(main())`, which has the function in hand before we can listen to it."""
-        self._exiting = True
+        self._exiting, self._has_failed = True, has_failed
         self._cancel()
         if status is not None:
             self._count_down(status, _TEARDOWN_SECONDS if has_failed else self._patience, "hung at its exit")
         elif self._patience < math.inf:
-            self._countdown = Countdown(0, self._patience, "hung at its exit", is_sure=False, act=interrupter())
+            interrupt = interrupter(children := self._children(self._patience))
+            self._countdown = Countdown(0, self._patience, "hung at its exit", children, is_sure=False, act=interrupt)
 
     def look(self, has_finished: bool) -> None:
         countdown = self._countdown
@@ -72,13 +77,18 @@ class Watchdog:
         elif countdown is not None:
             self._cancel()
         elif has_finished and not self._exiting and _only_waits():
-            self._holds = _only_waits
+            self._holds, self._has_failed = _only_waits, False
             self._count_down(0, self._patience, "hung in the script's last line", is_sure=False)
 
     def _count_down(self, status: int, patience: float, why: str, is_sure: bool = True) -> None:
         self._cancel()
         if patience < math.inf:
-            self._countdown = Countdown(status, patience, why, is_sure=is_sure)
+            self._countdown = Countdown(status, patience, why, self._children(patience), is_sure=is_sure)
+
+    def _children(self, patience: float) -> Children:
+        """An idle one gets as long as a hang at exit, of which the countdown's own `patience` is a part."""
+        # After a failure they may be other ranks, which spin as they wait for this one.
+        return Children(max(self._patience, _IDLE_CHILD_SECONDS) - patience, only_awaited=self._has_failed)
 
     def _cancel(self) -> None:
         countdown, self._countdown = self._countdown, None

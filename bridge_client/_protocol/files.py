@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import struct
 from dataclasses import dataclass
 
@@ -71,6 +72,19 @@ class Uncaught:
     cause: str = ""
 
 
+class Stance(enum.IntEnum):
+    """What a rank does while its loop stands still."""
+
+    # It works, or waits for something that may yet answer.
+    UNCLEAR = 0
+    # For other ranks.
+    WAITS = 1
+    # For something inside itself, where nothing is at work.
+    STUCK = 2
+    # And none of its threads can ever wake.
+    DEADLOCKED = 3
+
+
 @dataclass
 class Sample:
     """Of a loop that stands still: when, how far it had come, and whether the process is busy all the same."""
@@ -79,3 +93,6 @@ class Sample:
     beats: int = 0
     collectives: int = 0
     moving: bool = False
+    stance: int = Stance.UNCLEAR
+    # Of its process group.
+    ranks: int = 1

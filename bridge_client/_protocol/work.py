@@ -15,3 +15,7 @@ class Work(enum.IntEnum):
     LOOP = 5
     # It has its result, and only has not been closed.
     DONE = 6
+
+
+# What comes again and again, so that a standstill in it is soon known to be unusual.
+REGULAR = frozenset({Work.STEP, Work.EVALUATION, Work.LOOP})

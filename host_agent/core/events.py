@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Union
 
+from bridge_client._protocol.files import Stance
 from bridge_client._protocol.work import Work
 from host_agent.core.calls import Call, Reply
 from host_agent.core.job import Job
@@ -156,6 +157,8 @@ class Answer:
     failure: Failure | None = None
     dead_node: str = ""
     leftovers: bool = False
+    # Examine: what shows that no rank will ever get on.
+    evidence: str = ""
     # Examine: the ranks' stacks, and the rank that the others wait for, with its node.
     lines: tuple[str, ...] = ()
     behind: tuple[int, str] | None = None
@@ -199,6 +202,8 @@ class Examine(Task):
     spares_the_busy: bool = False
     # A program with no client is at work if the job's log has grown within so many seconds.
     output_within: float = 0.0
+    # Before the usual limit: the stance of the ranks that would make it a hang already.
+    hung_from: Stance | None = None
 
 
 class Probe(Examine):

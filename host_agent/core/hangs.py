@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from bridge_client._protocol.work import Work
+from bridge_client._protocol.files import Stance
+from bridge_client._protocol.work import REGULAR, Work
 from host_agent.core import alerts, own_pace
 from host_agent.core import events as e
 from host_agent.core.job import Cause
@@ -21,6 +22,8 @@ _FLOORS = {
     Work.BETWEEN_EPOCHS: 2 * _HOUR,
     Work.LOOP: _HOUR / 2,
 }
+# Where the ranks show that none will get on: for one that is deadlocked, and for those that only seem so.
+_CLEAR_FLOORS = {Stance.DEADLOCKED: 15.0, Stance.STUCK: 180.0}
 # The time in which no loop is open, and the time until a launch's first step.
 _OUTSIDE, START_UP = "outside", "start-up"
 _OUTSIDE_FLOOR = _HOUR
@@ -36,18 +39,18 @@ _SLACK, _BUSY, _AGAIN = 5, 12, 4
 def beat(turn: Turn, event: e.Beat) -> None:
     launch = turn.state.launch
     if event.claim in launch.loops.open:
-        progress(turn)
+        progress(turn, was_cut_off=event.work is Work.DONE)
         work = {claim: one for claim, one in launch.watchdog.work.items() if claim in launch.loops.open}
         turn.change_watchdog(work={**work, event.claim: event.work})
     if event.step is not None:
         turn.change_watchdog(step=event.step, start_up=launch.watchdog.start_up or turn.now - launch.began_at)
 
 
-def progress(turn: Turn) -> None:
-    """Also just before a loop opens or closes."""
+def progress(turn: Turn, was_cut_off: bool = False) -> None:
+    """Also just before a loop opens or closes. A step that `was_cut_off` may have waited for a rank that had failed."""
     watchdog, longest = turn.state.launch.watchdog, dict(turn.state.launch.watchdog.longest)
     for name in [work.name.lower() for work in _works(turn.state) if work is not None] or [_OUTSIDE]:
-        if not (watchdog.is_hang and name in ("step", "loop")):
+        if not ((watchdog.is_hang or was_cut_off) and name in ("step", "loop")):
             longest[name] = max(longest.get(name, 0.0), round(turn.now - watchdog.since, 1))
     if watchdog.is_hang:
         turn.say(f"the workload has got on again, after {format_duration(turn.now - watchdog.since)}")
@@ -91,10 +94,25 @@ def _limit_between_saves(state: State) -> float:
     return max(_OUTSIDE_FLOOR, seen) * _again(state) if seen else math.inf
 
 
+def _clear_limits(state: State) -> dict[Stance, float]:
+    """Those of `auto` that come before the usual one. Work that was cut short once is not judged by them again."""
+    works = [work for work in _works(state) if work in REGULAR and work is not None]
+    if state.setup.settings.hang_timeout is not None or not works or works != _works(state) or _again(state) > 1:
+        return {}
+    durations, usual = learned(state), limit(state)
+    seen = _SLACK * max(durations.get(work.name.lower(), 0.0) for work in works)
+    return {stance: max(floor, seen) for stance, floor in _CLEAR_FLOORS.items() if max(floor, seen) < usual}
+
+
 def due(state: State) -> float:
     if state.phase not in (Phase.RUNNING, Phase.STOPPING):
         return math.inf
-    watchdog, allowed = state.launch.watchdog, _WITHOUT_A_NODE_SECONDS if _outlives_its_loop(state) else limit(state)
+    watchdog = state.launch.watchdog
+    allowed = (
+        _WITHOUT_A_NODE_SECONDS
+        if _outlives_its_loop(state)
+        else min(_clear_limits(state).values(), default=limit(state))
+    )
     return min(max(watchdog.since + allowed, watchdog.look_at), _waits_for_a_dead_node(state))
 
 
@@ -105,11 +123,14 @@ def look(turn: Turn, can_reach_nodes: bool) -> None:
     if turn.now >= _waits_for_a_dead_node(turn.state) - 0.001:
         return _node_is_gone(turn)
     turn.change_watchdog(look_at=math.inf)
-    if not _outlives_its_loop(turn.state):
+    since, limits = turn.state.launch.watchdog.since, _clear_limits(turn.state)
+    if limits and turn.now < since + limit(turn.state) - 0.001:
+        turn.do(e.Examine(since, hung_from=min(one for one in limits if turn.now >= since + limits[one] - 0.01)))
+    elif not _outlives_its_loop(turn.state):
         is_auto, by_the_log = turn.state.setup.settings.hang_timeout is None, own_pace.is_in_charge(turn.state)
-        turn.do(e.Examine(turn.state.launch.watchdog.since, is_auto, limit(turn.state) / 2 if by_the_log else 0.0))
+        turn.do(e.Examine(since, is_auto, limit(turn.state) / 2 if by_the_log else 0.0))
     elif can_reach_nodes:
-        turn.do(e.Probe(turn.state.launch.watchdog.since))
+        turn.do(e.Probe(since))
 
 
 def examined(turn: Turn, answer: e.Answer) -> None:
@@ -121,6 +142,10 @@ def examined(turn: Turn, answer: e.Answer) -> None:
     if isinstance(answer.task, e.Probe):
         return _node_is_gone(turn) if answer.nodes_alive is False else None
     stood, allowed = turn.now - watchdog.since, limit(state)
+    if answer.task.hung_from is not None and not answer.evidence:
+        # Ever more seldom, since each look reads a file of every rank.
+        ahead = [one for one in _clear_limits(state).values() if one > stood]
+        return turn.change_watchdog(look_at=watchdog.since + min(1.25 * stood, allowed, *ahead))
     if answer.busy and answer.task.spares_the_busy and stood < _BUSY * allowed:
         return turn.change_watchdog(look_at=turn.now + allowed / 2)
     stop = state.run.attempts[-1].stop if settings.recover and state.cause is Cause.TASK_TERMINATED else None
@@ -133,7 +158,8 @@ def examined(turn: Turn, answer: e.Answer) -> None:
     behind = "" if rank is None else f"; rank {rank} on {node} fell behind"
     after = "" if watchdog.step is None else f" after step {watchdog.step}"
     lacking = "new checkpoint" if own_pace.is_in_charge(state) else "progress"
-    what = f"no {lacking} for {format_duration(stood)}{after} (the limit is {format_duration(allowed)}){behind}"
+    why = answer.evidence or f"the limit is {format_duration(allowed)}"
+    what = f"no {lacking} for {format_duration(stood)}{after} ({why}){behind}"
     turn.say(f"warning: a hang: {what}")
     alerts.send(turn, alerts.Kind.HUNG, what)
     no_stacks = [f"no rank has given its stack{f' ({answer.error})' * bool(answer.error)}"]

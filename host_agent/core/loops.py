@@ -32,7 +32,7 @@ def follow(turn: Turn, call: calls.Poll) -> None:
 def gone(turn: Turn, event: e.LoopGone) -> None:
     state, loops = turn.state, turn.state.launch.loops
     if event.claim in loops.open:
-        close(turn, event.claim)
+        close(turn, event.claim, was_cut_off=True)
         # No loop hears of the clock until Slurm has borne it out.
         suspected = state.suspicion and not (event.by_itself and state.suspicion.cause is Cause.CLOCK)
         turn.change_loops(state=LoopState.BROKEN, cut_short=loops.cut_short or bool(state.cause or suspected))
@@ -66,10 +66,10 @@ def after_a_death(turn: Turn, claim: str) -> None:
         turn.change_deaths(unhandled=None, handled_at=turn.now, was_outlived=True)
 
 
-def close(turn: Turn, claim: str) -> None:
+def close(turn: Turn, claim: str, was_cut_off: bool = False) -> None:
     not_saving(turn, claim)
     if claim in turn.state.launch.loops.open:
-        hangs.progress(turn)
+        hangs.progress(turn, was_cut_off)
         turn.change_loops(closed_at=turn.now)
     turn.change_loops(open=turn.state.launch.loops.open - {claim})
 

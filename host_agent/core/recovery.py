@@ -28,6 +28,8 @@ _HARDWARE = re.compile(
 )
 # Where one task exits with a status of its own, srun or a pipe gives one of these.
 _SECOND_HAND = (None, 0, 1, 137, 143)
+# A hang that a collective's timeout has ended shows as either.
+_KILLS, _ERRORS = (Fault.SIGNAL, Fault.HANG), (Fault.EXCEPTION, Fault.HANG)
 
 
 def to_blame(state: State) -> Failure | None:
@@ -37,7 +39,7 @@ def to_blame(state: State) -> Failure | None:
         return None
     if (death := state.launch.deaths.unhandled) and death.left_running:
         return None
-    if failure.fault is Fault.SIGNAL and _has_got_over_a_kill(state):
+    if failure.fault in _KILLS and _has_got_over_a_kill(state):
         return None
     hidden = plan.outcome is Outcome.FINISHED and _is_hidden(state, failure)
     return failure if plan.outcome in policy.BLAMING or hidden else None
@@ -53,8 +55,8 @@ def _has_got_over_a_kill(state: State) -> bool:
 def _is_hidden(state: State, failure: Failure) -> bool:
     """Behind a status of 0. The policy knows only of the first node's processes, and of kills only in a loop."""
     script, launch = state.setup.script, state.launch
-    killed = failure.fault is Fault.SIGNAL and bool(script.pipes_away and launch.step_error and launch.watchdog.work)
-    return state.setup.settings.recover and (killed or (script.drops_statuses and failure.fault is Fault.EXCEPTION))
+    killed = failure.fault in _KILLS and bool(script.pipes_away and launch.step_error and launch.watchdog.work)
+    return state.setup.settings.recover and (killed or (script.drops_statuses and failure.fault in _ERRORS))
 
 
 def decide(state: State, now: float) -> Conclusion | Recovery:

@@ -33,7 +33,8 @@ class Heartbeats:
                 page = self._path(claim).read_bytes()
             except OSError:
                 page = b""
-            if page != self._last.get(claim, b""):
+            # Its last byte tells how the loop has ended, which is no progress.
+            if page[:-1] != self._last.get(claim, b"")[:-1]:
                 self._last[claim] = page
                 _, work, step, _ = _fields(page)
                 yield Beat(claim, Work(work) if work in list(Work) else Work.DONE, None if step < 0 else step)

@@ -16,9 +16,10 @@ from host_agent.core.run import Attempt
 from host_agent.core.state import Setup
 from host_agent.ledger import places
 from host_agent.ledger.logs import Logs
-from host_agent.runtime import first_error, reports, stacks
+from host_agent.runtime import first_error, reports, stacks, timeouts
 from host_agent.runtime.mailbox import Answer, Mailbox
 from host_agent.runtime.processes import Workload
+from host_agent.runtime.reports import Report
 from host_agent.scheduler import SchedulerError, srun_lines
 from host_agent.scheduler.nodes import Nodes
 
@@ -79,6 +80,9 @@ class Launcher:
         silent = [one for one in found if not stacks.is_fresh(one, now, now - task.since)]
         busy = any(one.sample.moving and stacks.is_fresh(one, now, now - task.since) for one in found)
         busy = busy or now - self._logs.written_at() < task.output_within
+        evidence = "" if task.hung_from is None else self._evidence(found, silent, task.hung_from)
+        if task.hung_from is not None and not evidence:
+            return {}
         if silent and not (busy and task.spares_the_busy):
             # A signal may cut a system call short, so it is sent only where a rank cannot answer without it.
             with contextlib.suppress(SchedulerError):
@@ -87,18 +91,33 @@ class Launcher:
         last = stacks.behind(found, silent)
         return {
             "busy": busy,
+            "evidence": evidence,
             "lines": tuple(stacks.lines(found)),
             "behind": last and (last.record.rank, last.record.node),
         }
+
+    def _evidence(self, found: list[Report], silent: list[Report], hung_from: files.Stance) -> str:
+        quiet = {(one.record.node, one.record.pid) for one in silent}
+        samples = [one.sample for one in found if (one.record.node, one.record.pid) not in quiet]
+        evidence = stacks.evidence(samples, len(silent), hung_from)
+        with contextlib.suppress(SchedulerError):
+            # Native code that keeps the GIL may be at work, which shows only from outside.
+            return evidence if not (evidence and silent) or quiet <= self._nodes.dormant() else ""
+        return ""
 
     def end(self, task: e.EndLaunch, wait_for_pyxis: Callable[[], None], collect: Callable[[], None]) -> dict[str, Any]:
         """`collect` passes on what the clients have left, once they are gone."""
         failure = None
         if task.has_failed:
             # Before our own signals add their errors.
-            found = [one.record for one in reports.read(self.reports, task.patience)]
+            found, logged = reports.read(self.reports, task.patience), self._logs.tail()
             uncaught = reports.uncaught(self.reports, task.patience / 2)
-            failure = first_error.find(found, self._logs.tail(), task.status, task.handled_at, uncaught, time.time())
+            records = [one.record for one in found]
+            failure = first_error.find(records, logged, task.status, task.handled_at, uncaught, time.time())
+            if hang := timeouts.hang_behind(failure, found, logged):
+                failure = hang
+                for line in stacks.lines([one for one in found if one.sample.taken_at]):
+                    log.say(line)
         self.workload.terminate()
         try:
             # Before the kill, since srun's death is one more signal to its step.

@@ -1,4 +1,4 @@
-"""Makes the log's lines from the stacks of a launch that stands still, and finds the rank that fell behind."""
+"""Reads from the reports of a launch that stands still whether it hangs, who fell behind, and the log's lines."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from bridge_client._protocol.files import Sample, Stance
 from host_agent.runtime.reports import Report
 
 _MOST_GROUPS, _INNERMOST = 16, 8
+# Before so many, a loop may still be setting things up.
+_REGULAR_BEATS = 5
 _LIBRARY = re.compile(r"/(site-packages|dist-packages|bridge_client)/")
 # The innermost frame of a rank that waits for another.
 _WAITS = re.compile(r"/torch/(distributed/|autograd/|nn/parallel/|cuda/)|/bridge_client/")
@@ -39,12 +42,35 @@ def lines(reports: Sequence[Report]) -> Iterator[str]:
         yield f"ranks {_ranges(rest)} have yet other stacks"
 
 
+def evidence(samples: Sequence[Sample], dormant: int, hung_from: Stance) -> str:
+    """What shows that no rank will ever get on, if anything does. `dormant` ranks give no sample, and do nothing."""
+    size = len(samples) + dormant
+    if size < 2 or not samples or any(one.ranks != size or one.moving or one.beats < _REGULAR_BEATS for one in samples):
+        return ""
+    least = min(one.collectives for one in samples)
+    # Where PyTorch has no flight recorder, a rank that sleeps in a collective seems stuck, but has begun one more.
+    rest = [
+        one.stance for one in samples if one.stance != Stance.WAITS and not (one.stance and one.collectives > least)
+    ]
+    rest += [Stance.STUCK] * dormant
+    if not rest:
+        # One that has not begun the collective of the others may have left an earlier one open, and be computing.
+        is_mutual = hung_from <= Stance.STUCK and all(one.collectives == least for one in samples)
+        return "every rank waits in a collective" * is_mutual
+    if len(rest) == size or min(rest) < hung_from:
+        return ""
+    return f"ranks wait in a collective for one that is {Stance(min(rest)).name.lower()}"
+
+
 def behind(reports: Sequence[Report], silent: Sequence[Report]) -> Report | None:
     """Each clue counts only where it sets some ranks apart from the others."""
     least = min(((one.sample.beats, one.sample.collectives) for one in reports), default=None)
+    fewest = min((one.sample.collectives for one in reports if one.sample.taken_at), default=0)
     quiet = {(one.record.node, one.record.pid) for one in silent}
     clues = (
+        [one for one in reports if one.sample.stance >= Stance.STUCK and one.sample.collectives == fewest],
         [one for one in reports if (one.record.node, one.record.pid) in quiet],
+        [one for one in reports if one.sample.stance != Stance.WAITS],
         [one for one in reports if (one.sample.beats, one.sample.collectives) == least],
         [one for one in reports if not _WAITS.search("".join(_frames(one)[:1]))],
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -38,6 +39,30 @@ sleep 0.5
 sync -- "$3/${SLURMD_NODENAME:-$HOSTNAME}"-* 2>/dev/null
 exit 0
 """
+# A process is dormant if it is stopped, or if its first thread sleeps on a lock while the others do next to nothing.
+# It knows itself by its last id, that of its container.
+_DORMANT = r"""
+measure() {
+    stat= status=
+    read -rd '' stat </proc/$1/stat
+    read -rd '' status </proc/$1/status
+    fields=(${stat##*) })
+    ticks=$((fields[11] + fields[12])) wakes=${status#*voluntary_ctxt_switches}
+} 2>/dev/null
+find_ours
+for pid in $ours; do measure $pid; ticks_of[pid]=$ticks wakes_of[pid]=$wakes; done
+sleep 2
+for pid in $ours; do
+    measure $pid
+    how=awake
+    if [[ $wakes == "${wakes_of[pid]}" ]] && ((ticks - ticks_of[pid] < 20)) && ! grep -qs ') D ' /proc/$pid/task/*/stat
+    then
+        [[ ${fields[0]} == T ]] || grep -qs futex /proc/$pid/wchan && how=dormant
+    fi
+    own=$(grep -s ^NSpid /proc/$pid/status || echo " $pid")
+    echo "$how ${SLURMD_NODENAME:-$HOSTNAME} ${own##*[[:space:]]}"
+done
+"""
 # The link's own mode says how the file was opened.
 _WRITTEN = r"""
 find /proc/[0-9]*/fd -maxdepth 1 -type l -perm -u+w -lname '/*' -xtype f -exec stat -Lc %i -- {} + 2>/dev/null
@@ -61,6 +86,12 @@ class Nodes:
 
     def ask_for_stacks(self, reports: Path) -> None:
         self._run(_STACKS, str(reports))
+
+    def dormant(self) -> set[tuple[str, int]]:
+        """The node and the id of each process that does nothing. Two containers may have the same id."""
+        seen = re.findall(r"(?m)^(\w+) (\S+) (\d+)$", self._run(_DORMANT))
+        awake = {(node, int(pid)) for how, node, pid in seen if how == "awake"}
+        return {(node, int(pid)) for _, node, pid in seen} - awake
 
     def open_for_writing(self) -> set[int]:
         """The inodes of the files that this user's processes hold so."""

@@ -26,7 +26,7 @@ def expected(tmp_path_factory):
     [
         ("lightning", "exception", "RuntimeError: the night's error"),
         ("lightning", "kill", "it was killed by SIGKILL|it died without a word"),
-        ("lightning", "hang", "it hung for .*"),
+        ("lightning", "hang", r"it hung for \d\ds"),
         ("spawn", "exception", "RuntimeError: the night's error"),
         ("torchrun", "exception_and_hang_at_exit", "RuntimeError: the night's error"),
         ("torchrun", "segfault", "it was killed by SIGSEGV"),
@@ -34,7 +34,7 @@ def expected(tmp_path_factory):
     ],
 )
 def test_the_second_rank_is_named_and_the_weights_are_the_same(tmp_path, expected, launcher, mishap, text):
-    options = "--recover --save-every=0.5s" + " --hang-timeout=12s" * mishap.startswith("hang")
+    options = "--recover --save-every=0.5s" + " --hang-timeout=12s" * (mishap == "hang_with_the_gil")
     night = Night(tmp_path, options, *LAUNCHERS[launcher], mishap, *STEPS, before=logged(*OFFLINE), env=TWO)
     if launcher == "spawn":
         # Its ranks have random states of their own.
@@ -88,3 +88,11 @@ def test_a_search_finishes_after_a_crash_in_a_fit_that_has_no_checkpoint(tmp_pat
     )
     assert (night.status, night.launches) == (0, 2), night.log
     assert records(tmp_path, "relaunch")[0]["cut_off"].startswith("fit-")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("work", ["wait_for_a_subprocess", "wait_for_a_slow_thread", "work_with_the_gil"])
+def test_ranks_may_wait_for_minutes_for_one_that_is_only_slow(tmp_path, work):
+    script = tools.CHECKOUT / "tests/workloads/night_ranks.py"
+    night = Night(tmp_path, "--recover", *TORCHRUN, script, work, "--at=20", before=OFFLINE)
+    assert (night.status, night.results, night.launches) == (0, {"870"}, 1) and "a hang" not in night.log, night.log

@@ -1,10 +1,12 @@
 """The core's clocks for hangs, over hours that take no time."""
 
+import copy
 import dataclasses
 import math
 
 import pytest
 
+from bridge_client._protocol.files import Stance
 from bridge_client._protocol.work import Work
 from host_agent.core import calls, hangs, machine, timing
 from host_agent.core import events as e
@@ -58,12 +60,31 @@ class Night:
 
     @property
     def patience(self):
-        return hangs.due(self.state) - self.now
+        """Until the usual limit, if no look before it finds evidence."""
+        night = copy.copy(self)
+        while hangs.due(night.state) < night.state.launch.watchdog.since + hangs.limit(night.state) - 0.01:
+            if (task := night.next_look()) is None or task.hung_from is None:
+                return night.now - self.now
+            night.feed(e.Answer(task))
+        return hangs.due(night.state) - self.now
+
+    def next_look(self):
+        effects = self.feed(e.Timer.HANG, max(0, hangs.due(self.state) - self.now))
+        return next((one for one in effects if isinstance(one, e.Examine)), None)
 
     def is_examined(self, **answer):
-        [task] = self.feed(e.Timer.HANG, self.patience)
+        while (task := self.next_look()).hung_from is not None:
+            self.feed(e.Answer(task))
         self.feed(e.Answer(task, **answer))
         return self.state.phase
+
+    def is_ended_after(self, stance):
+        """Seconds, where the ranks wait for one that has this stance."""
+        began = self.now
+        while self.state.phase is Phase.RUNNING:
+            task = self.next_look()
+            self.feed(e.Answer(task, evidence="clear" * (task.hung_from is not None and stance >= task.hung_from)))
+        return round(self.now - began)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +121,39 @@ def test_a_hang_that_ends_by_itself_is_not_learned():
     night = Night().opens().beats(Work.STEP)
     assert night.is_examined() is Phase.RUNNING and night.patience == math.inf
     assert night.beats(Work.STEP, after=HOUR).patience == 10 * MINUTE
+
+
+@pytest.mark.parametrize(
+    ("work", "took", "given", "limits"),
+    [
+        (Work.STEP, 1, None, [10 * MINUTE, 3 * MINUTE, 15]),
+        (Work.LOOP, 1, None, [30 * MINUTE, 3 * MINUTE, 15]),
+        (Work.LOOP, 50, None, [30 * MINUTE, 250, 250]),
+        (Work.STEP, 200, None, [1000] * 3),
+        (Work.SAVE, 1, None, [HOUR] * 3),
+        (Work.STEP, 1, HOUR, [HOUR] * 3),
+    ],
+)
+def test_the_clearer_a_hang_the_sooner_it_is_ended(work, took, given, limits):
+    for stance, limit in zip((Stance.UNCLEAR, Stance.STUCK, Stance.DEADLOCKED), limits):
+        night = Night(recover=True, hang_timeout=given).opens().beats(work).beats(work, after=took)
+        assert night.is_ended_after(stance) == limit
+
+
+@pytest.mark.parametrize("end", [e.LoopGone("a"), e.Beat("a", Work.DONE, 1)], ids=["gone", "never closed"])
+def test_the_wait_for_a_rank_that_has_failed_is_not_learned_as_a_step(end):
+    night = Night().opens().beats(Work.STEP).beats(Work.STEP, after=1)
+    night.feed(end, after=9 * MINUTE)
+    assert hangs.learned(night.state)["step"] == 1
+
+
+def test_evidence_counts_only_once_at_a_step():
+    night = Night(recover=True).opens().beats(Work.STEP, step=7)
+    assert night.is_ended_after(Stance.DEADLOCKED) == 15
+    night.is_torn_down()
+    night.answer(job=JOB)
+    night.answer()
+    assert night.opens().beats(Work.STEP, step=7).is_ended_after(Stance.DEADLOCKED) == 40 * MINUTE
 
 
 def test_a_rank_that_is_still_at_work_gets_twelve_times_as_long():

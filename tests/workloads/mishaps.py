@@ -92,6 +92,20 @@ def hang_with_the_gil():
     library.pthread_mutex_lock(lock)
 
 
+def wait_for_a_subprocess():
+    subprocess.run(["sleep", "240"], check=True)
+
+
+def wait_for_a_slow_thread():
+    done = threading.Event()
+    threading.Timer(240, done.set).start()
+    done.wait()
+
+
+def work_with_the_gil():
+    ctypes.PyDLL(None).system(b"sleep 240")
+
+
 def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
 
