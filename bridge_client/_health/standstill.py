@@ -26,8 +26,6 @@ _ENDLESS = {Wait.LOCK, Wait.FOR_EVER}
 _CPU_SECONDS = 0.1
 # Rank 0 has the store, which every rank polls.
 _BYTES, _BYTES_PER_RANK = 4096, 512
-# The threads that only talk, and that no loop waits for while it trains.
-_OURS = ("requeue-bridge", "requeue-bridge-health")
 _EXPECTS_A_RESULT = re.compile(r"/(queue|concurrent/futures/\w+)\.py:|/threading\.py:join$")
 
 
@@ -86,14 +84,19 @@ class Standstill:
         for other in threading.enumerate():
             its = kernel.id_of(other)
             # Python keeps a native thread that has once called it in its list, also after its end.
-            if other is thread or other.name in _OURS or not kernel.state(self._pid, its):
+            if other is thread or _only_talks(other) or not kernel.state(self._pid, its):
                 continue
             if kernel.wait(self._pid, its) not in _ENDLESS:
-                # Progress bars and trackers have daemon threads that wake for ever, and that no loop waits for.
+                # Trackers have daemon threads that wake for ever, and that no loop waits for.
                 if expects or not other.daemon or kernel.age(self._pid, its) < stood + 2:
                     return Stance.UNCLEAR
                 is_sure = False
         return Stance.DEADLOCKED if is_sure else Stance.STUCK
+
+
+def _only_talks(thread: threading.Thread) -> bool:
+    """No loop waits for these: ours, and the one that redraws progress bars, which nearly every job has."""
+    return thread.name in ("requeue-bridge", "requeue-bridge-health") or type(thread).__module__ == "tqdm._monitor"
 
 
 def _waits_for_ranks(frame: FrameType, wait: Wait) -> bool:
