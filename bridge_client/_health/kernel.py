@@ -17,6 +17,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+# The name of a thread of ours whose waking and reading is no sign of work.
+WATCHER = "requeue-bridge-watcher"
 LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 # The usual limit for a step or a round would end a longer wait anyway.
 _ENDLESS_SECONDS = 1800.0
@@ -82,8 +84,10 @@ def seconds(pid: int, thread: int) -> float:
 
 
 def own_io() -> list[int]:
-    """The bytes that this process has read and written, without those of the thread that asks."""
-    return [whole - mine for whole, mine in zip(_io("/proc/self/io"), _io("/proc/thread-self/io"))]
+    """The bytes that this process has read and written, without those of the threads that only watch."""
+    watching = {threading.get_native_id(), *(one.native_id for one in threading.enumerate() if one.name == WATCHER)}
+    counts = [_io(f"/proc/self/task/{one}/io") for one in watching]
+    return [whole - sum(theirs) for whole, *theirs in zip(_io("/proc/self/io"), *counts)]
 
 
 def usage(pids: Iterable[int]) -> Usage:

@@ -96,7 +96,7 @@ class Standstill:
 
 def _only_talks(thread: threading.Thread) -> bool:
     """No loop waits for these: ours, and the one that redraws progress bars, which nearly every job has."""
-    return thread.name in ("requeue-bridge", "requeue-bridge-health") or type(thread).__module__ == "tqdm._monitor"
+    return thread.name.startswith("requeue-bridge") or type(thread).__module__ == "tqdm._monitor"
 
 
 def _waits_for_ranks(frame: FrameType, wait: Wait) -> bool:

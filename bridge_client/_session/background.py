@@ -76,7 +76,8 @@ class Background:
         """Training shows progress all the while, so nothing but `is_late` would tell of storage that is stuck."""
         group = self._group = self._group or ranks.beside()
         allowed = max(_LEAST_LATE_SECONDS, 5 * self._seconds)
-        (timer := threading.Timer(allowed, is_late, [allowed])).daemon = True
+        timer = threading.Timer(allowed, is_late, [allowed])
+        timer.name, timer.daemon = "requeue-bridge-timer", True
 
         def run() -> None:
             with contextlib.suppress(RuntimeError):
@@ -86,7 +87,8 @@ class Background:
             atexit.unregister(self._left_open)
             self._seconds = time.monotonic() - self._began
 
-        self._began, self._thread = time.monotonic(), threading.Thread(target=run, name="save", daemon=True)
+        self._began = time.monotonic()
+        self._thread = threading.Thread(target=run, name="requeue-bridge-save", daemon=True)
         # A `Bridge` need not be closed.
         atexit.register(self._left_open)
         try:

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from bridge_client._health.kernel import WATCHER
 from bridge_client._protocol import checksums
 from bridge_client._staging.memory import Memory
 
@@ -132,7 +133,7 @@ class Buffers:
     def hold(self) -> None:
         self._share, self._is_over = _TO_WRITE, threading.Event()
         if self._chunks:
-            threading.Thread(target=_watch, args=(weakref.ref(self), self._is_over), daemon=True).start()
+            threading.Thread(target=_watch, name=WATCHER, args=(weakref.ref(self), self._is_over), daemon=True).start()
 
     def rest(self) -> None:
         """Until the next save the kernel may take back what is not pinned, and so does that before it kills."""

@@ -54,6 +54,8 @@ def _kind(parameter: Any) -> int:
     local = torch.view_as_real(local) if local.is_complex() else local
     if local.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         return _FINITE
-    # One pass, and no copy.
+    # Each is one pass, with no copy. The first is quicker, but may overflow.
+    if math.isfinite(local.sum().item()):
+        return _FINITE
     ends = [end.item() for end in local.aminmax()]
     return _NAN if any(map(math.isnan, ends)) else _INFINITE if any(map(math.isinf, ends)) else _FINITE
