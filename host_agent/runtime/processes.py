@@ -30,6 +30,12 @@ class Process(NamedTuple):
     state: str
     parent: int
     session: int
+    threads: int
+
+    @property
+    def is_dead(self) -> bool:
+        """A process shows as defunct once its first thread has gone. Any other still holds its files, and its GPU."""
+        return self.state in "ZX" and self.threads <= 1
 
 
 class Workload:
@@ -64,10 +70,10 @@ class Workload:
         found = [process for process in children[os.getpid()] if process.session != os.getsid(0)]
         for process in found:
             found.extend(children[process.pid])
-            if process.state == "Z" and process.parent == os.getpid() and process.pid != self._child.pid:
+            if process.is_dead and process.parent == os.getpid() and process.pid != self._child.pid:
                 with contextlib.suppress(ChildProcessError):
                     os.waitpid(process.pid, os.WNOHANG)
-        return [process for process in found if process.state != "Z"]
+        return [process for process in found if not process.is_dead]
 
     def has_steps(self) -> bool:
         return any(process.name == "srun" for process in self.living())
@@ -120,12 +126,12 @@ def _process(pid: int | str) -> Process | None:
     if not (stat := _read(pid, "stat")):
         return None
     name, _, rest = stat.partition("(")[2].rpartition(") ")
-    state, parent, _, session = rest.split()[:4]
-    return Process(int(pid), name, state, int(parent), int(session))
+    fields = rest.split()
+    return Process(int(pid), name, fields[0], int(fields[1]), int(fields[3]), int(fields[17]))
 
 
 def is_alive(pid: int) -> bool:
-    return (process := _process(pid)) is not None and process.state not in "ZX"
+    return (process := _process(pid)) is not None and not process.is_dead
 
 
 def _all_processes() -> list[Process]:
@@ -135,7 +141,7 @@ def _all_processes() -> list[Process]:
 
 def _stuck_in_job(job_ids: Sequence[str]) -> list[Process]:
     """A step's tasks descend from Slurm's daemon, not from us."""
-    stuck = [process for process in _all_processes() if process.state == "D"]
+    stuck = [process for process in _all_processes() if process.state in "DZ" and not process.is_dead]
     return [process for process in stuck if any(f"/job_{one}/" in _read(process.pid, "cgroup") for one in job_ids)]
 
 

@@ -14,22 +14,43 @@ from host_agent.scheduler.slurm import Slurm
 # In bash: the agent's Python may not run on every node. A process is ours if it has the path of our socket, unless it
 # belongs to a job that was submitted from inside.
 _FIND = r"""
-PATH=/usr/sbin:/usr/bin:/sbin:/bin mark=$1 ids=$2
+PATH=/usr/sbin:/usr/bin:/sbin:/bin mark=$1 ids=$2 left=()
 find_ours() {
     ours=
-    for file in $(grep -lsazxF -- "$mark" /proc/[0-9]*/environ); do
-        grep -sazE '^SLURM_JOB_ID=' "$file" | grep -qazvxE "SLURM_JOB_ID=($ids)" || ours+=" ${file//[^0-9]/}"
+    for file in $(grep -lsazxF -- "$mark" /proc/[0-9]*/environ "$@"); do
+        pid=${file#/proc/}
+        grep -sazE '^SLURM_JOB_ID=' "$file" | grep -qazvxE "SLURM_JOB_ID=($ids)" || ours+=" ${pid%%/*}"
     done
 }
 """
+# A process loses its environment as soon as its first thread begins to exit (PF_EXITING, 4 in its flags), but keeps its
+# files, and so its ports and its GPU, until the last thread has finished. One that no thread shows to be ours any more
+# gets the same time to go, but may be another job's, and is not reported.
 _CLEAR = r"""
-for ((looks = 0; looks < 50; looks++)); do
-    find_ours
-    [[ $ours ]] || exit 0
-    kill -KILL $ours 2>/dev/null
+find_dying() {
+    dying=() threads=() nameless=0
+    for file in $(grep -lsE "^Uid:\s$UID\s" /proc/[0-9]*/status); do
+        stat=
+        read -rd '' stat 2>/dev/null <"${file%us}"
+        fields=(${stat##*) })
+        if ((fields[6] & 4)) && [[ ${fields[0]} != [ZX] || ${fields[17]} -gt 1 ]]; then
+            dying[${stat%% *}]=1 threads+=("${file%status}"task/*/environ)
+            grep -qsa . "${file%status}"task/*/environ || nameless=1
+        fi
+    done
+}
+for ((SECONDS = 0; SECONDS < 9; )); do
+    find_dying
+    find_ours "${threads[@]}"
+    # Again, for one that has begun to exit between the two looks.
+    find_dying
+    [[ $ours ]] && kill -KILL $ours 2>/dev/null
+    for pid in "${!left[@]}"; do [[ ${dying[pid]} ]] || unset 'left[pid]'; done
+    for pid in $ours; do left[pid]=1; done
+    ((${#left[@]} + nameless)) || exit 0
     sleep 0.1
 done
-echo "process$ours on ${SLURMD_NODENAME:-$HOSTNAME}"
+((${#left[@]} == 0)) || echo "process ${!left[*]} on ${SLURMD_NODENAME:-$HOSTNAME}"
 """
 # A network file system would keep what the handlers write on this node for half a minute.
 _STACKS = r"""
@@ -83,6 +104,15 @@ class Nodes:
     def clear(self) -> list[str]:
         """Kill them, so that ports and GPUs are free. Returns those that will not die."""
         return self._run(_CLEAR).splitlines()
+
+    def name_of(self, host: str) -> str:
+        """Slurm's name for a host of the job. A container may hide that, and a log may show no host at all."""
+        if self._slurm is None or len(self._job.ids) > 1:
+            return host
+        if self._job.nodes == 1:
+            return os.environ.get("SLURMD_NODENAME", host)
+        names = self._slurm.names_in(os.environ.get("SLURM_JOB_NODELIST", "")) if "." in host else []
+        return next((name for name in names if host.startswith(f"{name}.")), host)
 
     def ask_for_stacks(self, reports: Path) -> None:
         self._run(_STACKS, str(reports))
