@@ -27,11 +27,10 @@ from typing import Callable, NoReturn
 from bridge_client._protocol import environment, files
 from bridge_client._protocol.errors import INTERRUPTED_STATUS
 from bridge_client._protocol.signals import parse_signal
+from bridge_client._startup.uncaught import text_of
 from bridge_client._transport.notes import Note
 
 _FULL_MAILBOX = 1000
-# JSON may take twelve bytes for one.
-_ERROR_CHARACTERS = 300
 _first_pid = functools.cache(os.getpid)
 
 
@@ -133,8 +132,7 @@ class Recorder:
         record.error, record.status, record.failed_at = "", None, time.time()
         record.step = step if step >= 0 else None
         if isinstance(error, Exception):
-            record.error = " ".join("".join(traceback.format_exception_only(type(error), error)).split())
-            record.error = record.error[:_ERROR_CHARACTERS]
+            record.error = text_of(error)
         elif (status := _status_of(error.code) if isinstance(error, SystemExit) else 130) != INTERRUPTED_STATUS:
             record.status = status
 

@@ -15,7 +15,10 @@ import traceback
 from typing import Any
 
 _FOLDER = "uncaught"
-_ERROR_CHARACTERS = 300
+# CUDA puts the cause first in a long message, and NCCL last.
+_HEAD_CHARACTERS, _TAIL_CHARACTERS = 300, 200
+# As JSON, which may take twelve bytes for a character. An exit record has no more room.
+_ERROR_BYTES = 12 * _HEAD_CHARACTERS
 # A helper that fails every second of a week must not fill the disk.
 _FILES_PER_RANK = 997
 
@@ -28,8 +31,8 @@ def describe(error: BaseException, began_at: float) -> dict[str, Any]:
     # The batch script has a task's number too.
     given = os.environ.get("RANK") or os.environ.get("SLURM_PROCID", "") * ("SLURM_STEP_ID" in os.environ)
     return {
-        "error": _text(error),
-        "cause": "" if cause is None else _text(cause),
+        "error": text_of(error),
+        "cause": "" if cause is None else text_of(cause),
         "rank": distributed.get_rank() if in_group else int(given) if given.isdecimal() else None,
         "node": os.environ.get("SLURMD_NODENAME") or os.uname().nodename,
         "in_group": in_group,
@@ -38,8 +41,11 @@ def describe(error: BaseException, began_at: float) -> dict[str, Any]:
     }
 
 
-def _text(error: BaseException) -> str:
-    return " ".join("".join(traceback.format_exception_only(type(error), error)).split())[:_ERROR_CHARACTERS]
+def text_of(error: BaseException) -> str:
+    text = " ".join("".join(traceback.format_exception_only(type(error), error)).split())
+    if len(text) > _HEAD_CHARACTERS + _TAIL_CHARACTERS:
+        text = f"{text[:_HEAD_CHARACTERS]} ... {text[-_TAIL_CHARACTERS:]}"
+    return text if len(json.dumps(text)) <= _ERROR_BYTES else text[:_HEAD_CHARACTERS]
 
 
 def write(reports: str, described: dict[str, Any]) -> None:

@@ -6,9 +6,21 @@ import dataclasses
 import math
 
 from host_agent import errors
-from host_agent.core import alerts, fallback, hangs, own_saves, policy, records, recovery, stops, timing, unprotected
+from host_agent.core import (
+    alerts,
+    blame,
+    fallback,
+    hangs,
+    own_saves,
+    policy,
+    records,
+    recovery,
+    stops,
+    timing,
+    unprotected,
+)
 from host_agent.core import events as e
-from host_agent.core.job import ENDED_BY_SLURM, PAST_REQUEUE, Cause, slurm_cause
+from host_agent.core.job import ENDED_BY_SLURM, GPU_CHECK_SECONDS, PAST_REQUEUE, Cause, slurm_cause
 from host_agent.core.records import Outcome
 from host_agent.core.state import (
     Asked,
@@ -57,6 +69,9 @@ def decide(turn: Turn, answer: e.Answer) -> None:
     _note_the_failure(turn)
     state, plan = turn.state, recovery.decide(turn.state, turn.now)
     may_ask = answer.job and state.can_start_steps and timing.can_wait(state, turn.now + _PLACING_SECONDS)
+    if may_ask and recovery.wants_gpus_checked(state) and timing.can_wait(state, turn.now + GPU_CHECK_SECONDS):
+        turn.change_launch(complaints=())
+        return turn.enter(Phase.INSPECTING, e.CheckGpus())
     if may_ask and launch.excluded is None and (node := recovery.suspect_node(state, plan)):
         turn.change_launch(excluded="")
         return turn.enter(Phase.PLACING, e.Place(node))
@@ -89,6 +104,18 @@ def decide(turn: Turn, answer: e.Answer) -> None:
     if isinstance(plan, Requeue):
         turn.do(e.Do.KEEP_LOGS)
     turn.enter(Phase.CHECKING, e.Look(turn.now))
+
+
+def inspected(turn: Turn, answer: e.Answer) -> None:
+    turn.change_launch(complaints=answer.complaints)
+    if answer.error:
+        turn.say(f"the GPUs could not be checked: {answer.error}")
+    for one in answer.complaints:
+        if one in blame.upheld(turn.state):
+            turn.say(f"warning: on {one.node}, {one.text}; tell your administrators")
+        else:
+            turn.say(f"on {one.node}, {one.text}; that was so before this launch, and does not explain its failure")
+    ask_slurm(turn)
 
 
 def placed(turn: Turn, answer: e.Answer) -> None:

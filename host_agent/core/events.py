@@ -132,6 +132,18 @@ class Timer(enum.Enum):
 
 
 @dataclass(frozen=True)
+class Complaint:
+    """What `nvidia-smi` has against the job's GPUs on a node."""
+
+    node: str
+    text: str
+    # They answer, but something else is using them.
+    is_occupied: bool = False
+    # It had the same against them before the launch.
+    is_old: bool = False
+
+
+@dataclass(frozen=True)
 class Answer:
     """What came of a `Task`. Each task gets one, and fills in its own fields."""
 
@@ -162,6 +174,8 @@ class Answer:
     # Examine: the ranks' stacks, and the rank that the others wait for, with its node.
     lines: tuple[str, ...] = ()
     behind: tuple[int, str] | None = None
+    # CheckGpus.
+    complaints: tuple[Complaint, ...] = ()
     # Place: all the nodes to exclude; empty where the job cannot do without them.
     excluded: str = ""
 
@@ -214,9 +228,13 @@ class ClearNodes(Task):
     """Kill what is left of the launch on all nodes."""
 
 
+class CheckGpus(Task):
+    """Ask on all nodes whether the job's GPUs answer and are free."""
+
+
 @dataclass(frozen=True)
 class Place(Task):
-    """Find out whether the job could start without this node."""
+    """Find out whether the job could start without these nodes, which have commas between them."""
 
     node: str
 

@@ -10,6 +10,9 @@ RUNNING_STATES = frozenset({"RUNNING", "SIGNALING", "CONFIGURING", "RESIZING", "
 LIVE_STATES = RUNNING_STATES | {"PENDING", "COMPLETING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"}
 # Of each of Slurm's commands, which under rate limiting would retry for ever.
 TIMEOUT_SECONDS = 15.0
+# For `nvidia-smi`, which may first have to wake each GPU; and for that with the step around it.
+SMI_SECONDS = 30.0
+GPU_CHECK_SECONDS = SMI_SECONDS + 10.0
 # To end what is left of the workload.
 KILLING_SECONDS = 4.0
 # Before the job's end: for that, and for the requeue.

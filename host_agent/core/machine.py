@@ -207,7 +207,7 @@ def _signalled(turn: Turn, event: e.Signal) -> None:
 # What becomes of the command and its loops once we end them means nothing.
 _UNENDED = (*LAUNCHED, Phase.AWAITING_PYXIS)
 # Until the decision, calls are answered and what Slurm says counts.
-_WAITING = (Phase.PLACING, Phase.PAUSING)
+_WAITING = (Phase.INSPECTING, Phase.PLACING, Phase.PAUSING)
 _UNDECIDED = (*_UNENDED, Phase.TEARING_DOWN, Phase.CLEARING, Phase.DECIDING, *_WAITING)
 _DECIDED = (Phase.CHECKING, Phase.REQUEUEING, Phase.CONFIRMING, Phase.SUBMITTING, Phase.SETTLING)
 _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
@@ -251,6 +251,7 @@ _ANSWERS: dict[Phase, Callable[[Turn, e.Answer], None]] = {
     Phase.TEARING_DOWN: teardown.launch_ended,
     Phase.CLEARING: teardown.nodes_reached,
     Phase.DECIDING: ending.decide,
+    Phase.INSPECTING: ending.inspected,
     Phase.PLACING: ending.placed,
     Phase.CHECKING: ending.checked,
     Phase.REQUEUEING: ending.requeue_sent,

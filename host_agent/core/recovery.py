@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 
 from host_agent import errors
-from host_agent.core import hangs, own_pace, policy, records, timing, unprotected
+from host_agent.core import blame, hangs, own_pace, policy, records, timing, unprotected
+from host_agent.core.blame import Blame
 from host_agent.core.job import Cause
 from host_agent.core.records import Failure, Fault, Outcome
 from host_agent.core.state import Conclusion, GiveUp, LoopState, Recovery, Relaunch, State
@@ -21,11 +22,6 @@ _PORT_PAUSES = (3.0, 6.0, 12.0, 24.0, 48.0)
 _START_PAUSE_SECONDS = 5.0
 # A program that saves by itself shows nothing until its first save. One that has run for this long did get going.
 _UNDER_WAY_SECONDS = 300.0
-_HARDWARE = re.compile(
-    r"^(?!.*out of memory).*(CUDA|CUBLAS|CUDNN|NCCL|NVLink|\b(ECC|Xid|GPU|HIP)\b|hardware|\bnode|I/O error"
-    r"|Input/output error|Stale file|No space left)",
-    re.IGNORECASE,
-)
 # Where one task exits with a status of its own, srun or a pipe gives one of these.
 _SECOND_HAND = (None, 0, 1, 137, 143)
 # A hang that a collective's timeout has ended shows as either.
@@ -70,7 +66,7 @@ def decide(state: State, now: float) -> Conclusion | Recovery:
         return policy.CANCELLED
     if state.is_stopped:
         return policy.STOPPED
-    if why := _hopeless(state, failure):
+    if (why := _hopeless(state, failure)) and not _has_hope_elsewhere(state, failure):
         status = launch.status or (errors.UNFINISHED if failure.fault is Fault.HANG else errors.HIDDEN_FAILURE)
         remedy = "" if _has_trained(state, failure) else unprotected.remedy(state)
         return GiveUp(Outcome.FAILED, status, f"{why}: {failure}" + f"; {remedy}" * bool(remedy))
@@ -79,24 +75,37 @@ def decide(state: State, now: float) -> Conclusion | Recovery:
     return Relaunch(str(failure), stalled=False)
 
 
+def wants_gpus_checked(state: State) -> bool:
+    """Where the answer could change what comes next."""
+    setup, failure = state.setup, to_blame(state)
+    is_open = state.cause in (None, Cause.TASK_TERMINATED) and not state.is_stopped and state.launch.complaints is None
+    return setup.settings.recover and setup.has_gpus and is_open and bool(failure and failure.fault is not Fault.EXIT)
+
+
 def suspect_node(state: State, plan: Conclusion | Recovery) -> str:
-    """The one that the job had better do without."""
+    """Those that the job had better do without, with commas between them."""
     failure = state.launch.failure
     if not (state.setup.settings.recover and isinstance(plan, Recovery)):
         return ""
     if state.cause is Cause.NODE_LOST:
         return state.launch.dead_node
-    if failure is None or failure.shared or _PORT.search(failure.text) or not to_blame(state):
+    if failure is None or not to_blame(state) or not _can_move(state):
+        return ""
+    if unfit := blame.unfit_nodes(state):
+        return unfit
+    if _PORT.search(failure.text) or (whose := blame.of(failure)) is Blame.SCRIPT:
         return ""
     recent = [
         one
         for one in _earlier(state)[1 - _RECENT :]
         if records.seconds(failure.time) - records.seconds(one.time) < _RECENT_SECONDS
     ]
-    there = [one for one in recent if one.node == failure.node and not one.shared]
+    there = [one for one in recent if one.node == failure.node and blame.of(one) is not Blame.SCRIPT]
+    # A GPU may get over one error, and a launch costs far less than the queue.
+    is_broken = whose is Blame.NODE and (Blame.NODE in map(blame.of, there) or bool(_hopeless(state, failure)))
     # The third try is the last, so one that may be the node's fault gets it elsewhere.
-    last_try = any(one in there for one in _repeats(state, failure)) and _may_be_the_hardware(failure)
-    return failure.node if len(there) + 1 >= _TRIES or last_try else ""
+    last_try = any(one in there for one in _repeats(state, failure)) and whose is not Blame.UNKNOWN
+    return failure.node if len(there) + 1 >= _TRIES or last_try or is_broken else ""
 
 
 def pause(state: State) -> float:
@@ -110,8 +119,20 @@ def pause(state: State) -> float:
     return 0.0 if got_going else _START_PAUSE_SECONDS
 
 
+def _can_move(state: State) -> bool:
+    """Otherwise to leave a node would be to end the run."""
+    has_a_way = policy.by_requeue(state) or not state.setup.follow_up_problem
+    return has_a_way and isinstance(policy.within_limits(state, "", answered=False), Recovery)
+
+
+def _has_hope_elsewhere(state: State, failure: Failure) -> bool:
+    """The tries that bad nodes have used up say nothing of the script. --max-stalled-attempts ends the search."""
+    is_the_nodes = failure.node and blame.of(failure) is Blame.NODE and _has_trained(state, failure)
+    return bool(is_the_nodes or blame.unfit_nodes(state)) and state.launch.excluded != "" and _can_move(state)
+
+
 def _hopeless(state: State, failure: Failure) -> str:
-    is_passing = failure.fault is Fault.HANG or _PORT.search(failure.text)
+    is_passing = failure.fault is Fault.HANG or blame.of(failure) is Blame.NODE or _PORT.search(failure.text)
     if not is_passing and not _has_trained(state, failure):
         is_blind = bool(unprotected.remedy(state))
         return (
@@ -138,6 +159,8 @@ def _hopeless(state: State, failure: Failure) -> str:
 
 def _needs_an_attempt(state: State, failure: Failure, now: float) -> str:
     launch, start_up = state.launch, hangs.learned(state).get(hangs.START_UP, 0.0)
+    if launch.excluded and (unfit := blame.unfit_nodes(state)):
+        return f"the GPUs of {unfit} are not fit for use"
     if launch.excluded:
         return f"failures keep starting on {failure.node}"
     if launch.leftovers or launch.nodes_alive is None:
@@ -192,9 +215,3 @@ def _is_the_same(one: Failure, other: Failure) -> bool:
     """Sizes, addresses and process ids differ from one time to the next."""
     plain = [re.sub(r"0x[0-9a-f]+|[\d.]+\w*", "", each.text) for each in (one, other)]
     return (one.fault, one.stage, one.step, plain[0]) == (other.fault, other.stage, other.step, plain[1])
-
-
-def _may_be_the_hardware(failure: Failure) -> bool:
-    if failure.fault is Fault.EXCEPTION:
-        return bool(_HARDWARE.search(failure.text))
-    return "out of memory" not in failure.text

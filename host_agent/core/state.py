@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from bridge_client._protocol.match import Match
 from bridge_client._protocol.work import Work
-from host_agent.core.events import Died, Effect, Found, Say, Task
+from host_agent.core.events import Complaint, Died, Effect, Found, Say, Task
 from host_agent.core.job import BatchScript, Cause, Job, Site
 from host_agent.core.records import Failure, Outcome, Record, time_of
 from host_agent.core.run import Run
@@ -28,6 +28,7 @@ class Phase(enum.Enum):
     TEARING_DOWN = "ending what is left of the launch"
     CLEARING = "probing the nodes, or killing what is left on them"
     DECIDING = "asking Slurm what became of the job"
+    INSPECTING = "asking whether the GPUs answer and are free"
     PLACING = "asking whether the job can do without a node"
     PAUSING = "waiting for a port, or for Slurm"
     CHECKING = "making sure that the job was not cancelled"
@@ -53,10 +54,12 @@ MOVES = {
     P.DECIDING: {
         P.CHECKING: "continue",
         P.LAUNCHING: "recover",
+        P.INSPECTING: "it failed on GPUs",
         P.PLACING: "bad node",
         P.PAUSING: "too soon",
         P.DONE: "finished, or give up",
     },
+    P.INSPECTING: {P.DECIDING: "known"},
     P.PLACING: {P.DECIDING: "known"},
     P.PAUSING: {P.DECIDING: "waited"},
     P.CHECKING: {P.REQUEUEING: "running", P.SUBMITTING: "no requeue", P.SETTLING: "settled", P.DONE: "over"},
@@ -269,6 +272,8 @@ class Launch(NamedTuple):
     failure: Failure | None = None
     dead_node: str = ""
     leftovers: bool = False
+    # None until the GPUs have been checked.
+    complaints: tuple[Complaint, ...] | None = None
     # The nodes that the job is to do without; None until that has been asked.
     excluded: str | None = None
     has_paused: bool = False
@@ -295,6 +300,7 @@ class Setup(NamedTuple):
     follow_up_problem: str = ""
     script: BatchScript = BatchScript()
     can_resume: bool = False
+    has_gpus: bool = False
 
 
 class State(NamedTuple):

@@ -26,7 +26,8 @@ from host_agent.ledger import identity, places
 from host_agent.runtime import batch_script, private
 from host_agent.runtime.alerts import Alerts
 from host_agent.runtime.driver import Driver, Inbox
-from host_agent.scheduler import Refused, Scheduler, SchedulerError, retry
+from host_agent.scheduler import Refused, Scheduler, SchedulerError, gpus, retry
+from host_agent.scheduler.slurm import Slurm
 from host_agent.settings import Settings
 
 _POLL_SECONDS = (60.0, 80.0)
@@ -42,6 +43,7 @@ def run_attempt(settings: Settings, scheduler: Scheduler, command: Sequence[str]
             _check(job := retry(deadline, scheduler.job), command)
             site, poll_seconds = _site(scheduler), random.uniform(*_POLL_SECONDS)
             setup = Setup(settings, job, site, poll_seconds, script=batch_script.read(command, scheduler, settings))
+            setup = setup._replace(has_gpus=isinstance(scheduler, Slurm) and gpus.are_allocated(job))
             finder = identity.Finder(job, site, scheduler, settings.run_id, os.environ)
             with state_errors(settings):
                 found = retry(deadline, lambda: finder.begin(places.given(settings.state_dir, job.work_dir)))

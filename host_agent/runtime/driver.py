@@ -36,6 +36,7 @@ from host_agent.runtime.own_checkpoints import OwnCheckpoints
 from host_agent.runtime.server import Incoming, Server
 from host_agent.scheduler import FOLLOWS, Refused, Scheduler, SchedulerError, retry
 from host_agent.scheduler.follow_up import FollowUpJobs
+from host_agent.scheduler.gpus import Gpus
 from host_agent.scheduler.nodes import Nodes
 from host_agent.scheduler.slurm import Slurm
 
@@ -66,6 +67,7 @@ class Driver:
         self._pyxis = Pyxis(slurm, state.job, self._settings.warning_signal)
         self._socket, self._heartbeats = folder / private.SOCKET_NAME, Heartbeats(folder)
         nodes = Nodes(slurm, state.job, self._socket)
+        self._gpus = Gpus(slurm, state.job) if slurm and state.setup.has_gpus and self._settings.recover else None
         self._launcher = Launcher(
             state.setup, lambda: self._state.run.attempts[-1], nodes, self._logs, self._run_folder, folder
         )
@@ -220,6 +222,8 @@ class Driver:
         if isinstance(task, e.Prepare):
             self._pyxis.before_start()
             self._alerts.check()
+            if self._gpus:
+                self._gpus.take_stock()
             can_resume = bool(self._follow_ups and self._control.keep_submission(self._follow_ups))
             # A follow-up is itself the proof that this job can be rebuilt.
             if task.try_follow_up and self._follow_ups and FOLLOWS not in os.environ:
@@ -241,8 +245,10 @@ class Driver:
                 return self._launcher.end(task, self._wait_before_the_kill, self._server.collect)
             finally:
                 self._own.launch_ended(task.patience)
+        elif isinstance(task, e.CheckGpus) and self._gpus:
+            return {"complaints": self._gpus.check()}
         elif isinstance(task, e.Place) and self._follow_ups:
-            return {"excluded": self._follow_ups.without(task.node)}
+            return {"excluded": self._follow_ups.without({*task.node.split(",")})}
         elif isinstance(task, e.Exclude) and (slurm := self._slurm):
             retry(deadline, lambda: slurm.exclude(task.nodes))
         elif isinstance(task, e.RequeueJob):

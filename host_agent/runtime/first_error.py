@@ -26,16 +26,20 @@ _IN_THE_WAKE = re.compile(
     r"^(?=RuntimeError|torch\.|bridge_client\.)(?!.*(EADDRINUSE|ddress already in use))"
     r".*(RankFailed|rank \d+ failed with|Connection (reset|closed)"
     r"|Broken pipe|Dist(Network|Store)Error|ncclRemoteError|remote process exited|communicator was aborted"
-    r"|[Ff]ailed to recv|/gloo/)"
+    r"|[Ff]ailed to recv|/gloo/)",
+    re.DOTALL,
 )
 # What a launcher raises for its child, and what a signal from outside becomes.
 _NO_ERROR = re.compile(r"ChildFailedError|Process(Raised|Exited)Exception|SignalException|KeyboardInterrupt")
 # With `srun --label`, and PyTorch's prefix.
 _PREFIX = re.compile(r"(?: *\d+: )?(?:\[rank(\d+)\]: ?)?")
 _SLURMS = re.compile(r"(\[\S+\] )?(srun|slurmstepd\S*|error|bridge-agent|requeue-bridge):|\s*$|\[rank\d+\]:\[W")
+_LOGGED = re.compile(r"\[?[IWE]\d{3,4} ")
 # Python's own are 1 and 120, and those above are a shell's.
 _CHOSEN_STATUSES = range(2, 120)
 _LINES_AFTER = 3
+# Their messages go on for so many lines, and NCCL's end with the cause.
+_LONG_MESSAGE, _MORE_LINES = re.compile("CUDA error|NCCL error"), 5
 _CLOCKS_DIFFER_SECONDS = 1.0
 # From a process's exit until its peers have failed; and from then until the launchers have ended the script.
 _WAKE_SECONDS, _ENDING_SECONDS = 10.0, 60.0
@@ -87,7 +91,7 @@ def find(
     # A script that goes on after a step has failed may end with a status of its own.
     if ended and was_killed and (silent or status in (0, 1) or status > 128):
         how = OUT_OF_MEMORY if ended.status == 128 + signal.SIGKILL and _MEMORY.search(output) else ended.status
-        return Failure("", Fault.SIGNAL, _how(how), ended.rank, ended.node)
+        return Failure("", Fault.SIGNAL, _how(how, output), ended.rank, ended.node)
     if (
         ended
         and ended.status < 128
@@ -102,7 +106,7 @@ def find(
     if raised and not (wake and _IN_THE_WAKE.search(raised[0])) and not (last and _is_among(raised[0], uncaught)):
         text, rank = raised
         there = ended if ended and rank in (None, ended.rank) else Ended(1, rank)
-        return Failure("", Fault.EXCEPTION, text, there.rank, there.node)
+        return Failure("", Fault.EXCEPTION, " ".join(text.split("\n")), there.rank, there.node)
     if wake and (status or wake[0].is_fatal):
         return _reported(wake[0], wake)
     followed = [one for one in last if _is_second_hand(one)]
@@ -124,7 +128,7 @@ def _last_errors(uncaught: Sequence[Uncaught], since: float, now: float, logged:
 
 
 def _is_among(logged: str, errors: Sequence[Uncaught]) -> bool:
-    return bool(logged) and any(" ".join(logged.split()) in one.error for one in errors)
+    return bool(logged) and any(" ".join(logged.partition("\n")[0].split()) in one.error for one in errors)
 
 
 def _is_second_hand(one: Uncaught) -> bool:
@@ -147,7 +151,7 @@ def _explains(first: Uncaught, kill: Ended, output: str) -> bool:
     if kill.status == 128 + signal.SIGABRT and first.rank is not None:
         return True
     by_lightning = re.search(r"Child process with PID \d+ terminated with code 1\b", output)
-    return first.in_group and bool(kill.rank == first.rank or by_lightning)
+    return bool(by_lightning) or (first.in_group and kill.rank == first.rank)
 
 
 def _uncaught(first: Uncaught, others: Sequence[Uncaught], ended: Ended | None) -> Failure:
@@ -168,10 +172,12 @@ def _exit(status: int, rank: int | None, node: str, step: int | None = None) -> 
     return Failure("", Fault.EXIT, f"it exited with status {status}", rank, node, step, status=status)
 
 
-def _how(status: int) -> str:
+def _how(status: int, output: str) -> str:
     if status == OUT_OF_MEMORY:
         return "it was killed, out of memory"
-    return f"it was killed by {signal.Signals(status - 128).name}"
+    # A thread of PyTorch's that meets an error of the GPU aborts the process, and then only the log says whose it is.
+    thrown = re.findall(r"what\(\): .*?(CUDA error: .{1,200})", output) if status == 128 + signal.SIGABRT else []
+    return ": ".join([f"it was killed by {signal.Signals(status - 128).name}", *thrown[:1]])
 
 
 def _ended(output: str, reports: Sequence[ExitRecord]) -> Ended | None:
@@ -187,26 +193,32 @@ def _ended(output: str, reports: Sequence[ExitRecord]) -> Ended | None:
     if any(one.status == OUT_OF_MEMORY for one in tasks) or not found:
         return next((one for one in tasks if one.status in (*_FATAL, OUT_OF_MEMORY)), tasks[0] if tasks else None)
     rank, code = next((one for one in found if 128 - one[1] in _FATAL), found[-1])
-    return Ended(code if code >= 0 else 128 - code, rank, next((one.node for one in reports if one.rank == rank), ""))
+    hosts = [one.node for one in reports if one.rank == rank] + re.findall(rf"host *: (\S+)\n.*rank *: {rank} ", output)
+    return Ended(code if code >= 0 else 128 - code, rank, "".join(hosts[:1]))
 
 
 def _traceback(output: str) -> tuple[str, int | None] | None:
     """For a Python that failed before it had a client, or has none: the last error, unless the log goes on after it."""
     found: list[tuple[str, int | None]] = []
     under_way: set[str | None] = set()
-    after = 0.0
+    after, more, whose = 0.0, 0, None
     for line in output.splitlines()[-2000:]:
         prefix = _PREFIX.match(line)
         assert prefix
         text = line[prefix.end() :]
         if text.endswith("Traceback (most recent call last):"):
             under_way.add(prefix[1])
+            more *= prefix[1] != whose
+        elif more and prefix[1] == whose and not (_SLURMS.match(text) or _LOGGED.match(text)):
+            found[-1], more = (f"{found[-1][0]}\n{text[:300]}", found[-1][1]), more - 1
         elif prefix[1] in under_way and re.match(r"[\w.]+(: |:?$)", text) and not _SLURMS.match(text):
             under_way.remove(prefix[1])
             found += [] if _NO_ERROR.search(text) else [(text[:300], int(prefix[1]) if prefix[1] else None)]
+            more, whose = _MORE_LINES * bool(_LONG_MESSAGE.search(text) and not _NO_ERROR.search(text)), prefix[1]
             # torchrun goes on with a table.
             after = -float("inf") if "ChildFailedError" in text else 0
         else:
+            more *= prefix[1] != whose
             after += not (prefix[1] or _SLURMS.match(text))
     own = [one for one in found if not _IN_THE_WAKE.search(one[0])]
     return (own or found)[-1] if found and after <= _LINES_AFTER else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -129,6 +130,8 @@ class Launcher:
         collect()
         output = self._logs.tail() if task.status is not None or task.has_failed else ""
         reports.remove(self.reports)
+        with contextlib.suppress(SchedulerError):
+            failure = failure and dataclasses.replace(failure, node=self._nodes.name_of(failure.node))
         return {
             "status": srun_lines.first_failure(self._setup.job.ids[0], output),
             "first_task": next(((one.rank, one.node) for one in srun_lines.ended_tasks(output)), (None, "")),

@@ -39,6 +39,7 @@ class Cluster:
             if not re.match("SQUEUE_|SINFO_|SCONTROL_|SCANCEL_|SLURM_CLUSTERS", name)
         }
         self._environ["SLURM_TIME_FORMAT"] = "%s"
+        self._details: dict[str, str] = {}
 
     def jobs(self, which: str) -> list[Job]:
         """`which` is a filter of squeue's."""
@@ -47,6 +48,12 @@ class Cluster:
     @functools.cached_property
     def version(self) -> tuple[int, ...]:
         return tuple(map(int, re.findall(r"\d+", self._run("squeue", "--version"))[:2]))
+
+    def details(self, target: str) -> str:
+        """For what squeue has no field for, as it was when first asked. Nothing in it is escaped."""
+        if target not in self._details:
+            self._details[target] = self._run("scontrol", "--details", "show", "job", target)
+        return self._details[target]
 
     def excluded_nodes(self, target: str) -> str:
         """Before 24.05, `-O ExcNodes` does not show them."""
@@ -98,13 +105,28 @@ class Cluster:
         self._run("sbatch", "--test-only", *arguments, environ=environ, cwd=cwd)
 
     def set_dependency(self, target: str, dependency: str) -> None:
-        self._run("scontrol", "update", f"JobId={target}", f"Dependency={dependency}")
+        self._update(target, f"Dependency={dependency}")
 
     def release(self, target: str) -> None:
+        # A release cannot name the count of tasks, so the job must not start before that has been put back.
+        if loses_tasks := self._task_count(target) and " JobState=PENDING " in self.details(target):
+            self._update(target, "StartTime=now+600")
         self._run("scontrol", "release", target)
+        if loses_tasks:
+            self._update(target, "StartTime=now")
 
     def cancel_pending(self, target: str) -> None:
         self._run("scancel", "--state=PENDING", target)
+
+    def _update(self, target: str, change: str) -> None:
+        self._run("scontrol", "update", f"JobId={target}", change, *self._task_count(target))
+
+    def _task_count(self, target: str) -> list[str]:
+        """At any change to a job with --ntasks-per-gpu, 24.11 counts its tasks anew, as if each node had one GPU."""
+        shown = self.details(target) if (23,) <= self.version < (26, 5) else ""
+        if not re.search(r"^ +NtasksPerTRES=[1-9]", shown, re.MULTILINE):
+            return []
+        return re.findall(r"^ +NumNodes=\S+ NumCPUs=\S+ (NumTasks=\d+)", shown, re.MULTILINE)[:1]
 
     def _run(self, *argv: str, environ: Mapping[str, str] | None = None, cwd: str = "/") -> str:
         try:

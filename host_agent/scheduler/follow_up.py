@@ -16,6 +16,7 @@ from host_agent.scheduler.slurm import Slurm
 from host_agent.settings import parse_duration
 
 _USES_ARGUMENTS = re.compile(r"^[^#\n]*(\$\{?[1-9@*#]|\bgetopts\b)", re.MULTILINE)
+_GPUS_AS_TRES = re.compile(r"^#SBATCH[^#\n]*--tres-per-task[= ]+\S*gpu", re.MULTILINE)
 
 
 class FollowUpJobs:
@@ -45,22 +46,20 @@ class FollowUpJobs:
         own, more = self._own(), []
         if self._job.has_time_min:
             own["TimeLimit"], more = self._slurm.time_asked or own["TimeLimit"], [f"--time-min={self._slurm.time_min}"]
-        words = list(self._arguments or []), [*submission.options(own, self._job), *more]
+        words = list(self._arguments or []), [*self._options(own), *more]
         return submission.Submission(script, *words, submission.lasting_environ(), self._directory, self._promised(own))
 
-    def without(self, node: str) -> str:
-        """The job's excluded nodes with this one added; empty where the job could then not be placed."""
+    def without(self, nodes: set[str]) -> str:
+        """The job's excluded nodes with these added; empty where the job could then not be placed."""
         own = self._own()
-        excluded = {node, *filter(None, own["ExcNodes"].split(","))}
+        excluded = {*nodes, *filter(None, own["ExcNodes"].split(","))}
         left = self._slurm.nodes_in_service(own["Partition"]) - excluded
-        if len(self._job.ids) > 1 or len(left) < self._job.nodes or node in self._slurm.names_in(own["ReqNodes"]):
+        if len(self._job.ids) > 1 or len(left) < self._job.nodes or nodes & {*self._slurm.names_in(own["ReqNodes"])}:
             return ""
         own["ExcNodes"] = ",".join(sorted(excluded))
         # Only Slurm knows which of the others have the GPUs, memory and features that the job asks for.
         self._script.write_bytes(os.fsencode(self._slurm.batch_script()))
-        self._slurm.submit_in_vain(
-            [*submission.options(own, self._job), str(self._script)], self._environ, self._job.work_dir
-        )
+        self._slurm.submit_in_vain([*self._options(own), str(self._script)], self._environ, self._job.work_dir)
         return own["ExcNodes"]
 
     def submit(self, dependency: str, deadline: float, *options: str, excluded: str = "") -> str:
@@ -72,7 +71,8 @@ class FollowUpJobs:
         if self._job.has_time_min:
             # The record has only what Slurm has cut the limit to. With none given, the script's own counts.
             own["TimeLimit"], options = self._slurm.time_asked, (*options, f"--time-min={self._slurm.time_min}")
-        target, new = self._submit(words := [*submission.options(own, self._job), *options], dependency, deadline)
+        words = [*retry(deadline, lambda: self._options(own)), *options]
+        target, new = self._submit(words, dependency, deadline)
         is_cut = _seconds(new["TimeLimit"]) < _seconds(limit) and self._job.has_time_min
         if more := [f"--time={limit}"] * is_cut + submission.amends(own, new):
             self.discard(target, deadline)
@@ -127,6 +127,13 @@ class FollowUpJobs:
     def _directory(self) -> str:
         submit_dir = os.environ.get("SLURM_SUBMIT_DIR", "")
         return submit_dir if os.path.isdir(submit_dir) else self._job.work_dir
+
+    def _options(self, own: Mapping[str, str]) -> list[str]:
+        options = submission.options(own, self._job, self._slurm.details(self._job.target))
+        per_task = [one for one in options if one.startswith("--gpus-per-task=")]
+        # The record shows the two alike, and sbatch refuses them together.
+        has_its_own = per_task and _GPUS_AS_TRES.search(self._slurm.batch_script())
+        return [one for one in options if not (has_its_own and one in per_task)]
 
     def _promised(self, own: Mapping[str, str]) -> dict[str, str]:
         return {name: value for name, value in own.items() if not (name == "TimeLimit" and self._job.has_time_min)}

@@ -24,7 +24,7 @@ _STEP_OPTIONS = re.compile(f"{_PYXIS}|SRUN_|SLURM_(?!JOB_ID$|JOB_NUM_NODES|CONF|
 _OWN_STEP = (
     *("--job-name=bridge-agent", "--ntasks-per-node=1", "--cpus-per-task=1", "--chdir=/", "--input=none", "--quiet"),
     # It runs beside the user's steps, whatever they hold.
-    *("--overlap", "--mem=0", "--gres=none", f"--immediate={TIMEOUT_SECONDS:.0f}"),
+    *("--overlap", "--mem=0", f"--immediate={TIMEOUT_SECONDS:.0f}"),
     # A site's defaults would otherwise end the slower nodes' tasks, or set up MPI.
     *("--kill-on-bad-exit=0", "--wait=0", "--mpi=none"),
 )
@@ -54,9 +54,8 @@ class Slurm(Cluster):
 
     @functools.cached_property
     def _shown(self) -> str:
-        """For what squeue has no field for. Nothing in it is escaped."""
         with contextlib.suppress(SchedulerError):
-            return self._run("scontrol", "show", "job", self._target)
+            return self.details(self._target)
         return ""
 
     @property
@@ -77,18 +76,25 @@ class Slurm(Cluster):
         self._run("scontrol", "requeue", *([] if past_limit else ["Incomplete"]), self._target)
 
     def start_in(self, seconds: float) -> None:
-        self._run("scontrol", "update", f"JobId={self._target}", f"StartTime=now+{math.ceil(seconds)}")
+        self._update(self._target, f"StartTime=now+{math.ceil(seconds)}")
 
     def signal_steps(self, number: int) -> None:
         self._run("scancel", f"--signal={int(number)}", self._target)
 
     def start_on_nodes(self, argv: Sequence[str], job: Job, everywhere: bool) -> subprocess.Popen[bytes]:
         """Start a command once on each of the job's nodes, or only on this one. Its output goes to no log."""
-        argv, environ = _own_step(argv, job) if everywhere else (argv, dict(os.environ))
-        pipe = subprocess.PIPE
-        # srun hears blocked signals all the same, once it is ready to pass them on.
-        with signals_blocked() if everywhere else contextlib.nullcontext():
-            return subprocess.Popen(argv, env=environ, cwd="/", stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
+        return _start(*_own_step(argv, job), is_step=True) if everywhere else _start(argv, os.environ, is_step=False)
+
+    def start_with_gres(self, argv: Sequence[str], job: Job, nodes: str, gres: str) -> subprocess.Popen[bytes]:
+        """The same on those of the job's nodes, in sight of `gres`, such as `gpu:4`."""
+        if job.nodes == 1:
+            return self.start_on_nodes(argv, job, everywhere=False)
+        count, (kind, _, each) = len(self.names_in(nodes)), gres.partition(":")
+        # In a job that has asked for a total, 22.05 refuses a step that asks for more than a node's even share.
+        needs_total = kind == "gpu" and "SLURM_GPUS" in os.environ and self.version < (23,)
+        wanted = f"--gpus={count * int(each)}" if needs_total else f"--gres={gres}"
+        place = f"--nodelist={nodes}", f"--nodes={count}", wanted, "--gpu-bind=none"
+        return _start(*_own_step(argv, job, place), is_step=True)
 
     def run_on_nodes(self, argv: Sequence[str], job: Job) -> str:
         """A short command, once on each of the job's nodes. Returns its output."""
@@ -97,13 +103,22 @@ class Slurm(Cluster):
 
     def exclude(self, nodes: str) -> None:
         """Only for a job that is pending. It replaces the job's list."""
-        self._run("scontrol", "update", f"JobId={self._target}", f"ExcNodeList={nodes}")
+        self._update(self._target, f"ExcNodeList={nodes}")
 
     def batch_script(self) -> str:
         return self._run("scontrol", "write", "batch_script", self._id, "-")
 
 
-def _own_step(argv: Sequence[str], job: Job) -> tuple[list[str], dict[str, str]]:
+def _start(argv: Sequence[str], environ: Mapping[str, str], is_step: bool) -> subprocess.Popen[bytes]:
+    pipe = subprocess.PIPE
+    # srun hears blocked signals all the same, once it is ready to pass them on.
+    with signals_blocked() if is_step else contextlib.nullcontext():
+        return subprocess.Popen(argv, env=environ, cwd="/", stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
+
+
+def _own_step(
+    argv: Sequence[str], job: Job, place: Sequence[str] = ("--gres=none",)
+) -> tuple[list[str], dict[str, str]]:
     """All other variables stay, as does the choice of what srun passes on: enroot.conf may build paths from any."""
     environ = {name: value for name, value in os.environ.items() if not _STEP_OPTIONS.match(name)}
     if exported := environ.get("SLURM_EXPORT_ENV"):
@@ -111,7 +126,7 @@ def _own_step(argv: Sequence[str], job: Job) -> tuple[list[str], dict[str, str]]
             ",".join(one for one in exported.split(",") if not re.match(_PYXIS, one)) or "NONE"
         )
     groups = [f"--het-group=0-{len(job.ids) - 1}"] if len(job.ids) > 1 else []
-    return ["srun", *_OWN_STEP, *groups, *argv], environ
+    return ["srun", *_OWN_STEP, *place, *groups, *argv], environ
 
 
 def _no_slurm(tool: str, environ: Mapping[str, str]) -> str:

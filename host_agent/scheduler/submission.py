@@ -44,16 +44,52 @@ _VARIABLES = {
     "SLURM_GPUS_PER_TASK": "--gpus-per-task",
     "SLURM_CPUS_PER_GPU": "--cpus-per-gpu",
 }
+# These are given only where the new job's record lacks them: sbatch refuses some beside a line of the script that says
+# the same in other words, such as --tres-bind beside --gpu-bind.
+_AMENDED = {
+    "tres-bind": "--tres-bind",
+    "tres-freq": "--gpu-freq",
+    "tres-per-socket": "--gpus-per-socket",
+    "NTPerCore": "--ntasks-per-core",
+    "NTPerSocket": "--ntasks-per-socket",
+    "Sockets": "--sockets-per-node",
+    "Cores": "--cores-per-socket",
+    "Threads": "--threads-per-core",
+    "MinCpus": "--mincpus",
+    "Network": "--network",
+    "Prefer": "--prefer",
+    "WCKey": "--wckey",
+    "ReqSwitch": "--switches",
+    "Profile": "--profile",
+}
+# squeue has no field for these words of `scontrol show job`.
+_SHOWN = {
+    r"NtasksPerTRES=([1-9]\d*)": r"--ntasks-per-gpu=\1",
+    "OOMKillStep=1": "--oom-kill-step=1",
+    "SpreadJob=Yes": "--spread-job",
+}
+_GRES_FLAGS = {
+    "GresEnforceBind=Yes": "enforce-binding",
+    "GresEnforceBind=No": "disable-binding",
+    "GresAllowTaskSharing=Yes": "allow-task-sharing",
+    "GresOneTaskPerSharing=Yes": "one-task-per-sharing",
+    "GresOneTaskPerSharing=No": "multiple-tasks-per-sharing",
+}
 _COMPARED = (
     *_OPTIONS,
     *("NumTasks", "cpus-per-task", "MinMemory", "OverSubscribe", "Contiguous", "CoreSpec", "NTPerCore", "NTPerSocket"),
-    *("tres-per-job", "tres-per-task", "tres-per-socket", "cpus-per-tres", "mem-per-tres"),
+    *("tres-per-job", "tres-per-task", "tres-per-socket", "cpus-per-tres", "mem-per-tres", "tres-bind"),
 )
 _LOGS = {"STDOUT": "--output", "STDERR": "--error"}
-_UNSET = ("", "(null)", "N/A", "0")
+_UNSET = ("", "(null)", "N/A", "0", "*")
+# These only tell srun how to run its tasks, whether sbatch has set them or the user.
+_FOR_SRUN = (
+    "EXPORT_ENV|DISTRIBUTION|DIST_PLANESIZE|HINT|MPI_TYPE|MEM_BIND(_VERBOSE)?$|CPU_FREQ_REQ|ACCTG_FREQ|GPU_BIND|GRES_FLAGS"
+    "|KILL_BAD_EXIT|LABELIO|UNBUFFEREDIO|OVERLAP|EXACT|WAIT$"
+)
 # These describe this allocation. A stale SLURM_MEM_PER_CPU, for one, would kill the follow-up's srun.
 _STALE = re.compile(
-    "(SLURM_(?!CONF|EXPORT_ENV|DISTRIBUTION|HINT|TIME_FORMAT|MPI_TYPE).*|SLURMD_.*|SRUN_CPUS_PER_TASK"
+    f"(SLURM_(?!CONF|TIME_FORMAT|{_FOR_SRUN}).*|SLURMD_.*|SRUN_CPUS_PER_TASK"
     "|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|TMPDIR|HOSTNAME|ENVIRONMENT)"
 )
 # One task that is submitted again would take itself for the whole array, and a script may split its data by that.
@@ -96,14 +132,14 @@ def lasting_environ() -> dict[str, str]:
 
 def record(slurm: Cluster, target: str) -> dict[str, str]:
     newer = ("Exclusive",) if slurm.version >= (26, 5) else ()
-    rows = slurm.records((*_COMPARED, *newer, *_LOGS), f"--jobs={target}")
+    rows = slurm.records([*dict.fromkeys((*_COMPARED, *_AMENDED, "Wait4Switch", *newer, *_LOGS))], f"--jobs={target}")
     if not rows:
         raise Refused(f"Slurm has no job {target}")
     return {**rows[0], "ExcNodes": ",".join(slurm.names_in(slurm.excluded_nodes(target)))}
 
 
-def options(own: Mapping[str, str], job: Job) -> list[str]:
-    """For sbatch, from the record of the job that this process runs in."""
+def options(own: Mapping[str, str], job: Job, shown: str) -> list[str]:
+    """For sbatch, from the record of the job that this process runs in, and from what scontrol has `shown` of it."""
     values = {name: _plain(name, own[name]) for name in _OPTIONS}
     if "SLURM_GPUS_PER_NODE" in os.environ:
         # The record shows those among the --gres, and newer versions refuse both options together.
@@ -120,7 +156,7 @@ def options(own: Mapping[str, str], job: Job) -> list[str]:
     for name, flag in _LOGS.items():
         if own[name] not in _UNSET and not default.fullmatch(own[name]):
             options.append(f"{flag}={own[name]}")
-    options += _sharing(own)
+    options += _sharing(own) + _only_shown(shown) + ["--overcommit"] * ("SLURM_OVERCOMMIT" in os.environ)
     if job.array_index:
         options.append(f"--array={job.array_index}")
     requeue = "--requeue" if job.requeueable else "--no-requeue"
@@ -128,16 +164,41 @@ def options(own: Mapping[str, str], job: Job) -> list[str]:
 
 
 def amends(own: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """Options whose need shows only in the new job's record: all of a node's memory reads like none asked for."""
-    return ["--mem=0"] * (own["MinMemory"] == "0" != new["MinMemory"] and own["mem-per-tres"] in _UNSET)
+    """Options whose need shows only in the new job's record."""
+    lost = [name for name in _AMENDED if own.get(name, "") not in (*_UNSET, new[name])]
+    # All of a node's memory reads like none asked for.
+    has_all_memory = own["MinMemory"] == "0" != new["MinMemory"] and own["mem-per-tres"] in _UNSET
+    # Beside --nodes, sbatch would make a task of each socket, core or thread.
+    recount = own["NumTasks"] != new["NumTasks"] or bool({"Sockets", "Cores", "Threads"} & {*lost})
+    more = ["--mem=0"] * has_all_memory + [f"--ntasks={own['NumTasks']}"] * recount
+    return [*(_amend(name, own) for name in lost), *more]
 
 
 def require_same(own: Mapping[str, str], new: Mapping[str, str]) -> None:
     # Of a job that waits, 22.05 only estimates the nodes, and shows a default beside --mem-per-gpu.
     unsure = ["NumNodes", *["MinMemory"] * (own["mem-per-tres"] not in _UNSET)]
-    compared = [name for name in own if name in new and name not in (*_LOGS, *unsure)]
+    compared = [name for name in own if name in (*_COMPARED, "Exclusive") and name in new and name not in unsure]
     if lost := [f"{name}={own[name]}" for name in compared if _plain(name, own[name]) != _plain(name, new[name])]:
         raise Refused(f"it would not get {', '.join(lost)}; write those options as #SBATCH lines in the script")
+
+
+def _amend(name: str, own: Mapping[str, str]) -> str:
+    flag, value = _AMENDED[name], own[name]
+    of_gpus = re.fullmatch(r"(?:gres[:/])?gpu[:=]([^+;]+)", value) if name.startswith("tres-") else None
+    if of_gpus:
+        # 22.05 has no --tres-bind.
+        return f"{flag.replace('tres', 'gpu')}={of_gpus[1].replace('=', ':') if 'socket' in name else of_gpus[1]}"
+    return f"{flag}={value}" + f"@{own['Wait4Switch']}" * (name == "ReqSwitch")
+
+
+def _only_shown(shown: str) -> list[str]:
+    # A line with free text, such as the job's name or sbatch's command line, begins otherwise.
+    lines = re.findall(r"^ +((?:Gres|NtasksPerTRES|OOMKill|KillO|Spread)\w*=.*)", shown, re.MULTILINE)
+    # 22.05 puts nothing between some of them.
+    words = re.findall(r"\w+=(?:Yes|No|\d+)", " ".join(lines))
+    found = (match.expand(flag) for how, flag in _SHOWN.items() for word in words if (match := re.fullmatch(how, word)))
+    flags = ",".join(flag for word, flag in _GRES_FLAGS.items() if word in words)
+    return [*found, *[f"--gres-flags={flags}"] * bool(flags)]
 
 
 def _sharing(own: Mapping[str, str]) -> list[str]:
@@ -151,4 +212,6 @@ def _plain(name: str, value: str) -> str:
     """One spelling for a running job's field and a pending job's."""
     if name == "NumNodes":
         return value.partition("-")[0]
-    return ",".join(sorted(re.sub(r"\bgres[:/]", "", value).split(","))) if name.startswith("tres-") else value
+    if not name.startswith("tres-"):
+        return value
+    return ",".join(sorted(re.sub(r"\bgres[:/]", "", value).replace("=", ":").split(",")))

@@ -21,7 +21,7 @@ ENDINGS = {
     "sys.excepthook = lambda *_: print('mine')\nraise KeyError(3)": "KeyError: 3",
     "sys.path = [os.path.dirname(os.__file__)]; os.chdir('/'); os.environ.clear()\nraise KeyError(3)": "KeyError: 3",
     "import threading\ntry: {}[3]\nexcept KeyError: sys.exit(1)": "KeyError: 3",
-    "raise OSError('caf\\xe9\\n\\udcff ' + 'x' * 9999)": "OSError: caf\xe9 \udcff " + "x" * 284,
+    "raise OSError('caf\\xe9\\n\\udcff ' + 'x' * 9999)": "OSError: caf\xe9 \udcff " + "x" * 284 + " ... " + "x" * 200,
     "try: {}[3]\nexcept KeyError: sys.exit(2)": None,
     "try: {}[3]\nexcept KeyError: pass\nsys.exit(1)": None,
     "import threading\ndef f():\n try: {}[3]\n except KeyError: sys.exit(1)\nthreading.Thread(None, f).start()": None,

@@ -1,9 +1,14 @@
 """`--recover` after real faults, in a process group of one: NCCL on a GPU, and gloo on the CPU."""
 
+import os
 import re
+import shutil
+import subprocess
+import sys
 
 import pytest
 
+from host_agent.scheduler import gpus
 from tests.gpu.runs import LAST_STEP, TURN, Runner
 
 # The loop saves three steps before its fault.
@@ -50,3 +55,28 @@ def test_a_run_recovers_from_an_error_on_the_device(runner, fault, expected):
 
 def test_a_launch_gets_the_memory_of_one_that_was_killed(runner, expected):
     recovered(runner, "kill", expected).expect("first error: .*(SIGKILL|killed)")
+
+
+HOLDS = """import sys, torch
+hoard = torch.empty(torch.cuda.mem_get_info()[0] * 4 // 5, dtype=torch.uint8, device="cuda")
+print(f"GPU-{torch.cuda.get_device_properties(0).uuid}", flush=True)
+sys.stdin.read()"""
+
+
+def test_the_real_nvidia_smi_is_understood(device):
+    if device != "cuda" or not shutil.which("nvidia-smi"):
+        pytest.skip("this needs a GPU and its nvidia-smi")
+
+    def ask(uuid):
+        environ = {**os.environ, "CUDA_VISIBLE_DEVICES": uuid}
+        output = subprocess.run(gpus.command("none"), env=environ, capture_output=True, text=True, check=True).stdout
+        return output, [one.is_occupied for one in gpus.findings(output).values() if one]
+
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", HOLDS], stdin=pipe, stdout=pipe, text=True) as holder:
+        output, found = ask(uuid := holder.stdout.readline().strip())
+        assert found == [True], output
+    output, found = ask(uuid)
+    assert not found and "process-status 0" in output, output
+    output, found = ask("GPU-00000000-0000-0000-0000-000000000000")
+    assert found == [False], output

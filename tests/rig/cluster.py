@@ -1,4 +1,4 @@
-"""A real Slurm cluster of a login host and two nodes, in namespaces, for the length of a `with` block."""
+"""A real Slurm cluster of a login host and two or three nodes, in namespaces, for the length of a `with` block."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ CONTROLLER_PORT = 6817
 class Cluster:
     """`conf` overrides slurm.conf, where None removes a setting. `cred_expire=None` gives Slurm's default.
 
-    With `enroot_on_disk`, a node keeps its containers when it fails. `gpus` are only counted. `epilog` is shell text.
+    With `enroot_on_disk`, a node keeps its containers when it fails. `epilog` is shell text.
+    Each node has so many `gpus`: Slurm allocates and binds them, but there is no hardware behind them.
     """
 
     def __init__(
@@ -36,14 +37,15 @@ class Cluster:
         conf: Mapping[str, object] | None = None,
         cred_expire: int | None = 5,
         enroot_on_disk: bool = False,
-        gpus: int = 0,
+        gpus: int = len(site.GPU_DEVICES),
         epilog: str = "",
+        nodes: int = 2,
     ) -> None:
         if flavor not in FLAVORS:
             raise ValueError(f"{flavor!r} is not one of {FLAVORS}")
         self.flavor = flavor
         self.version, self.proctrack = flavor.split("-")
-        self.nodes = list(site.NODES)
+        self.nodes = list(site.NODES[:nodes])
         self.has_pyxis = tools.HAVE_PYXIS and self.version == "22.05"
         self.controller_is_up = False
         self._conf = {"AuthInfo": cred_expire and f"cred_expire={cred_expire}", **(conf or {})}
@@ -91,7 +93,7 @@ class Cluster:
             epilog.write_text(f"#!/bin/sh\n{self._epilog}\n")
             epilog.chmod(0o755)
         plugin = "disabled" if self._system and self.proctrack == "linuxproc" else "cgroup/v1"
-        site.write_etc(root / "etc", self.shared / "home", conf, plugin, self.has_pyxis, self._gpus)
+        site.write_etc(root / "etc", self.shared / "home", conf, plugin, self.has_pyxis, self._gpus, self.nodes)
         if tools.HAVE_PYXIS:
             site.write_enroot_sysconf(self.enroot_sysconf)
         call("chmod", "-R", "a+rX", root)

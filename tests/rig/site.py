@@ -9,7 +9,9 @@ from pathlib import Path
 from .tools import ENROOT_SYSCONF, PYXIS
 
 LOGIN = "login"
-NODES = ("node1", "node2")
+NODES = ("node1", "node2", "node3")
+# Slurm wants a device for each GPU, and never opens it.
+GPU_DEVICES = ("/dev/full", "/dev/random", "/dev/urandom", "/dev/zero")
 NUMBERS = {name: number for number, name in enumerate((LOGIN, *NODES), 1)}
 USERS = {"root": 0, "alice": 20001, "bob": 20002}
 
@@ -48,8 +50,10 @@ def address(host: str) -> str:
     return f"10.0.0.{NUMBERS[host]}"
 
 
-def write_etc(etc: Path, homes: Path, conf: dict[str, object], cgroup_plugin: str, pyxis: bool, gpus: int) -> None:
-    nodes = ",".join(NODES)
+def write_etc(
+    etc: Path, homes: Path, conf: dict[str, object], cgroup_plugin: str, pyxis: bool, gpus: int, names: list[str]
+) -> None:
+    nodes = ",".join(names)
     slurm = [f"{key}={value}" for key, value in {**SLURM_CONF, **conf}.items() if value is not None]
     slurm += ["GresTypes=gpu"] * bool(gpus)
     slurm.append(f"NodeName={nodes} CPUs=8 RealMemory=64000" + f" Gres=gpu:{gpus}" * bool(gpus))
@@ -65,8 +69,7 @@ def write_etc(etc: Path, homes: Path, conf: dict[str, object], cgroup_plugin: st
         "hostname": [],
         "resolv.conf": [],
         "slurm/slurm.conf": slurm,
-        # Slurm wants a device for each.
-        "slurm/gres.conf": [f"Name=gpu File=/dev/{name}" for name in ("zero", "full")[:gpus]],
+        "slurm/gres.conf": [f"Name=gpu File={device}" for device in GPU_DEVICES[:gpus]],
         "slurm/cgroup.conf": [f"CgroupPlugin={cgroup_plugin}"],
         "slurm/plugstack.conf": [f"required {PYXIS}"] if pyxis else [],
     }

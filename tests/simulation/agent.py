@@ -38,6 +38,7 @@ class Agent:
         setup = Setup(
             plan.settings, record, site, self.draw.uniform(60, 80), script=BatchScript(runs_on=plan.hides_status)
         )
+        setup = setup._replace(has_gpus=plan.srun)
         self.alive, self.state = True, State(setup, world.run, record)
         self.feed(e.Begun({}, "simulated", is_stopped="stop" in world.happened))
 
@@ -198,6 +199,10 @@ class Agent:
             # Until the nodes are cleared.
             self.has_leftovers = True
             return {"status": self.workload.first_status, "step_error": self.workload.step_error, "failure": failure}
+        elif isinstance(task, e.CheckGpus):
+            yield self.draw.choice([1, 30])
+            is_found = self.state.launch.failure.node == "bad" and self.draw.random() < 0.5
+            return {"complaints": (e.Complaint("bad", "its GPU is lost"),) * is_found}
         elif isinstance(task, e.ClearNodes):
             yield 0.5
             self.has_leftovers = self.draw.random() < 0.05
