@@ -21,6 +21,8 @@ FAULTS = ("crash", "kill", "hang", "node loss", "preemption")
 # By gigabytes.
 TARGETS = {1: 0.99, 10: 0.99, 100: None}
 HEADS = ("Checkpoint", "Goodput, simulated", "Worst week", "Period", "Stalls", "Done again", "Restarts", "Target")
+# The writer's cost to the steps was measured where it has to share a core with them.
+SPARE = "If the writer cost the steps nothing"
 
 
 class Training(Workload):
@@ -183,7 +185,8 @@ def main():
     for part, command in (("saves of 1 GB", "python -m benchmarks stalls"), ("faults", "make goodput")):
         if part not in measured:
             sys.exit(f"{options.costs} lacks the costs of {part}; run `{command}` first")
-    print("|", " | ".join(HEADS), "|\n" + "|---" * len(HEADS) + "|")
+    print("|", " | ".join([*HEADS, SPARE]), "|\n" + "|---" * (len(HEADS) + 1) + "|")
+    spared = {**measured, "saves of 1 GB": {**measured["saves of 1 GB"], "meanwhile": 0.0}}
     for gigabytes, target in TARGETS.items():
         weeks = [Week(seed, gigabytes, measured).play() for seed in range(options.weeks)]
         total, kept = sum(week.seconds for week in weeks), WEEK * len(weeks)
@@ -194,7 +197,9 @@ def main():
         is_missed = target is not None and kept / total < target
         goal = "none" if target is None else f"{100 * target:.0f} %" + ": **missed**" * is_missed
         cells = [f"{100 * share:.2f} %" for share in shares + losses]
-        print("|", " | ".join([f"{gigabytes} GB", *cells[:2], period, *cells[2:], goal]), "|", flush=True)
+        best = kept / sum(Week(seed, gigabytes, spared).play().seconds for seed in range(options.weeks))
+        row = [f"{gigabytes} GB", *cells[:2], period, *cells[2:], goal, f"{100 * best:.2f} %"]
+        print("|", " | ".join(row), "|", flush=True)
         missed |= is_missed
     sys.exit(missed)
 

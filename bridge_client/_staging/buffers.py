@@ -24,7 +24,7 @@ from bridge_client._staging.memory import Memory
 _TO_COPY, _TO_WRITE, _TO_KEEP = 1 / 4, 1 / 8, 1 / 2
 # Between the thread's looks: during a write, and after it.
 _LOOK_SECONDS = {_TO_WRITE: 0.05, _TO_KEEP: 0.5}
-_CHUNK_BYTES, _PIECE_BYTES, _ALIGNMENT = 256 << 20, 32 << 20, 64
+_CHUNK_BYTES, _PIECE_BYTES, _ALIGNMENT = 256 << 20, 64 << 20, 64
 # A few threads use up the memory's bandwidth.
 _MOST_THREADS = 4
 # A loader's worker that is forked would keep the old pages alive, while the next copy gets new ones.

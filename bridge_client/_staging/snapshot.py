@@ -13,7 +13,6 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Callable, NamedTuple
 
@@ -75,10 +74,11 @@ class Snapshot:
             "torch.distributed.checkpoint": ("save", lambda save, *given, **named: save(*given, **named)),
         }
         with contextlib.ExitStack() as undo:
+            holders = _holders()
             for home, (name, wrapper) in wrappers.items():
                 if (function := getattr(sys.modules.get(home), name, None)) is not None:
                     patched = functools.partial(self._intercept, wrapper, function)
-                    for fields, alias in _holders(function, name):
+                    for fields, alias in (one for one in holders if one[0].get(one[1]) is function):
                         undo.enter_context(_patches.entry("deferred writes", fields, alias, patched))
             _current.snapshot = self
             try:
@@ -220,11 +220,10 @@ class _Checked:
             self._unchecked += self.raw.write(view[at : at + _PIECE_BYTES])
 
 
-def _holders(function: object, name: str) -> Iterator[tuple[dict[str, Any], str]]:
-    """Also the modules that have imported it by name. Hugging Face's call theirs `safe_save_file`."""
-    for module in list(sys.modules.values()):
-        fields = getattr(module, "__dict__", {})
-        yield from ((fields, alias) for alias in (name, f"safe_{name}") if fields.get(alias) is function)
+def _holders() -> list[tuple[dict[str, Any], str]]:
+    """The modules that may have imported one of the functions by name, as Hugging Face's do."""
+    modules = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
+    return [(fields, name) for name in ("save", "save_file", "safe_save_file") for fields in modules if name in fields]
 
 
 def _reaches_out(frame: FrameType, event: str, function: Any) -> bool:
