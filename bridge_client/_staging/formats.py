@@ -19,7 +19,7 @@ from bridge_client._staging.buffers import Buffers
 # Writes the copy into a file.
 Later = Callable[[Any], None]
 # While it is patched, too.
-_save: Any = torch.save
+_save: Any = torch.serialization.save
 
 
 class Unfit(Exception):

@@ -68,7 +68,8 @@ class Snapshot:
         """Returns why it gave up, if it did."""
         self._buffers.begin()
         wrappers: dict[str, tuple[str, Callable[..., Any]]] = {
-            "torch": ("save", self._torch),
+            # Not `torch`: a script may have put a function of its own there, which writes something else.
+            "torch.serialization": ("save", self._torch),
             "safetensors.torch": ("save_file", self._safetensors),
             # It calls the first for each tensor, and is not guarded until it has done.
             "torch.distributed.checkpoint": ("save", lambda save, *given, **named: save(*given, **named)),
