@@ -154,10 +154,10 @@ def _record(turn: Turn, new: records.Checkpoint) -> None:
     turn.write(new := dataclasses.replace(new, save_seconds=seconds, stall_seconds=stall))
     turn.change_saves(unsaved_since=turn.now - new.background_seconds)
     periodic.saved(turn, new)
+    status.saved(turn, new)
     if stall is not None:
         # The loop has gone on since, and may be in another save by now.
         return
-    status.saved(turn, new.stage, new.step)
     if told_at is None:
         # Once a stop is due, the save that answers it follows.
         loops.not_saving(turn, turn.state.launch.claims.by_stage.get(new.stage))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from bridge_client._protocol.work import Work
 from host_agent.core import events as e
 from host_agent.core import own_pace, periodic, timing
+from host_agent.core.records import Checkpoint
 from host_agent.core.state import LAUNCHED, Phase, State, Throughput, Turn
 
 # The speed is that of the last one to two such spans, with the validations and saves that fell into them.
@@ -46,17 +47,24 @@ def beat(turn: Turn, event: e.Beat) -> None:
         change(turn, event.claim, points=(*older, (turn.now, event.step)))
 
 
-def saved(turn: Turn, stage: str, step: int | None) -> None:
-    launch = turn.state.launch
+def saved(turn: Turn, checkpoint: Checkpoint) -> None:
+    launch, stage, step = turn.state.launch, checkpoint.stage, checkpoint.step
     throughput = launch.throughputs.get(claim := launch.claims.by_stage.get(stage, ""))
     if step is None or throughput is None or not throughput.points or not throughput.is_counted:
         return
     first = began.step if (began := turn.state.run.attempts[-1].training.get(stage)) else 0
-    count, (earlier, real, scale) = throughput.points[-1][1], throughput.anchor or (first, first, 1.0)
+    count = _count_at(throughput, turn.now - checkpoint.background_seconds)
+    earlier, real, scale = throughput.anchor or (first, first, 1.0)
     if count > earlier and step > real:
         # The count may lag a little, and that must not make a loop that calls once in each step look slower.
         scale = 1.0 if 0.9 < (ratio := (step - real) / (count - earlier)) < 1.5 else ratio
     change(turn, claim, anchor=(count, step, scale))
+
+
+def _count_at(throughput: Throughput, then: float) -> int:
+    """The loop has counted on while its checkpoint was written."""
+    (began, first), *_, (ended, last) = throughput.points
+    return last - round((last - first) * (ended - then) / (ended - began)) if then < ended > began else last
 
 
 def change(turn: Turn, claim: str, **fields: object) -> None:
