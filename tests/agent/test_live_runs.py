@@ -164,14 +164,14 @@ def test_clean_shows_first_and_spares_what_is_needed(start):
     assert str(newer) in shown and str(newest) not in shown and "nothing was deleted" in shown and newer.exists()
     whole = newest.read_text()
     newest.write_text("torn")
-    assert "nothing to free" in tell("clean", "--yes").stdout
+    assert str(newer) not in tell("clean", "--yes").stdout and not older.exists()
     newest.write_text(whole)
     for answer in (b"n\n", b"y\n"):
         assert newer.exists()
         keyboard, terminal = pty.openpty()
         os.write(keyboard, answer)
         assert "Delete these?" in tell("clean", stdin=terminal).stdout
-    assert (older.exists(), newer.exists(), newest.exists(), own.exists()) == (False, False, True, True)
+    assert (newer.exists(), newest.exists(), own.exists()) == (False, True, True)
 
     shutil.copytree(".requeue-bridge", "copy/.requeue-bridge", symlinks=True)
     for words in (("clean", "--everything", "--yes"), ("resume",)):
