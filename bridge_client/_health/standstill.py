@@ -49,7 +49,9 @@ class Standstill:
     def look(self, thread: threading.Thread, stood: float) -> None:
         """`thread` runs the loop."""
         frame, loop = sys._current_frames().get(thread.ident or 0), kernel.id_of(thread)
-        others = [one for one in kernel.threads(self._pid) if one != threading.get_native_id()]
+        # On a crowded node even a thread that only polls seems busy, as it waits for a core.
+        talking = {one.native_id for one in threading.enumerate() if _only_talks(one)}
+        others = [one for one in kernel.threads(self._pid) if one not in talking]
         now = (
             sum(kernel.seconds(self._pid, one) for one in others),
             motion.bytes_moved(),
@@ -95,7 +97,7 @@ class Standstill:
 
 
 def _only_talks(thread: threading.Thread) -> bool:
-    """No loop waits for these: ours, and the one that redraws progress bars, which nearly every job has."""
+    """No loop waits for these: ours that poll, and the one that redraws progress bars, which nearly every job has."""
     return thread.name.startswith("requeue-bridge") or type(thread).__module__ == "tqdm._monitor"
 
 

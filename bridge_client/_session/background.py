@@ -88,7 +88,7 @@ class Background:
             self._seconds = time.monotonic() - self._began
 
         self._began = time.monotonic()
-        self._thread = threading.Thread(target=run, name="requeue-bridge-save", daemon=True)
+        self._thread = threading.Thread(target=run, name="save of requeue-bridge", daemon=True)
         # A `Bridge` need not be closed.
         atexit.register(self._left_open)
         try:

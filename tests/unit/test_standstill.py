@@ -75,6 +75,11 @@ WAITS_OF = {
     "a sleep of hours": ("", "time.sleep(9999)", DEADLOCKED),
     "a loop that only sleeps": ("", "sleep_for_ever()", DEADLOCKED),
     "an event, beside a progress bar": ("import tqdm; bar = tqdm.tqdm()", "block()", DEADLOCKED),
+    "an event, beside our poll that is slow to get a core": (
+        "threading.Thread(target=hashlib.pbkdf2_hmac, args=('sha256', b'', b'', 10**9), name='requeue-bridge').start()",
+        "block()",
+        DEADLOCKED,
+    ),
     "an event, beside a tracker": ("long_ago(tick, 10)", "block()", STUCK),
     "a lock that native code may hold": ("(lock := threading.Lock()).acquire()", "lock.acquire()", STUCK),
     "a future that nothing will complete": ("", "concurrent.futures.Future().result()", STUCK),
