@@ -76,7 +76,7 @@ def stop(session):
     group, before = session.group, session.group._rounds.total() - 1
     assert session.stop_is_due()
     saved = session.save(lambda: os.urandom(STATE_BYTES))
-    session._agent.report(group, "UNSPECIFIED", next_batch=group.collect(digest(group.rank), digest))
+    session._agent.report_next_batch(group.collect(digest(group.rank), digest))
     with contextlib.suppress(Interrupted):
         session.leave(1)
     if group.rank == 0:

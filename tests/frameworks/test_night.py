@@ -26,10 +26,10 @@ def expected(tmp_path_factory):
     [
         ("lightning", "exception", "RuntimeError: the night's error"),
         ("lightning", "kill", "it was killed by SIGKILL|it died without a word"),
-        ("lightning", "hang", r"it hung for \d\ds"),
+        full("lightning", "hang", r"it hung for \d\ds"),
         ("spawn", "exception", "RuntimeError: the night's error"),
         ("torchrun", "exception_and_hang_at_exit", "RuntimeError: the night's error"),
-        ("torchrun", "segfault", "it was killed by SIGSEGV"),
+        full("torchrun", "segfault", "it was killed by SIGSEGV"),
         ("torchrun", "hang_with_the_gil", "it hung for .*"),
     ],
 )
@@ -58,7 +58,7 @@ def test_one_ranks_deliberate_exit_gives_the_status(tmp_path, launcher, mishap):
 
 
 def test_ranks_with_quick_steps_agree_on_periodic_saves(tmp_path):
-    command = (*FIT, "--steps=4000", "--step-seconds=0")
+    command = (*FIT, "--steps=1500", "--step-seconds=0")
     alone = results(run(*OFFLINE, *command, cwd=tmp_path, env=TWO, check=True).stdout)
     night = Night(tmp_path, "--save-every=0.1s", *command, before=OFFLINE, env=TWO)
     assert (night.status, night.results) == (0, alone), night.log

@@ -8,10 +8,12 @@ import torch.distributed as dist
 from benchmarks import scale
 from bridge_client import BridgeError
 from bridge_client._ranks.group import Group
+from tests.rig.selection import full
 
 
-def test_ten_times_the_ranks_cost_at_most_twelve_times_the_bytes():
-    few, many = (scale.measure(ranks, steady_seconds=2) for ranks in (100, 1000))
+@pytest.mark.parametrize("least", [30, full(100)])
+def test_ten_times_the_ranks_cost_at_most_twelve_times_the_bytes(least):
+    few, many = (scale.measure(ranks, steady_seconds=2) for ranks in (least, 10 * least))
     assert few["exchanges"] == many["exchanges"] == scale.EXCHANGES
     for figure in ("said", "checkpoint"):
         assert 0 < many[figure] <= 12 * few[figure], (few, many)

@@ -64,7 +64,7 @@ def test_one_run_is_stopped_at_every_batch(agent, tmp_path, capsys, name):
     assert len(warned) == batches - (name == "persistent workers") and stops >= fit.trainer.global_step - 1
 
 
-@pytest.mark.parametrize("name", full_except(CONFIGURATIONS, "accumulation", "persistent workers", "counted passes"))
+@pytest.mark.parametrize("name", full_except(CONFIGURATIONS, "counted passes"))
 def test_stopped_at_every_batch(agent, tmp_path, capsys, name):
     """Each stop is its run's first, so what is saved comes from a process that began at step 0."""
     options = options_of(name)

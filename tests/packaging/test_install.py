@@ -7,13 +7,15 @@ import pytest
 
 from tests.rig import tools
 from tests.rig.agent import run
+from tests.rig.selection import full
 
 PYTHONS = {"oldest": tools.PYTHON_39, "newest": tools.PYTHON_NEWEST}
 # The floors of grpcio and click go with the oldest Python.
 PINS = [
     ("oldest", "protobuf==3.20.3 grpcio==1.51.1 click==8.0.3"),
-    *(("oldest", f"protobuf=={major}.*") for major in (4, 5, 6)),
-    *(("newest", f"protobuf=={major}.*") for major in ("3.20", 5, 6)),
+    *(full("oldest", f"protobuf=={major}.*") for major in (4, 5, 6)),
+    *(full("newest", f"protobuf=={major}.*") for major in ("3.20", 6)),
+    ("newest", "protobuf==5.*"),
     ("newest", "protobuf"),
 ]
 

@@ -8,6 +8,7 @@ import pytest
 from host_agent.core.state import MOVES
 from tests.rig import tools
 from tests.rig.agent import run
+from tests.rig.selection import full_except
 from tests.simulation import fits, own_saves
 from tests.simulation.test_stories import refused_follow_up, refused_requeue
 from tests.simulation.world import Broken, World
@@ -141,14 +142,21 @@ print(next(filter(None, map(broken_by, range({SEEDS}))), "nothing was noticed"))
 """
 
 
-@pytest.mark.parametrize("name", [name for faults in MODELS.values() for name in faults])
+PLANTED = [name for faults in MODELS.values() for name in faults]
+
+
+def test_each_fault_has_its_place_in_the_source():
+    for module, right, _, _ in (fault for faults in MODELS.values() for fault in faults.values()):
+        assert (tools.CHECKOUT / f"host_agent/{module}.py").read_text().count(right) == 1, (module, right)
+
+
+@pytest.mark.parametrize("name", full_except(PLANTED, *(next(iter(faults)) for faults in MODELS.values())))
 def test_a_planted_fault_is_caught(tmp_path, name):
     model = next(model for model, faults in MODELS.items() if name in faults)
     module, right, wrong, promises = MODELS[model][name]
     shutil.copytree(tools.CHECKOUT / "host_agent", tmp_path / "host_agent", ignore=shutil.ignore_patterns("*.pyc"))
-    source = (path := tmp_path / f"host_agent/{module}.py").read_text()
-    assert source.count(right) == 1
-    path.write_text(source.replace(right, wrong))
+    path = tmp_path / f"host_agent/{module}.py"
+    path.write_text(path.read_text().replace(right, wrong))
     code = FIRST_BROKEN.format(model)
     done = run(sys.executable, "-c", code, cwd=tmp_path, env={"PYTHONPATH": str(tools.CHECKOUT)})
     assert done.stdout.partition(":")[0] in promises.split("|"), done.stdout + done.stderr

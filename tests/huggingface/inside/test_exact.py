@@ -24,6 +24,7 @@ from tests.huggingface.inside.trains import (
     untrained,
     verdicts,
 )
+from tests.rig.selection import full_except
 from tests.workloads.trainers import BEST, SET_UPS, WORSENS, At, Hardens, rows, tiny
 
 
@@ -48,7 +49,11 @@ def sweep(agent, name, act, ending):
     return cut, ticks
 
 
-@pytest.mark.parametrize("name", SET_UPS)
+# Each is part of another set-up, or is swept below.
+SIMPLER = {"plain", "saves each epoch", "only the model", "one step an epoch", "stream", "workers"}
+
+
+@pytest.mark.parametrize("name", full_except(SET_UPS, *SET_UPS.keys() - SIMPLER))
 def test_a_stop_at_each_step_and_in_each_evaluation(agent, capsys, name):
     cut, ticks = sweep(agent, name, (), Interrupted)
     said = verdicts(capsys)
