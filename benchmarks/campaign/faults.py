@@ -133,7 +133,8 @@ def controller_away(trial):
 
 def node_failure(trial):
     nodes = trial.cluster.nodes if trial.workload == "ddp" else [trial.job.record()["BatchHost"]]
-    node = trial.draw.choice(nodes)
+    # Under --no-kill, Slurm would let the job run on without its script, and so without an agent.
+    node = trial.draw.choice(nodes[-1:] if trial.no_kill else nodes)
     trial.cluster.fail_node(node)
     trial.cluster.revive_node(node)
     return True
@@ -200,7 +201,7 @@ def node_failure_in_mid_write(trial):
     return _in_mid_write(trial) and node_failure(trial)
 
 
-# A `Bridge` loop writes with a function of its own, so its saves never go to the background.
+# The plain loop has no tensors, so it has nothing to write in the background.
 IN_MID_WRITE = (
     *(sigkill_in_mid_write, exception_in_mid_write, warning_in_mid_write),
     *(full_disk_in_mid_write, node_failure_in_mid_write),
