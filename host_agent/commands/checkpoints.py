@@ -79,7 +79,7 @@ def _row(run: Run, key: str, one: records.Checkpoint) -> Row:
     return {
         "stage": one.stage or "main",
         "step": one.step,
-        "age_seconds": max(0, round(time.time() - records.seconds(one.time))),
+        "age_seconds": max(0, round(time.time() - one.taken_at)),
         "size": None if is_url else disk.size(Path(one.path)),
         "sound": None if is_url and not problem else not problem,
         "problem": problem,

@@ -173,7 +173,7 @@ def _newest(view: RunView) -> str:
     if (checkpoint := view.run.last_checkpoint()) is None:
         return "it has no checkpoint"
     step = "" if checkpoint.step is None else f"of step {checkpoint.step}, "
-    age = format_duration(max(0.0, round(time.time() - records.seconds(checkpoint.time))))
+    age = format_duration(max(0.0, round(time.time() - checkpoint.taken_at)))
     return f"its newest checkpoint, {step}saved {age} ago, is {view.path_of(checkpoint)}"
 
 

@@ -92,7 +92,7 @@ def facts(view: RunView) -> Row:
         else None,
         "checkpoint": saved and view.path_of(saved),
         "checkpoint_step": saved_step,
-        "checkpoint_age_seconds": saved and _since(records.seconds(saved.time), now),
+        "checkpoint_age_seconds": saved and _since(saved.taken_at, now),
         "unsaved_steps": None if status.step is None or step is None else max(0, step - (saved_step or 0)),
         "unsaved_seconds": _since(unsaved_since, now),
         "save_every_seconds": status.save_every and round(status.save_every, 1),

@@ -3,11 +3,14 @@
 import json
 import os
 import shutil
+import time
 
 import pytest
 from click.testing import CliRunner
 
 from host_agent.commands import cli
+from host_agent.core import records
+from host_agent.ledger import jsonl
 from tests.rig.agent import run
 
 
@@ -30,6 +33,16 @@ def state(tmp_path):
 def shown(state, wanted=None):
     words = ["--json", f"--state-dir={state}", *filter(None, [wanted])]
     return json.loads(CliRunner().invoke(cli.history, words, catch_exceptions=False).output)
+
+
+def test_a_background_save_is_as_old_as_the_step_that_it_holds(state):
+    (path := state / "saved").write_text("x")
+    now = records.time_of(time.time())
+    saved = records.Checkpoint(now, "", str(path), step=5, save_seconds=601.0, stall_seconds=1.0)
+    with open(state / "runs/a/attempt-0001.jsonl", "a") as ledger:
+        ledger.write(f"\n{jsonl.encode(saved)}\n")
+    [row] = json.loads(run("bridge-agent", "checkpoints", "a", "--json", cwd=state.parent).stdout)
+    assert row["age_seconds"] >= 600
 
 
 @pytest.mark.parametrize("markers", [True, False])
