@@ -13,6 +13,7 @@ import pytest
 from bridge_client import Bridge, BridgeError
 from bridge_client._storage import catalog
 from tests.rig import tools
+from tests.rig.agent import delete_state
 from tests.rig.wait import until
 
 
@@ -138,7 +139,7 @@ def test_a_state_folder_that_is_deleted_in_mid_run_is_written_again(agent, tmp_p
         until(lambda: len(agent.records("training")) == 2)
         bridge.save_checkpoint(lambda path: Path(path).write_text("x"), 2)
         before = agent.records()
-        shutil.rmtree(tmp_path / ".requeue-bridge")
+        delete_state(tmp_path)
         bridge.save_checkpoint(lambda path: Path(path).write_text("x"), 3)
     assert agent.records()[: len(before)] == before
     agent.wait_for("was deleted in mid-run")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import struct
 import sys
 from pathlib import Path
@@ -16,7 +15,7 @@ from host_agent.delivery import bundle
 from host_agent.ledger.identity import Finder
 from host_agent.rehearsal.scheduler import Rehearsal
 from tests.rig import tools
-from tests.rig.agent import run
+from tests.rig.agent import delete_state, run
 from tests.rig.wait import until
 
 COLLEAGUE = 20002
@@ -149,7 +148,7 @@ def test_a_state_folder_that_is_written_again_is_private_again(project, start_ag
         bridge.resume_checkpoint()
         until(lambda: agent.records("training"))
         bridge.save_checkpoint(write, 1)
-        shutil.rmtree(project / ".requeue-bridge")
+        delete_state(project)
         bridge.save_checkpoint(write, 2)
     assert agent.records("start") and agent.finish() == 0
     assert open_files(project) == open_files(project, "-writable") == staged(project) == set()

@@ -2,13 +2,13 @@
 
 import os
 import re
-import shutil
 import time
 from datetime import datetime
 
 from host_agent import ledger
 from tests.cluster.flavors import in_ci_on
 from tests.cluster.jobs import COUNT, continued_from_its_save, warned
+from tests.rig.agent import delete_state
 from tests.rig.site import USERS
 from tests.rig.wait import until
 
@@ -104,7 +104,7 @@ def test_a_state_folder_that_is_deleted_in_mid_run_costs_nothing(cluster):
     job = cluster.start(f"srun {COUNT}")
     job.wait_for("counting")
     until(lambda: job.ledger("training"))
-    shutil.rmtree(job.dir / ".requeue-bridge")
+    delete_state(job.dir)
     job.signal()
     assert (job.ending(), job.outcomes()) == (("COMPLETED", 0, 1), ["requeued", "finished"]), job.log
     assert continued_from_its_save(job)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -35,6 +36,11 @@ def records(folder: Path, kind: str | None = None) -> list[dict]:
     files = sorted(folder.glob(".requeue-bridge/runs/*/attempt-*.jsonl"))
     found = [json.loads(line) for path in files for line in path.read_text().split("\n")[:-1]]
     return [record for record in found if kind in (None, record["type"])]
+
+
+def delete_state(folder: Path) -> None:
+    """Moves it away first: a live agent writes its status there, which would keep a folder from becoming empty."""
+    shutil.rmtree((folder / ".requeue-bridge").rename(folder / "deleted"))
 
 
 class Agent:
