@@ -14,8 +14,7 @@ PYTHONS = {"oldest": tools.PYTHON_39, "newest": tools.PYTHON_NEWEST}
 PINS = [
     ("oldest", "protobuf==3.20.3 grpcio==1.51.1 click==8.0.3"),
     *(full("oldest", f"protobuf=={major}.*") for major in (4, 5, 6)),
-    *(full("newest", f"protobuf=={major}.*") for major in ("3.20", 6)),
-    ("newest", "protobuf==5.*"),
+    *(full("newest", f"protobuf=={major}.*") for major in ("3.20", 5, 6)),
     ("newest", "protobuf"),
 ]
 
