@@ -23,6 +23,7 @@ LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 # The usual limit for a step or a round would end a longer wait anyway.
 _ENDLESS_SECONDS = 1800.0
 _NAP_SECONDS = 5.0
+_POLL_NANOSECONDS = 200_000
 _CALLS = {
     "x86_64": {202: "futex", 230: "clock_nanosleep", 23: "select", 270: "select"},
     "aarch64": {98: "futex", 115: "clock_nanosleep", 72: "select"},
@@ -43,7 +44,6 @@ class Wait(enum.Enum):
 
 
 class Usage(NamedTuple):
-    # On a core, and in the queue for one: on a crowded node, a thread at work spends most of its time there.
     seconds: float = 0.0
     read: int = 0
     # With those that TCP has sent or received.
@@ -77,10 +77,17 @@ def age(pid: int, thread: int) -> float:
 
 
 def seconds(pid: int, thread: int) -> float:
-    """It grows each time that the thread wakes."""
-    if scheduled := sum(map(int, _text(pid, thread, "schedstat").split()[:2])):
-        return scheduled / 1e9
-    return sum(map(int, _stat(pid, thread)[11:13])) / os.sysconf("SC_CLK_TCK")
+    """How long it has been at work. It grows each time that the thread wakes."""
+    return sum(schedule(pid, thread)) or sum(map(int, _stat(pid, thread)[11:13])) / os.sysconf("SC_CLK_TCK")
+
+
+def schedule(pid: int, thread: int) -> tuple[float, float]:
+    """Seconds on a core, and in the queue for one: on a crowded node, a thread at work spends most of its time there.
+
+    So does one that only polls, like gloo's. Its turns on the core are short, and its time in the queue is left out.
+    """
+    on_a_core, queued, turns = map(int, _text(pid, thread, "schedstat").split() or ("0", "0", "0"))
+    return on_a_core / 1e9, queued / 1e9 if on_a_core > turns * _POLL_NANOSECONDS else 0.0
 
 
 def own_io() -> list[int]:

@@ -89,12 +89,7 @@ def _is_in_waitpid(threads: list[threading.Thread]) -> bool:
 
 
 def _cpu_wanted(threads: list[threading.Thread]) -> float:
-    """Seconds on a core, and in the queue for one: on a crowded node, a thread at work spends most of them there."""
-    seconds = time.process_time()
-    for thread in threads:
-        with contextlib.suppress(OSError):
-            seconds += int(Path(f"/proc/self/task/{kernel.id_of(thread)}/schedstat").read_text().split()[1]) / 1e9
-    return seconds
+    return time.process_time() + sum(kernel.schedule(os.getpid(), kernel.id_of(one))[1] for one in threads)
 
 
 def bytes_moved() -> int:

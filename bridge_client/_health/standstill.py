@@ -49,7 +49,6 @@ class Standstill:
     def look(self, thread: threading.Thread, stood: float) -> None:
         """`thread` runs the loop."""
         frame, loop = sys._current_frames().get(thread.ident or 0), kernel.id_of(thread)
-        # On a crowded node even a thread that only polls seems busy, as it waits for a core.
         talking = {one.native_id for one in threading.enumerate() if _only_talks(one)}
         others = [one for one in kernel.threads(self._pid) if one not in talking]
         now = (

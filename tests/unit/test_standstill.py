@@ -75,7 +75,7 @@ WAITS_OF = {
     "a sleep of hours": ("", "time.sleep(9999)", DEADLOCKED),
     "a loop that only sleeps": ("", "sleep_for_ever()", DEADLOCKED),
     "an event, beside a progress bar": ("import tqdm; bar = tqdm.tqdm()", "block()", DEADLOCKED),
-    "an event, beside our poll that is slow to get a core": (
+    "an event, beside a busy thread of ours": (
         "threading.Thread(target=hashlib.pbkdf2_hmac, args=('sha256', b'', b'', 10**9), name='requeue-bridge').start()",
         "block()",
         DEADLOCKED,
@@ -111,6 +111,36 @@ def test_only_a_rank_that_waits_for_itself_is_stuck(tmp_path, name):
     (tmp_path / "script.py").write_text(SCRIPT.format(before=before, wait=wait, expected=int(expected)))
     done = run(sys.executable, tmp_path / "script.py", cwd=tools.CHECKOUT, timeout=120)
     assert done.stdout.strip() == expected.name, done.stderr
+
+
+CROWDED = """
+import hashlib, os, threading, time
+from bridge_client._health import kernel
+
+def poll():
+    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    while True:
+        time.sleep(0.01)
+
+def queued(thread):
+    return int(open(f"/proc/self/task/{thread.native_id}/schedstat").read().split()[1]) / 1e9
+
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+work = ("sha256", b"", b"", 10**9)
+threads = [threading.Thread(target=hashlib.pbkdf2_hmac, args=work) for _ in range(3)] + [threading.Thread(target=poll)]
+for thread in threads:
+    thread.start()
+while min(map(queued, threads)) < 1:
+    time.sleep(0.1)
+print(*(kernel.seconds(os.getpid(), one.native_id) for one in threads), flush=True)
+os._exit(0)
+"""
+
+
+def test_on_a_crowded_core_a_thread_that_computes_is_at_work_and_one_that_polls_is_not():
+    done = run(sys.executable, "-c", CROWDED, cwd=tools.CHECKOUT, timeout=120)
+    *computing, polling = map(float, done.stdout.split())
+    assert min(computing) > 1 and polling < 0.1, done.stdout
 
 
 def samples(*stances, size=None, **last):
