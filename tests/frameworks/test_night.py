@@ -58,7 +58,7 @@ def test_one_ranks_deliberate_exit_gives_the_status(tmp_path, launcher, mishap):
 
 
 def test_ranks_with_quick_steps_agree_on_periodic_saves(tmp_path):
-    command = (*FIT, "--steps=600", "--step-seconds=0")
+    command = (*FIT, "--steps=4000", "--step-seconds=0")
     alone = results(run(*OFFLINE, *command, cwd=tmp_path, env=TWO, check=True).stdout)
     night = Night(tmp_path, "--save-every=0.1s", *command, before=OFFLINE, env=TWO)
     assert (night.status, night.results) == (0, alone), night.log
