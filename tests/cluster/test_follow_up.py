@@ -52,8 +52,10 @@ def test_a_command_with_the_jobs_id_node_and_time_in_it_resumes(cluster):
     job = cluster.start(f'srun python "$WORKLOADS/week.py" {words}', "--no-requeue")
     job.wait_for("training from 0")
     cluster.run("scancel", "--signal=USR1", "--batch", job.id)
-    log = follow_up_of(job).wait_for("training from")
-    assert f"training from {saved_step(job)} " in log and "(the job's id and a time within the attempt)" in log
+    follow_up = follow_up_of(job)
+    assert f"training from {saved_step(job)} " in follow_up.wait_for("training from")
+    # srun passes stdout and stderr on separately, so their lines come in any order.
+    follow_up.wait_for("(the job's id and a time within the attempt)")
 
 
 def test_an_sbatch_that_times_out_makes_one_follow_up(cluster):

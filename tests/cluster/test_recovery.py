@@ -39,8 +39,8 @@ def nodes_of(job):
     [
         ("exception | tee out", "RuntimeError: the night's error"),
         full("exception --text 'and a teardown that hangs'", "RuntimeError: and a teardown that hangs"),
-        ("kill", "it was killed by SIGKILL"),
-        ("hang_with_the_gil", "it hung for .*"),
+        full("kill", "it was killed by SIGKILL"),
+        full("hang_with_the_gil", "it hung for .*"),
     ],
 )
 def test_lightning_goes_on_after_a_fault_on_the_second_node(cluster, runtime, mishap, text):

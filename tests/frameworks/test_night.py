@@ -24,7 +24,7 @@ def expected(tmp_path_factory):
 @pytest.mark.parametrize(
     ("launcher", "mishap", "text"),
     [
-        ("lightning", "exception", "RuntimeError: the night's error"),
+        full("lightning", "exception", "RuntimeError: the night's error"),
         ("lightning", "kill", "it was killed by SIGKILL|it died without a word"),
         full("lightning", "hang", r"it hung for \d\ds"),
         ("spawn", "exception", "RuntimeError: the night's error"),

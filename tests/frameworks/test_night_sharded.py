@@ -39,7 +39,7 @@ def test_after_a_crash_it_goes_on_from_a_periodic_save(tmp_path, strategy):
     assert re.search(r"resumed at step [1-9]", night.log) and len(night.results) == 2
 
 
-@pytest.mark.parametrize(("strategy", "rank"), [("fsdp2", 1), ("zero3", 0), full("zero2", 1)])
+@pytest.mark.parametrize(("strategy", "rank"), [("fsdp2", 1), full("zero3", 0), full("zero2", 1)])
 def test_a_save_that_fails_on_one_rank_is_a_warning(tmp_path, strategy, rank):
     night = night_of(tmp_path, strategy, "run_out_of_quota", f"--rank={rank}")
     assert (night.status, night.results, night.launches) == (0, expected(strategy), 1), night.log

@@ -3,12 +3,13 @@
 import pytest
 
 from tests.gpu.runs import LAST_STEP, TURN
+from tests.rig.selection import full
 
 COMPARE = ("--compare", "--compare-steps=6")
 AGREE = f"random state agree for 6 steps after the resume, from step {TURN + 1} to {TURN + 6}"
 
 
-@pytest.mark.parametrize(("framework", "model"), [("lightning", "dropout"), ("hugging_face", "gpt2")])
+@pytest.mark.parametrize(("framework", "model"), [("lightning", "dropout"), full("hugging_face", "gpt2")])
 def test_a_trainer_with_dropout_passes_the_comparison(runner, framework, model):
     run = runner.rehearse(runner.script(framework, f"--model={model}", "--stop"), *COMPARE)
     run.expect(f"resumed at step {TURN} from .*, exactly")
@@ -23,7 +24,7 @@ def test_a_plain_loop_with_dropout_ends_with_the_undisturbed_weights(runner):
     assert (run.steps(attempt=1), run.steps(attempt=2)) == (expected[:TURN], expected[TURN:]), run.log
 
 
-@pytest.mark.parametrize("framework", ["lightning", "hugging_face"])
+@pytest.mark.parametrize("framework", ["lightning", full("hugging_face")])
 def test_fp16_resumes_just_after_a_skipped_step(runner, framework):
     run = runner.rehearse(runner.script(framework, "--fp16", "--stop"), *COMPARE)
     run.expect(f"resumed at step {TURN} from .*, exactly")

@@ -6,7 +6,7 @@ from tests.gpu.runs import LAST_STEP, SCRIPTS, TURN
 from tests.rig.selection import full_except
 
 
-@pytest.mark.parametrize("framework", SCRIPTS)
+@pytest.mark.parametrize("framework", full_except(SCRIPTS, "loop", "lightning"))
 def test_periodic_saves_do_not_change_the_dropout_of_an_lstm(runner, framework):
     """cuDNN seeds it anew whenever the GPU's generator is written, even with the state that it has."""
     run = runner.rehearse(runner.script(framework, "--model=lstm", "--saves=2"), "--finish", "--save-every=0.2s")

@@ -6,6 +6,7 @@ import pytest
 
 from tests.rig import libraries
 from tests.rig.libraries import stopped
+from tests.rig.selection import full
 
 # Counted in batches of the process. Both fall in the middle of a second epoch.
 IN_FIRST_FIT, IN_SECOND_FIT = 28, 88
@@ -27,7 +28,7 @@ def assert_same(run, reference, fits=1):
     assert run.result == reference.result, run.log
 
 
-@pytest.mark.parametrize("script", ["scvi_cells.py", "webdataset_shards.py"])
+@pytest.mark.parametrize("script", [full("scvi_cells.py"), "webdataset_shards.py"])
 def test_one_fit_resumes_exactly(tmp_path, alone, script):
     run = stopped(tmp_path, script, at=IN_FIRST_FIT)
     assert_stopped_in_mid_epoch(run, fit=1)
@@ -35,7 +36,7 @@ def test_one_fit_resumes_exactly(tmp_path, alone, script):
     assert run.resume() == "exactly"
 
 
-@pytest.mark.parametrize(("script", "fits"), [("neuralforecast_pair.py", 2), ("optuna_seeded.py", 3)])
+@pytest.mark.parametrize(("script", "fits"), [full("neuralforecast_pair.py", 2), ("optuna_seeded.py", 3)])
 def test_the_second_of_several_fits_resumes_exactly(tmp_path, alone, script, fits):
     run = stopped(tmp_path, script, at=IN_SECOND_FIT)
     assert_stopped_in_mid_epoch(run, fit=2)
@@ -43,6 +44,7 @@ def test_the_second_of_several_fits_resumes_exactly(tmp_path, alone, script, fit
     assert run.resume() == "exactly"
 
 
+@pytest.mark.full
 def test_a_hydra_sweep_resumes_exactly_in_a_new_folder(tmp_path, alone):
     command = ("hydra_sweep.py", "--multirun", "rate=0.01,0.02,0.03")
     run = stopped(tmp_path, *command, at=IN_SECOND_FIT)
@@ -71,7 +73,7 @@ def test_each_trial_of_an_unseeded_search_trains_at_its_own_rate(tmp_path):
     assert [trial["trained_at"] for trial in trials] == [[trial["rate"]] for trial in trials], run.log
 
 
-@pytest.mark.parametrize("at", [IN_FIRST_FIT, 40], ids=["mid-epoch", "end of an epoch"])
+@pytest.mark.parametrize("at", [IN_FIRST_FIT, full(40)], ids=["mid-epoch", "end of an epoch"])
 def test_litdata_trains_every_step(tmp_path, alone, at):
     run = stopped(tmp_path, "litdata_stream.py", at=at)
     assert run.result["steps"] == 60, run.log

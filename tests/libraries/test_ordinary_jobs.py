@@ -18,6 +18,7 @@ def as_alone(tmp_path_factory):
     return compare
 
 
+@pytest.mark.full
 def test_deepar_at_the_end_of_an_epoch_and_in_the_next(as_alone):
     assert as_alone("gluonts_deepar.py", "20:stop 27:stop") == [20, 27]
 
@@ -26,6 +27,7 @@ def test_sentence_transformers_with_no_duplicates_in_a_batch(as_alone):
     assert as_alone("sentence_pairs.py", "27:stop") == [27]
 
 
+@pytest.mark.full
 def test_a_resnet_on_four_ranks_with_augmentation_and_an_average(as_alone):
     """Each epoch has ten steps."""
     assert as_alone("resnet_ddp.py", "3:stop 13:stop 18:crash 20:stop") == [3, 13, 13, 20]

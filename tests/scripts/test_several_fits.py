@@ -9,7 +9,7 @@ import pytest
 
 from tests.rig import tools
 from tests.rig.agent import OFFLINE, run
-from tests.rig.selection import full
+from tests.rig.selection import full, full_except
 
 SCRIPT = tools.CHECKOUT / "tests/workloads/several.py"
 TRAIN = shlex.join([sys.executable, str(SCRIPT)])
@@ -31,7 +31,10 @@ def trained_twice(folder):
     return [step for step, count in Counter((folder / "steps").read_text().splitlines()).items() if count > 1]
 
 
-@pytest.mark.parametrize("way", ["folds", full("folds skip"), "loop skip", "lines skip", "order", "one_model"])
+WAYS = ("folds", "folds skip", "loop skip", "lines skip", "order", "one_model")
+
+
+@pytest.mark.parametrize("way", full_except(WAYS, "folds", "lines skip", "order", "one_model"))
 def test_stopped_in_the_second_of_three(tmp_path, way):
     log = rehearse(tmp_path, f"{TRAIN} {way}", STOP_IN="1")
     assert_own_results(tmp_path, 3, log)
@@ -47,9 +50,14 @@ def test_killed_between_two_so_that_the_second_is_unknown(tmp_path, way):
 
 
 @pytest.mark.parametrize(
-    "command", [f"{TRAIN} argument $n", f"MEMBER=$n {TRAIN} variable"], ids=["argument", "variable"]
+    ("command", "fault"),
+    [
+        pytest.param(f"{TRAIN} argument $n", {"STOP_IN": "1"}, id="stopped-argument"),
+        full(f"{TRAIN} argument $n", {"DIE_AFTER": "0"}, id="killed between-argument"),
+        full(f"MEMBER=$n {TRAIN} variable", {"STOP_IN": "1"}, id="stopped-variable"),
+        pytest.param(f"MEMBER=$n {TRAIN} variable", {"DIE_AFTER": "0"}, id="killed between-variable"),
+    ],
 )
-@pytest.mark.parametrize("fault", [{"STOP_IN": "1"}, {"DIE_AFTER": "0"}], ids=["stopped", "killed between"])
 def test_commands_that_the_batch_script_skips(tmp_path, command, fault):
     log = rehearse(tmp_path, EACH.format(command), **fault)
     assert_own_results(tmp_path, 2, log)
