@@ -10,7 +10,6 @@ import pytest
 
 from host_agent.scheduler import gpus
 from tests.gpu.runs import LAST_STEP, TURN, Runner
-from tests.rig.selection import full
 
 # The loop saves three steps before its fault.
 SAVED = TURN - 3
@@ -48,7 +47,7 @@ def recovered(runner, fault, expected):
     return run
 
 
-@pytest.mark.parametrize("fault", ["index", full("memory")])
+@pytest.mark.parametrize("fault", ["index", "memory"])
 def test_a_run_recovers_from_an_error_on_the_device(runner, fault, expected):
     """After a device-side assert, NCCL's watchdog may abort the process first, so the first error may be a signal."""
     recovered(runner, fault, expected).expect(ERRORS[fault, runner.device])

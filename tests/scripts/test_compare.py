@@ -46,7 +46,7 @@ def test_two_ranks_up_to_the_end_of_the_fit(tmp_path):
     ("planted", "found", "verdicts"),
     [
         ("average", "at step 7, before it trains: average.0.weight of Averager 1 differs", [BAD_RESUME]),
-        full("batch", "at step 8: the batch differs", [BAD_RESUME]),
+        ("batch", "at step 8: the batch differs", [BAD_RESUME]),
         ("kernels", "right after the resume, every part was as it had been saved", [NOT_DETERMINISTIC]),
         full("loss", "at step 8: the loss is ", [BAD_RESUME]),
         full("weights", "at step 9: the weight net.2.bias differs", [BAD_RESUME]),

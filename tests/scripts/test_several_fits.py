@@ -9,7 +9,7 @@ import pytest
 
 from tests.rig import tools
 from tests.rig.agent import OFFLINE, run
-from tests.rig.selection import full, full_except
+from tests.rig.selection import full
 
 SCRIPT = tools.CHECKOUT / "tests/workloads/several.py"
 TRAIN = shlex.join([sys.executable, str(SCRIPT)])
@@ -31,10 +31,7 @@ def trained_twice(folder):
     return [step for step, count in Counter((folder / "steps").read_text().splitlines()).items() if count > 1]
 
 
-WAYS = ("folds", "folds skip", "loop skip", "lines skip", "order", "one_model")
-
-
-@pytest.mark.parametrize("way", full_except(WAYS, "folds", "lines skip", "order", "one_model"))
+@pytest.mark.parametrize("way", ["folds", full("folds skip"), full("loop skip"), "lines skip", "order", "one_model"])
 def test_stopped_in_the_second_of_three(tmp_path, way):
     log = rehearse(tmp_path, f"{TRAIN} {way}", STOP_IN="1")
     assert_own_results(tmp_path, 3, log)
