@@ -19,6 +19,7 @@ PATCHES = {
     "parameters' order": "DDP's class, until a resumed fit has made its reducer: nothing else can order the buckets.",
     "deferred writes": "`torch.save` and safetensors' `save_file`, during a periodic save: a thread is to write.",
     "step's loss": "`rehearse --compare` notes each loss.",
+    "written files": "`open` and `torch.save`'s writer, during an evaluation: nothing else shows the script's files.",
     # Resumable
     "model's use": "Module's and Optimizer's classes: code that a resume runs again may need the weights of then.",
     "loaders' iterators": "Their class: nothing else shows that the script is in the middle of a loader by itself.",
@@ -58,7 +59,9 @@ PATCHES = {
     "hooks that ran": "A resume does the rest of an epoch, without the hooks that ran before the save.",
     "backward": "`rehearse --compare` notes each loss as the strategy gets it.",
     "checkpointer removal": "`rehearse --compare` trains steps that are thrown away, and must delete nothing.",
+    "evaluation's batches": "No hook can leave batches out, or comes after all hooks for the start.",
     # Hugging Face
+    "evaluation's outputs": "The loop gathers them in variables of its own.",
     "aside": "Our saves go to our folder, so that they delete none of the trainer's and are never its best.",
     "epoch's length": "No hook is told how many steps the trainer takes an epoch to have.",
     "optimizer as made": "An edited rate shows only before the checkpoint's is loaded over it.",
@@ -85,7 +88,7 @@ OTHERS = {
     "health": "`_health` has `faulthandler` answer SIGURG while a loop is open, and registers for Python's exit. "
     "Under `--recover` it also enables `faulthandler`, and its thread lasts as long as the process.",
     "trainer's class": "Hugging Face has no entry point, so `huggingface.hooks` wraps the Trainer's `__init__`, "
-    "`train` and loop for as long as the process lasts. The wrappers keep nothing of a trainer.",
+    "`train` and loops for as long as the process lasts. The wrappers keep nothing of a trainer.",
     "wandb.init": "`_session.wandb_runs` gives it the id of an earlier launch, and lets that run's config change. A "
     "script may call it before any fit, so this lasts as long as the process.",
     "random start": "`start` seeds modules as they are imported, and NumPy's new generators. It belongs to the "

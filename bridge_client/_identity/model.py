@@ -110,7 +110,7 @@ class ModelFingerprint(Fingerprint, abc.ABC):
             self.traits[fingerprints.INHERITED] = f"weights {digest(inherited)[:8]}"
         if start.running().given:
             self._hints["repeats"] = "1"
-        self._variables[fingerprints.SEED] = None if _is_unseeded() else torch.initial_seed()
+        self._variables[fingerprints.SEED] = chosen_seed()
 
     def _add(self, settings: Any, prefix: str, firm: tuple[type, ...]) -> None:
         """Those that are not of a `firm` type count as data."""
@@ -155,13 +155,13 @@ def _has_newer(path: str, written: float) -> bool:
     return any((masks.written(other) or 0) > written for other in others)
 
 
-def _is_unseeded() -> bool:
-    return torch.initial_seed() >= _CHOSEN_SEEDS
+def chosen_seed() -> int | None:
+    return seed if (seed := torch.initial_seed()) < _CHOSEN_SEEDS else None
 
 
 def draw_anew(key: str) -> bool:
     """In a script with no seed, leave the random start for the one of this `key`. Returns whether it has."""
-    if is_needed := _is_unseeded() and bool(start.running().given):
+    if is_needed := chosen_seed() is None and bool(start.running().given):
         start.running().renew(key)
     return is_needed
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from bridge_client._identity import command, hyperparameters
 from bridge_client._identity.call_site import CallSite
-from bridge_client._identity.values import spelled
+from bridge_client._identity.values import spelled, steady
 from bridge_client._protocol import environment
-from bridge_client._protocol.fingerprints import FILE, digest, exact, forms
+from bridge_client._protocol.fingerprints import digest
 from bridge_client._startup import start
 
 _MAX_DEPTH = 5
@@ -26,11 +26,11 @@ class Occasion(NamedTuple):
     def of(cls, arguments: Mapping[str, Any]) -> Occasion:
         call = CallSite()
         rank = environment.task(), os.environ.get("LOCAL_RANK", "0")
-        words = {name: _steady(value) for name, value in command.arguments().items()}
+        words = {name: steady(value) for name, value in command.arguments().items()}
         given = dict(word.partition("=")[::2] for word in start.running().command()[len(start.running().words()) :])
         code = call.lines(), call.sources(), call.trial and call.trial.number
         key = digest(rank, words, code, *(_traits(one) for one in (given, call.loops, arguments)))
-        return cls(key, {digest(name): digest(_steady(spelled(one))) for name, one in call.variables.items()})
+        return cls(key, {digest(name): digest(steady(spelled(one))) for name, one in call.variables.items()})
 
     def agrees_with(self, variables: Mapping[str, str]) -> bool:
         return all(variables.get(name, value) == value for name, value in self.variables.items())
@@ -39,10 +39,5 @@ class Occasion(NamedTuple):
 def _traits(value: Any, depth: int = 0) -> Any:
     fields = value if isinstance(value, dict) else hyperparameters.fields_of(value)
     if fields is None or depth == _MAX_DEPTH:
-        return _steady(spelled(value))
+        return steady(spelled(value))
     return sorted((str(name), digest(_traits(one, depth + 1))) for name, one in hyperparameters.items(fields).items())
-
-
-def _steady(trait: str) -> str:
-    """Without the parts that belong to the attempt."""
-    return next((form for form, masks in forms(trait).items() if masks != FILE), exact(trait))

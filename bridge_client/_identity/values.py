@@ -63,6 +63,11 @@ def _spelled(value: Any) -> str:
     return ascii(getattr(value, "__name__", f"a {type(value).__name__}"))[1:-1][:_NAME_LENGTH]
 
 
+def steady(trait: str) -> str:
+    """Without the parts that belong to the attempt."""
+    return next((form for form, letters in forms(trait).items() if letters != FILE), exact(trait))
+
+
 def bounded(traits: Mapping[str, str]) -> dict[str, str]:
     # Those that the agent knows by name come first, and then those at the top of a configuration.
     ordered = sorted(traits, key=lambda name: (not name.startswith(("the ", "what ")), name.count("."), name))

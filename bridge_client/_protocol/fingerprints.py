@@ -8,6 +8,7 @@ digest, and the letters of what was masked in it.
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Mapping
 
 # The traits that the agent knows by name. The first two count only where both fits have them.
@@ -45,6 +46,14 @@ OWN = "own:"
 # Begins a checkpoint's note where the loop learns its limit only after its fingerprint is made. The limit follows, if
 # the loop can go on from its end.
 LIMIT = "limit="
+# In the name of an evaluation's stage, between its kind and a digest of what it is known by.
+OF_AN_EVALUATION = "~"
+# The note of an evaluation's checkpoint, where it could not use what the attempt before had saved.
+AFRESH = "afresh"
+
+
+def is_an_evaluation(stage: str) -> bool:
+    return bool(re.fullmatch(rf"[a-z]+{OF_AN_EVALUATION}[0-9a-f]{{12}}(-\d+)?", stage))
 
 
 def encoded(exact: str, forms: Mapping[str, str]) -> str:

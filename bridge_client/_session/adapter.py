@@ -5,15 +5,19 @@ from __future__ import annotations
 import abc
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable
 
+from bridge_client._protocol import privacy
 from bridge_client._state.best_effort import BestEffort
-from bridge_client._state.parts import Part
+from bridge_client._state.parts import Part, write_rank
 
 if TYPE_CHECKING:
     from bridge_client._identity.model import ModelFingerprint
     from bridge_client._state.attribute_state import Owner
     from bridge_client._state.loaders import Tracked
+
+# Gives the batches of the first loader, which wraps the second, with gaps.
+StandIn = Callable[[Any, Any], Iterator[Any]]
 
 
 class Adapter:
@@ -26,7 +30,7 @@ class Adapter:
 
     def save(self, path: str, state: bytes | None, final: bool) -> None:
         """On every rank: write a checkpoint, a file or a folder, that holds this rank's `state`."""
-        raise NotImplementedError("a loop that only evaluates has nothing to save")
+        raise NotImplementedError
 
     def pruned(self) -> None:
         """A new checkpoint is in the ledger, so what it keeps beside older ones may go with them."""
@@ -58,15 +62,103 @@ class Adapter:
         """The loop is about to be interrupted, and no rank has exited yet."""
 
 
-class FitAdapter(Adapter, abc.ABC):
-    """Enough for a `Fit`: a session that trains a PyTorch model."""
-
-    # Whether the script can be told to choose another folder for the checkpoints.
-    takes_a_dirpath = False
+class ModelAdapter(Adapter, abc.ABC):
+    """Of a framework that runs a PyTorch model."""
 
     @property
     @abc.abstractmethod
     def model(self) -> Any: ...
+
+    @abc.abstractmethod
+    def is_sharded(self) -> bool: ...
+
+    @abc.abstractmethod
+    def owners(self) -> Mapping[str, Owner]:
+        """The objects in whose attributes the script may keep state."""
+
+    def saved_objects(self) -> list[Any]:
+        """Those that the framework keeps, besides the models and the optimizers, and that an owner may refer to."""
+        return []
+
+
+class EvaluationAdapter(ModelAdapter):
+    """Enough for an `Evaluation`, which itself sets `rank`, `afresh`, and `step`: the number of batches done."""
+
+    # The name of the script's call.
+    kind: str
+    rank = step = 0
+    afresh = ""
+    # Whether all ranks have the same outputs; and whether the loop can end with no batch, once all is restored.
+    shares_outputs, can_be_handed_back = False, True
+
+    def save(self, path: str, state: bytes | None, final: bool) -> None:
+        privacy.make(path)
+        write_rank(path, self.rank, state)
+
+    def note(self) -> str:
+        return self.afresh
+
+    # What it is
+
+    def functions(self) -> list[Any]:
+        """The script's that run for each batch, besides the owners' methods."""
+        return []
+
+    @abc.abstractmethod
+    def idle_hooks(self) -> set[str]:
+        """The names of the owners' methods that it never calls."""
+
+    @abc.abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """Those of the call that bear on its results."""
+
+    @abc.abstractmethod
+    def log_folders(self) -> dict[str, str]:
+        """Those that the framework offers a script to write to."""
+
+    # Its data
+
+    @abc.abstractmethod
+    def lengths(self) -> list[float]:
+        """This rank's number of batches in each loader."""
+
+    @abc.abstractmethod
+    def loaders(self) -> list[Any]:
+        """PyTorch's, if the batches are theirs, one loader after the other."""
+
+    @abc.abstractmethod
+    def stream(self) -> Iterator[Any]:
+        """What the framework's loop would go through."""
+
+    @abc.abstractmethod
+    def restart(self, stand_in: StandIn | None) -> Iterator[Any]:
+        """The same, from its beginning again."""
+
+    def batch_of(self, item: Any) -> Any:
+        return item
+
+    # What the loop has gathered
+
+    def capture(self) -> Any:
+        """But for the outputs."""
+
+    def restore(self, saved: Any) -> None:
+        pass
+
+    @abc.abstractmethod
+    def outputs_since(self, cursor: Any) -> tuple[Any, Any]:
+        """A piece of them, and the cursor after it. The first cursor is None."""
+
+    @abc.abstractmethod
+    def put_outputs(self, pieces: list[Any]) -> Any:
+        """Returns the cursor after them."""
+
+
+class FitAdapter(ModelAdapter):
+    """Enough for a `Fit`: a session that trains a PyTorch model."""
+
+    # Whether the script can be told to choose another folder for the checkpoints.
+    takes_a_dirpath = False
 
     @property
     @abc.abstractmethod
@@ -90,10 +182,6 @@ class FitAdapter(Adapter, abc.ABC):
         """What it will want to read from a state, to find its way back."""
 
     @abc.abstractmethod
-    def owners(self) -> Mapping[str, Owner]:
-        """The objects in whose attributes training may keep state."""
-
-    @abc.abstractmethod
     def optimizers(self) -> tuple[list[Any], list[Any]]:
         """The optimizers, and the schedulers."""
 
@@ -104,10 +192,6 @@ class FitAdapter(Adapter, abc.ABC):
     def replace_optimizers(self, setup: Any) -> None:
         raise NotImplementedError
 
-    def saved_objects(self) -> list[Any]:
-        """Those that the framework keeps, besides the models and the optimizers, and that an owner may refer to."""
-        return []
-
     def kept_by_the_framework(self) -> Mapping[str, Mapping[str, Any]]:
         """For `rehearse --compare`: by label, the state beyond the model, the optimizers and the owners."""
         return {}
@@ -115,9 +199,6 @@ class FitAdapter(Adapter, abc.ABC):
     def loader(self) -> object:
         """One whose generators count among the random state."""
         return None
-
-    @abc.abstractmethod
-    def is_sharded(self) -> bool: ...
 
     @abc.abstractmethod
     def saves_a_folder(self) -> bool:

@@ -58,6 +58,7 @@ class Session:
         self._search = search.current()
         self._began, self._began_at = time.monotonic(), time.time()
         self._fingerprint: Fingerprint | None = None
+        self._claims = False
         self._divergence = divergence.Divergence()
         # In a search, a short loop may be over before it has told the agent anything.
         self._is_silent = False
@@ -107,8 +108,11 @@ class Session:
         """From now on a warning signal is only noted. Repeated, it takes back one that other code has claimed."""
         self._agent.listen()
 
-    def begin(self, group: Group, fingerprint: Fingerprint | None, may_be_silent: bool = False) -> None:
-        """Once the ranks have met. One without a fingerprint, as an evaluation, claims no stage."""
+    def begin(
+        self, group: Group, fingerprint: Fingerprint | None, may_be_silent: bool = False, claims: bool = False
+    ) -> None:
+        """Once the ranks have met. One without a fingerprint gets a stage only if it `claims` the one that it names."""
+        self._claims = claims or fingerprint is not None
         self.group, self._fingerprint, self.best_effort.speaks = group, fingerprint, group.rank == 0
         self._is_silent = may_be_silent and self.is_active and group.size == 1 and self._search.allows_silence()
         if self.is_active and not self._is_silent:
@@ -279,7 +283,7 @@ class Session:
     def _open(self, has_begun: bool) -> None:
         agent, group, own = self._agent, self.group, self._fingerprint
         fingerprint = group.on(0, lambda: own.fields(group.size, has_begun)) if own else {}
-        if agent.open(group, fingerprint, claims=own is not None):
+        if agent.open(group, fingerprint, claims=self._claims):
             if why := self._adapter.why_no_url():
                 self._catalog.refuse_urls(self.group, why)
             self._catalog.open(self.group, agent.stage, agent.welcome.checkpoints, agent.welcome.abandoned)

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
-import types
 from collections.abc import Mapping
 from typing import Any
 
 from transformers import EarlyStoppingCallback
-from transformers.trainer import Trainer
 
 from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.fit import Fit
 from bridge_client._staging import snapshot
-from bridge_client._state import attribute_state, buffers, code, digests, shards, unsaved
-from bridge_client._state.attribute_state import OF_ANY_MODULE, Owner
+from bridge_client._state import buffers, code, digests, shards, unsaved
+from bridge_client._state.attribute_state import Owner
 from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client._state.loaders import Tracked
 from bridge_client._state.parts import BUFFERS, LOADERS, WEIGHTS, Part
-from bridge_client.huggingface import compared, files, fingerprint, sharded, tensors
+from bridge_client.huggingface import compared, files, fingerprint, owners, sharded, tensors
 from bridge_client.huggingface.batches import Batches
 from bridge_client.huggingface.loggers import Loggers
 from bridge_client.huggingface.progress import Progress
@@ -96,19 +93,7 @@ class TrainerAdapter(FitAdapter):
         return [args.world_size, self.trainer._train_batch_size, args.gradient_accumulation_steps]
 
     def owners(self) -> Mapping[str, Owner]:
-        callbacks = (
-            Owner(one)
-            for one in self.trainer.callback_handler.callbacks
-            if type(one) is EarlyStoppingCallback
-            or not type(one).__module__.startswith(("transformers.", "bridge_client."))
-        )
-        return {
-            "the trainer": Owner(self.trainer, _trainers_names() - {"compute_loss_func"}),
-            "the arguments": attribute_state.settings_of(args := self.trainer.args, args.__dataclass_fields__),
-            "the model": Owner(self.model, OF_ANY_MODULE),
-            **attribute_state.layers("the model", self.model),
-            **attribute_state.numbered(callbacks),
-        }
+        return owners.of(self.trainer)
 
     def saved_objects(self) -> list[Any]:
         return [self.trainer.args, *self.trainer.callback_handler.callbacks]
@@ -177,18 +162,3 @@ class TrainerAdapter(FitAdapter):
     def is_at_limit(self, step: int, facts: Mapping[str, Any]) -> bool:
         steps, epochs = self.limits()
         return bool(step >= steps if steps > 0 else facts["epochs"] >= epochs)
-
-
-@functools.cache
-def _trainers_names() -> frozenset[str]:
-    """Every attribute that the `Trainer` itself sets. A subclass's `self.epoch` is not its `self.state.epoch`."""
-    found = {*dir(Trainer), "objective"}
-    methods = (inspect.unwrap(one) for kind in Trainer.__mro__ for one in vars(kind).values() if callable(one))
-    for method in methods:
-        steps = list(dis.get_instructions(method)) if isinstance(method, types.FunctionType) else []
-        for before, step in zip(steps, steps[1:]):
-            # From Python 3.13, one instruction may load two names.
-            loaded = before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)
-            if step.opname == "STORE_ATTR" and loaded == ("self",):
-                found.add(step.argval)
-    return frozenset(found)

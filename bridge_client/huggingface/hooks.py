@@ -1,4 +1,4 @@
-"""Puts each `train()` under a `Fit`. The `Trainer` has no entry point for that, so its class is changed."""
+"""Puts each `train()` and evaluation under a session. The `Trainer` has no entry point, so its class is changed."""
 
 from __future__ import annotations
 
@@ -53,6 +53,7 @@ def install() -> None:
 
     _wrap(Trainer, "__init__", _init)
     _wrap(Trainer, "train", _train)
+    _wrap(Trainer, "evaluation_loop", _evaluate)
 
 
 def unknown_version() -> str:
@@ -84,6 +85,24 @@ def _init(init: Callable[..., None], trainer: Any, *arguments: Any, **keywords: 
     # A subclass may have a train() and a loop of its own, and call neither of the Trainer's.
     _wrap(type(trainer), "_inner_training_loop", _loop)
     init(trainer, *arguments, **keywords)
+
+
+def _evaluate(loop: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+    """One within a train() is a part of that fit."""
+    given = _given(trainer) if environment.agent_present() else None
+    is_wanted = given or (environment.agent_present() and environment.switch(environment.CALLBACK, True))
+    if not is_wanted or trainer.is_in_train or unknown_version() or not _running.acquire(blocking=False):
+        return loop(trainer, *arguments, **keywords)
+    try:
+        from bridge_client.huggingface.evaluation import Evaluating
+
+        options, call = given or Options(), inspect.signature(loop).bind(trainer, *arguments, **keywords).arguments
+        loader = call.pop("dataloader")
+        del call["self"]
+        adapter = Evaluating(trainer, options.stage, options.signal, call)
+        return adapter.run(lambda batches: loop(trainer, batches, **call), loader)
+    finally:
+        _running.release()
 
 
 def _given(trainer: Any) -> Any:

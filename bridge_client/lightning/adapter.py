@@ -4,31 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Callable
 
-import torch
-
 from bridge_client._ranks.group import Group
 from bridge_client._session.adapter import FitAdapter
 from bridge_client._session.fit import Fit
-from bridge_client._state import attribute_state, buffers, digests, shards
+from bridge_client._state import buffers, shards
 from bridge_client._state.attribute_state import Owner
 from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client._state.loaders import Tracked
-from bridge_client._state.names import is_lightnings
 from bridge_client._state.parts import BUFFERS, WEIGHTS, Part
 from bridge_client._storage.catalog import Catalog
-from bridge_client.lightning import callback_states, compared, fingerprint, loggers, stored, whole, writer
+from bridge_client.lightning import callback_states, compared, fingerprint, loggers, owners, stored, whole, writer
 from bridge_client.lightning.call import Call
 from bridge_client.lightning.exact import Place
-from bridge_client.lightning.internals import overrides
 from bridge_client.lightning.stored import RESULTS, THAWED
 
 _MAX_NOTE_BYTES = 4096
-_MODULE = "the module"
 
 
 class TrainerAdapter(Call, FitAdapter):
@@ -51,10 +45,6 @@ class TrainerAdapter(Call, FitAdapter):
     @property
     def step(self) -> int:
         return int(self.trainer.global_step)
-
-    @property
-    def model(self) -> Any:
-        return self.trainer.lightning_module
 
     @property
     def wrapped_model(self) -> Any:
@@ -116,9 +106,6 @@ class TrainerAdapter(Call, FitAdapter):
         # It would take one for a local path.
         return f"{type(self.trainer.strategy).__name__} cannot save to a URL" if self.is_sharded() else ""
 
-    def is_sharded(self) -> bool:
-        return self.internals.is_sharded()
-
     def saves_a_folder(self) -> bool:
         return self.internals.saves_a_folder()
 
@@ -144,31 +131,7 @@ class TrainerAdapter(Call, FitAdapter):
         return {**facts, "stepped": stepped}
 
     def owners(self) -> Mapping[str, Owner]:
-        module, layers = self.model, attribute_state.layers(_MODULE, self.model)
-        # Metrics are a part of their own.
-        metrics = [one.value for one in layers.values() if digests.is_from("torchmetrics", one.value)]
-        in_metrics = {id(inner) for metric in metrics for inner in metric.modules()}
-        data = {} if self.trainer.datamodule is None else {"the data module": _data_owner(self.trainer.datamodule)}
-        loggers = (_owner(one, is_trusted=True) for one in self._own("loggers"))
-        return {
-            _MODULE: Owner(module, _fields_of_any_module(self.internals.package())),
-            **{label: one for label, one in layers.items() if id(one.value) not in in_metrics},
-            **data,
-            "the trainer": attribute_state.settings_of(self.trainer, _settings(self.internals.package())),
-            **attribute_state.numbered([*self._callbacks(), *loggers]),
-        }
-
-    def _callbacks(self) -> Iterator[Owner]:
-        own = self._own("callbacks")
-        yield from (_owner(one, saves_itself=overrides(one, "state_dict", "on_save_checkpoint")) for one in own)
-        for one in self.trainer.callbacks if self.session.group.size > 1 else ():
-            # Each rank's average of the weights has statistics of its own.
-            others = frozenset(name for name, value in vars(one).items() if not isinstance(value, torch.nn.Module))
-            if is_lightnings(type(one).__module__) and len(others) < len(vars(one)):
-                yield Owner(one, others, saves_itself=True)
-
-    def saved_objects(self) -> list[Any]:
-        return [self.trainer, *self.trainer.callbacks, *self.trainer.loggers]
+        return owners.of(self.trainer)
 
     def kept_by_the_framework(self) -> Mapping[str, Mapping[str, Any]]:
         return compared.state_of(self.trainer, self.internals if self.place else None)
@@ -181,10 +144,6 @@ class TrainerAdapter(Call, FitAdapter):
 
     def replace_optimizers(self, setup: Any) -> None:
         self.trainer.strategy.optimizers, self.trainer.strategy.lr_scheduler_configs = setup
-
-    def _own(self, kind: str) -> list[Any]:
-        homes = ((one, type(one).__module__) for one in getattr(self.trainer, kind))
-        return [one for one, home in homes if not (is_lightnings(home) or home.startswith("bridge_client."))]
 
     def _results(self) -> dict[str, Any]:
         trainer = self.trainer
@@ -241,24 +200,3 @@ class TrainerAdapter(Call, FitAdapter):
 
     def continues_by_itself(self) -> bool:
         return self._has_ckpt_path
-
-
-def _data_owner(data_module: Any) -> Owner:
-    return Owner(data_module, frozenset({"trainer", "_hparams_initial", "_hparams_name"}))
-
-
-def _owner(one: Any, **kind: bool) -> Owner:
-    """The private attributes of one that extends a class of Lightning's are that class's business."""
-    is_stock = any(is_lightnings(base.__module__) for base in type(one).__mro__ if "__init__" in vars(base))
-    return Owner(one, frozenset(name for name in vars(one) if is_stock and name.startswith("_")), **kind)
-
-
-@functools.cache
-def _settings(package: Any) -> frozenset[str]:
-    # The accumulation is among the loops' counters.
-    return frozenset(inspect.signature(package.Trainer).parameters) - {"accumulate_grad_batches"}
-
-
-@functools.cache
-def _fields_of_any_module(package: Any) -> frozenset[str]:
-    return frozenset({*vars(package.LightningModule()), "_hparams_initial", "_hparams_name"}) - {"_hparams"}

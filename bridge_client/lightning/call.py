@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Callable
 
-from bridge_client._health.heartbeat import NO_STEP
 from bridge_client._patches import nothing
 from bridge_client._protocol.work import Work
 from bridge_client._ranks.group import Group
@@ -27,6 +26,16 @@ class Call(Adapter):
         # Lightning opens their runs before any hook could tell which fit this is.
         self._unopened = loggers.unopened_wandb(trainer)
 
+    @property
+    def model(self) -> Any:
+        return self.trainer.lightning_module
+
+    def is_sharded(self) -> bool:
+        return self.internals.is_sharded()
+
+    def saved_objects(self) -> list[Any]:
+        return [self.trainer, *self.trainer.callbacks, *self.trainer.loggers]
+
     def begin(self) -> None:
         """On every rank, once they can talk to each other."""
         session, self.has_begun = self.session, True
@@ -45,6 +54,10 @@ class Call(Adapter):
     def wrap(self, seam: str, wrapper: Callable[..., Any]) -> None:
         """Until the call ends."""
         self.patches.enter_context(self.internals.wrap(seam, wrapper))
+
+    def evaluation_begins(self, batches: float) -> None:
+        self.session.heartbeat.beat(Work.EVALUATION)
+        self.session.evaluation_begins(batches)
 
     def evaluation_batch(self) -> None:
         self.session.heartbeat.beat(Work.EVALUATION)
@@ -81,19 +94,3 @@ class Call(Adapter):
             )
             path = None
         resume_start(path, *more, **options)
-
-
-class Evaluation(Call):
-    """It saves nothing: the next attempt runs it again."""
-
-    def __init__(self, trainer: Any, stage: str | None, signal: str | int | None) -> None:
-        super().__init__(trainer)
-        self.session = Session(self, stage, [signal, self.internals.requeue_signal()])
-
-    def evaluation_batch(self) -> None:
-        self.session.heartbeat.step_begins(NO_STEP, Work.EVALUATION)
-        self.session.evaluation_batch()
-
-    def _open(self, group: Group) -> None:
-        # It may come after the fit() of its stage.
-        self.session.begin(group, None, may_be_silent=True)

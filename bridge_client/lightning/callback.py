@@ -16,7 +16,8 @@ from bridge_client._protocol.work import Work
 from bridge_client._state.best_effort import say_once
 from bridge_client._storage.catalog import Catalog, PathLike
 from bridge_client.lightning import exact
-from bridge_client.lightning.call import Call, Evaluation
+from bridge_client.lightning.call import Call
+from bridge_client.lightning.evaluation import Evaluating
 from bridge_client.lightning.internals import Internals
 from bridge_client.lightning.training import Training
 
@@ -103,10 +104,10 @@ class RequeueCallback(_Callback):
             catalog = Catalog(self._dirpath, self._keep, str(trainer.default_root_dir))
             call: Call = Training(trainer, self._stage, self._signal, catalog, self._replay)
         else:
-            call = Evaluation(trainer, self._stage, self._signal)
+            call = Evaluating(trainer, self._stage, self._signal)
         self._call, RequeueCallback._running = call, self
         call.session.listen()
-        if self._unprotected and isinstance(call, Evaluation):
+        if self._unprotected and isinstance(call, Evaluating):
             call.session.stand_aside()
         _go_first(call, self, ours)
         for callback in trainer.callbacks if not environment.is_first_launch() else []:
@@ -185,8 +186,7 @@ class RequeueCallback(_Callback):
 
     def _evaluation_begins(self, batches: Any) -> None:
         if self._call is not None:
-            self._call.session.heartbeat.beat(Work.EVALUATION)
-            self._call.session.evaluation_begins(sum(batches) if isinstance(batches, list) else batches)
+            self._call.evaluation_begins(sum(batches) if isinstance(batches, list) else batches)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0

@@ -1,4 +1,4 @@
-"""Every private name of Lightning that the callback relies on. No other module uses one."""
+"""The private names of Lightning that the callback relies on. Only `evaluation_loop` has others."""
 
 from __future__ import annotations
 
@@ -89,29 +89,27 @@ class Internals:
         return sys.modules[home.partition(".loops")[0]]
 
     def has(self, *seams: str) -> bool:
-        return all(self._exists(_SEAMS[seam]) for seam in seams)
+        return all(self.exists(_SEAMS[seam]) for seam in seams)
 
     def lacking(self) -> list[str]:
         """The names that the exact layer needs, and that this Lightning does not have."""
         seams = (path for seam, path in _SEAMS.items() if seam not in _ONLY_IN_NEWER_LIGHTNING)
-        return [path for path in (*seams, *_PROGRESS, *_VALUES, *_ALSO_USED) if not self._exists(path)]
+        return [path for path in (*seams, *_PROGRESS, *_VALUES, *_ALSO_USED) if not self.exists(path)]
 
     def wrap(self, seam: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
         """Does nothing where this Lightning lacks the method."""
-        return (
-            _patches.method(seam, *self._owner(_SEAMS[seam]), wrapper) if self.has(seam) else contextlib.nullcontext()
-        )
+        return _patches.method(seam, *self.owner(_SEAMS[seam]), wrapper) if self.has(seam) else contextlib.nullcontext()
 
-    def _owner(self, path: str) -> tuple[Any, str]:
+    def owner(self, path: str) -> tuple[Any, str]:
         *parents, name = path.split(".")
         return functools.reduce(getattr, parents, self._trainer), name
 
-    def _get(self, path: str) -> Any:
-        return getattr(*self._owner(path))
+    def get(self, path: str) -> Any:
+        return getattr(*self.owner(path))
 
-    def _exists(self, path: str) -> bool:
+    def exists(self, path: str) -> bool:
         try:
-            self._get(path)
+            self.get(path)
         except AttributeError:
             return False
         return True
@@ -233,20 +231,20 @@ class Internals:
             callback.state_key: {name: value for name, value in vars(callback).items() if name in _CHECKPOINTER_VALUES}
             for callback in self._trainer.checkpoint_callbacks
         }
-        progress = {path: self._get(path).state_dict() for path in _PROGRESS}
+        progress = {path: self.get(path).state_dict() for path in _PROGRESS}
         # Lightning's names are the keys, so a later release can tell what it still has.
         return {
             "progress": progress,
-            "values": {path: self._get(path) for path in _VALUES},
+            "values": {path: self.get(path) for path in _VALUES},
             "checkpointers": checkpointers,
             "micro_steps": getattr(self.engine(), "micro_steps", None),
         }
 
     def set_counters(self, counters: dict[str, Any]) -> None:
         for path in _PROGRESS:
-            self._get(path).load_state_dict(counters["progress"][path])
+            self.get(path).load_state_dict(counters["progress"][path])
         for path in _VALUES:
-            setattr(*self._owner(path), counters["values"][path])
+            setattr(*self.owner(path), counters["values"][path])
         for callback in self._trainer.checkpoint_callbacks:
             vars(callback).update(counters["checkpointers"].get(callback.state_key, {}))
         if (engine := self.engine()) is not None:

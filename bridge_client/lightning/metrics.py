@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import io
 import pickle
-from typing import Any
+from typing import Any, Callable
 
 from bridge_client._state.digests import is_from
 from bridge_client._state.pickling import Bounded, TooLarge, Unpickler
-from bridge_client.lightning.internals import Internals
 
 # What TorchMetrics' metrics, collections and wrappers keep besides the states that they declare.
 _UNDECLARED = (
@@ -18,9 +17,10 @@ _UNDECLARED = (
 
 
 class Metrics:
-    def __init__(self, trainer: Any, internals: Internals) -> None:
+    def __init__(self, trainer: Any, sums: Callable[[], dict[str, Any]]) -> None:
+        """`sums` gives what `self.log` has gathered."""
         self._trainer = trainer
-        self._internals = internals
+        self._sums = sums
 
     def capture(self, most: int) -> bytes | None:
         """None where they are too large. They refer to live objects, which are kept by name."""
@@ -39,7 +39,7 @@ class Metrics:
             for name, metric in self._metrics().items()
         }
         try:
-            Pickler(buffer).dump((dict(self._internals.logged_sums()), states))
+            Pickler(buffer).dump((dict(self._sums()), states))
         except TooLarge:
             return None
         return buffer.getvalue()
@@ -59,7 +59,7 @@ class Metrics:
             lists = unpickler.load() if buffer.tell() < len(saved) else {}
         except KeyError:
             return False
-        self._internals.logged_sums().update(sums)
+        self._sums().update(sums)
         self._grow_trackers(states)
         for name, metric in self._metrics().items():
             # Not the groups of a collection that has had other members since.

@@ -7,8 +7,9 @@ brings none, as those of earlier releases did, is known by its identity.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
-from bridge_client._protocol.fingerprints import digest, kind_of
+from bridge_client._protocol.fingerprints import digest, is_an_evaluation, kind_of
 from bridge_client._protocol.match import Match
 from host_agent.core import records
 from host_agent.core.calls import Access, Hello, Poll
@@ -28,6 +29,8 @@ def owns(state: State, stage: str, claim: str) -> bool:
 
 
 def admit(turn: Turn, call: Poll) -> tuple[Access, Match | None]:
+    if isinstance(call, Hello) and call.claim and is_an_evaluation(call.stage):
+        return _admit_evaluation(turn, call)
     if not (isinstance(call, Hello) and call.fit and call.claim):
         return _admit_loop(turn, call), None
     # The call may be repeated.
@@ -41,13 +44,26 @@ def admit(turn: Turn, call: Poll) -> tuple[Access, Match | None]:
         if match is None:
             return access, None
         turn.change_claims(matches={**turn.state.launch.claims.matches, key: match})
-    run, taken = turn.state.run, turn.state.launch.claims.by_stage
+    return access, _with_the_search(turn.state, match)
+
+
+def _admit_evaluation(turn: Turn, call: Hello) -> tuple[Access, Match]:
+    """Its client knows what it is. Of those that nothing tells apart, each has the stage of its place in the launch."""
+    taken = turn.state.launch.claims.by_stage
+    names = (call.stage + f"-{number}" * (number > 1) for number in itertools.count(1))
+    stage = next(name for name in names if taken.get(name, call.claim) == call.claim)
+    turn.change_claims(by_stage={**taken, stage: call.claim})
+    return Access.GRANTED, _with_the_search(turn.state, Match(stage))
+
+
+def _with_the_search(state: State, match: Match) -> Match:
+    run, taken = state.run, state.launch.claims.by_stage
     # One that was cut off must be heard from even without a checkpoint, or the run would count as unfinished.
     waiting = set(run.left_waiting())
     free = (fit for name, fit in run.fits.items() if name not in taken and (run.newest(name) or name in waiting))
     awaited = {fit.kin if fit.command else kind_of(fit.name, fit.marks) for fit in free}
-    return access, match._replace(
-        saved_stages=sum(bool(stage.checkpoints) for stage in run.stages.values()),
+    return match._replace(
+        saved_stages=sum(bool(one.checkpoints) for name, one in run.stages.items() if not is_an_evaluation(name)),
         final_bytes=sum(stage.final_size for stage in run.stages.values()),
         awaited=sorted(awaited),
     )

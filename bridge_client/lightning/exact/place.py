@@ -31,7 +31,7 @@ _AFRESH = "this epoch's running metrics start afresh"
 class Place:
     def __init__(self, trainer: Any, internals: Internals, fit: Fit) -> None:
         self.data = Data(trainer, internals, fit)
-        self._metrics = Metrics(trainer, internals)
+        self._metrics = Metrics(trainer, internals.logged_sums)
         self._trainer = trainer
         self._internals = internals
         self._fit, self._best_effort = fit, fit.best_effort

@@ -1,0 +1,119 @@
+"""What an evaluation has changed on one rank since its first batch: attributes, variables, weights and files.
+
+It is kept whole or not at all. A part that was lost would silently leave out the batches before a stop.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from bridge_client._identity import evaluation as identity
+from bridge_client._protocol.errors import BridgeError
+from bridge_client._session.adapter import EvaluationAdapter
+from bridge_client._state import code, contents, digests, generators, held
+from bridge_client._state.architecture import saved_tensors
+from bridge_client._state.attribute_state import OF_ANY_MODULE, AttributeState, Owner
+from bridge_client._state.attributes import Attributes, is_a_source, put_tensor
+from bridge_client._state.named import Named
+from bridge_client._state.written import Written
+
+# Of one attribute.
+MAX_BYTES = 1 << 30
+
+
+class Unfit(Exception):
+    """Why the evaluation cannot be saved."""
+
+
+class EvaluationState:
+    """Made after the hooks for the start, which a resume runs again."""
+
+    def __init__(self, adapter: EvaluationAdapter, written: Written) -> None:
+        self._adapter, self._written, model = adapter, written, adapter.model
+        # No checkpoint of the framework's has any of them.
+        owners = {label: Owner(*one[:2]) for label, one in adapter.owners().items() if not one.is_trusted}
+        named = self._named = Named(
+            [*(one.value for one in owners.values()), *adapter.functions()], adapter.idle_hooks()
+        )
+        saved = adapter.saved_objects()
+        self._attributes = AttributeState(
+            model, lambda: {**owners, "the script": Owner(named.variables())}, saved, MAX_BYTES, adapter.is_sharded()
+        )
+        fields = {
+            label: (one, Attributes(one, owners[label].skipped if label in owners else OF_ANY_MODULE, id).fields())
+            for label, one in self._attributes.watched().items()
+        }
+        known = {*map(id, (*saved, *model.modules()))}
+        values = {**identity.settings(fields, named, known), **adapter.settings(), "the working directory": os.getcwd()}
+        self._texts = {name: os.fspath(one) for name, one in values.items() if isinstance(one, (str, os.PathLike))}
+        self._texts.update(adapter.log_folders())
+        modes = [layer.training for layer in model.modules()]
+        self.settings = identity.spell({**values, "the layers in training mode": digests.of(modes)})
+        self.weights = contents.checksums(model)
+        every = {f"{name} of {label}": one for label, (_, own) in fields.items() for name, one in own.items()}
+        known.update(id(one) for one, _ in fields.values())
+        self._foreign = {name: one for name, one in every.items() if id(one) not in known and _is_foreign(one)}
+        self._foreign_at_first = {name: digests.of(one) for name, one in self._foreign.items()}
+        written.batches_begin([*every.values(), *(one for name, one in self._texts.items() if " of " in name)])
+
+    def capture(self, paths: set[str]) -> dict[str, Any]:
+        """`paths` are those that it has written to."""
+        attributes, model = self._attributes.capture(final=False), self._adapter.model
+        foreign = {name: one for name, one in self._foreign.items() if digests.of(one) != self._foreign_at_first[name]}
+        states = attributes["states"]
+        plain = ((label, *item) for label, copies in attributes["attributes"].items() for item in copies.items())
+        lost = [f"{name} of {label}" for label, name, copy in plain if not (copy or states.get((label, name)))]
+        lost += [f"{name} of {label}" for (label, name), copy in states.items() if not copy]
+        lost += [name for name, one in foreign.items() if not digests.is_plain(vars(one))]
+        lost += ["the hooks on the model's layers"] * bool(attributes["hooks"])
+        if lost:
+            raise Unfit(
+                f"it changes {', '.join(dict.fromkeys(lost))}, which cannot be copied; gather results in lists, "
+                f"tensors or TorchMetrics of up to {MAX_BYTES >> 30} GiB, and open files before the first batch"
+            )
+        # A forward pass may leave a sharded model with other parts than it found.
+        now = self.weights if self._adapter.is_sharded() else contents.checksums(model)
+        spelled = "\0".join(paths)
+        return {
+            "settings": self.settings,
+            "places": {name: text for name, text in self._texts.items() if text and os.path.normpath(text) in spelled},
+            "attributes": attributes,
+            "foreign": {name: vars(one) for name, one in foreign.items()},
+            "tensors": {
+                name: one.detach()
+                for name, one in saved_tensors(model).items()
+                if now.get(name) != self.weights.get(name)
+            },
+            "framework": self._adapter.capture(),
+            "random": generators.take(),
+        }
+
+    def objection(self, saved: dict[str, Any], files: list[Any]) -> str:
+        """Why that capture is of no use to this evaluation, if so."""
+        if changed := identity.differing(saved["settings"], self.settings):
+            return f"it differs in {', '.join(changed[:6])}"
+        if moved := [name for name, text in saved["places"].items() if self._texts.get(name) != text]:
+            return f"its files would lie in two places, as {moved[0]} has changed; $REQUEUE_BRIDGE_RUN can name one"
+        if path := self._written.spoiled(files):
+            return f"{path} no longer has what it wrote there; keep the script from emptying that as it starts"
+        return ""
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        tensors = saved_tensors(self._adapter.model)
+        for name, one in saved["tensors"].items():
+            put_tensor(tensors[name], one)
+        if lost := self._attributes.restore(saved["attributes"], goes_on=True):
+            raise BridgeError(f"{', '.join(lost)} could not be restored")
+        self._named.write_back()
+        for name, fields in saved["foreign"].items():
+            vars(self._foreign[name]).update(fields)
+        self._adapter.restore(saved["framework"])
+        generators.put(saved["random"])
+
+
+def _is_foreign(value: Any) -> bool:
+    """An object of a library's, such as a meter. Those of Python and of the frameworks hold settings and caches."""
+    if not (hasattr(value, "__dict__") and code.is_a_librarys(type(value))):
+        return False
+    return not (held.has_a_state(value) or is_a_source(value) or digests.is_plain(value))

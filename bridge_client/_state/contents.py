@@ -1,0 +1,72 @@
+"""Digests that read all of a value, where those of `digests` read a few of its parts."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from bridge_client._protocol.fingerprints import digest
+from bridge_client._startup import start
+from bridge_client._state import digests
+from bridge_client._state.architecture import saved_tensors
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A sum on the CPU first makes a copy that is up to eight times as large.
+_PIECE = 1 << 22
+# Of one array in a batch. The GPU may be waiting.
+_MOST_NUMBERS = 1 << 16
+_MAX_DEPTH = 6
+
+
+def checksum(tensor: Any) -> str:
+    """Of all of this rank's part, worked out where that lies. One that cannot be read is like no other."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return ""
+    local = digests.local_part(tensor)
+    if local.layout != torch.strided:
+        local = local.to_sparse_coo().coalesce()
+        return digest(checksum(local.indices()), checksum(local.values()))
+    is_dense = type(local) is torch.Tensor and not local.is_quantized
+    if not is_dense or local.is_meta or local.is_conj() or local.element_size() not in _INTEGERS:
+        return secrets.token_hex(8)
+    bits = local.reshape(-1).view(_INTEGERS[local.element_size()])
+    # A sum alone would not tell where each number is.
+    return digest(str(local.dtype), digests.of_array(local), [int(one.sum()) for one in bits.split(_PIECE)])
+
+
+def checksums(model: Any) -> dict[str, str]:
+    return {name: checksum(tensor) for name, tensor in saved_tensors(model).items()}
+
+
+def of_batch(batch: Any) -> str:
+    return digest(_content(batch, 0))
+
+
+def _content(value: Any, depth: int) -> Any:
+    if isinstance(value, (str, os.PathLike)):
+        # A copy of the data on a node's own disk has the job's id in its paths.
+        return start.masked(str(value)) if str(value).startswith("/") else str(value)
+    if isinstance(value, digests.SCALARS):
+        return value
+    if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_nested):
+        return _content(value.unbind(), depth) if value.is_nested else checksum(value)
+    if digests.is_array(value):
+        flat = value.reshape(-1)
+        # An odd stride does not stay in one column, and so many numbers reach every sample.
+        flat = flat[:: len(flat) // _MOST_NUMBERS | 1]
+        is_text = not isinstance(value, torch.Tensor) and value.dtype.kind in "OUS"
+        return tuple(value.shape), _content(flat.tolist(), depth + 1) if is_text else digests.of_array(flat)
+    if depth > _MAX_DEPTH or isinstance(value, (type, torch.nn.Module)):
+        return None
+    if isinstance(value, (list, tuple, Mapping)):
+        return [_content(one, depth + 1) for one in (value.items() if isinstance(value, Mapping) else value)]
+    if hasattr(type(value), "to_numpy"):
+        return _content(value.to_numpy(), depth + 1)
+    if hasattr(type(value), "tobytes"):
+        return zlib.crc32(value.tobytes())
+    return type(value).__name__, _content(getattr(value, "__dict__", None), depth + 1)

@@ -1,0 +1,274 @@
+"""predict(), test() and validate() stop, save and resume, and never get the results of other weights or data."""
+
+import contextlib
+import functools
+import os
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from bridge_client import Interrupted
+from bridge_client._ranks.stop_coordinator import StopCoordinator
+from bridge_client._session import evaluation
+from tests.lightning.fits import Killed, alone
+from tests.workloads import evaluations
+from tests.workloads.evaluations import CASES, Net, Rows, Writer, evaluate, loader, noted
+from tests.workloads.models import pl
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def undisturbed(*case):
+    """With the batches that it has computed."""
+    Path("alone").mkdir(exist_ok=True)
+    with alone(), contextlib.chdir("alone"):
+        noted("TEST_COMPUTED", clear=True)
+        return evaluate(*case), noted("TEST_COMPUTED")
+
+
+def attempt(agent, case, stop_after=0):
+    """Its result, or None; and the batches that it has computed."""
+    os.environ["TEST_STOP_AFTER"] = str(stop_after)
+    try:
+        result = evaluate(*case)
+    except Interrupted:
+        result = None
+    del os.environ["TEST_STOP_AFTER"]
+    agent.next_attempt(75 if result is None else 99)
+    return result, noted("TEST_COMPUTED", clear=True)
+
+
+def in_pieces(agent, case, size):
+    computed = []
+    for _ in range(12):
+        result, more = attempt(agent, case, size)
+        computed += more
+        if result is not None:
+            return result, computed
+    pytest.fail("it never ends")
+
+
+@pytest.fixture
+def all_are_long(monkeypatch):
+    monkeypatch.setattr(evaluation, "_LONG_SECONDS", 0)
+
+
+@pytest.fixture
+def loading_is_slow(monkeypatch):
+    monkeypatch.setattr(evaluation, "_MOST_SECONDS", 0)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_in_pieces_it_is_as_undisturbed_and_is_then_handed_back(agent, name):
+    expected = undisturbed(*CASES[name])
+    assert in_pieces(agent, CASES[name], 1 if "several" in name else 3) == expected
+    assert attempt(agent, CASES[name]) == (expected[0], [])
+
+
+@pytest.mark.parametrize(
+    "name", ["predict several", "validate several", "shuffled and augmented", "augmented in workers"]
+)
+def test_the_same_where_loading_takes_long(agent, loading_is_slow, name):
+    assert in_pieces(agent, CASES[name], 3) == undisturbed(*CASES[name])
+
+
+def test_neither_loading_nor_saving_grows_with_the_batches_that_are_done(agent, loading_is_slow):
+    case = "predict", loader(functools.partial(Rows, 120))
+    for _ in range(2):
+        attempt(agent, case, 20)
+    [outputs] = Path().glob(".requeue-bridge/checkpoints/*/stage-predict*/outputs-0")
+    before, _ = outputs.read_bytes(), noted("TEST_LOADED", clear=True)
+    attempt(agent, case, 19)
+    assert len({at for at in noted("TEST_LOADED") if at < 80}) <= 12
+    assert outputs.read_bytes().startswith(before) and outputs.stat().st_size < 1.6 * len(before)
+    earlier, last = (one.stat().st_size for one in sorted(outputs.parent.glob("*.ckpt/rank-0.zip")))
+    assert last < earlier + 100
+
+
+def one_other_weight():
+    module = Net()
+    module.net.bias.data[1] += 1e-4
+    return module
+
+
+def other_scale():
+    module = Net()
+    module.scale = 2.0
+    return module
+
+
+class OtherCode(Net):
+    def forward(self, rows):
+        return super().forward(rows) + 1
+
+
+def one_other_row(at):
+    def rows():
+        (data := Rows()).values[at] = -1
+        return data
+
+    return loader(rows)
+
+
+OTHERS = {
+    "weights": (loader(), one_other_weight),
+    "an attribute": (loader(), other_scale),
+    "code": (loader(), OtherCode),
+    "the first row": (one_other_row(0), Net),
+    "a later row": (one_other_row(3), Net),
+    "more rows": (loader(functools.partial(Rows, 16)), Net),
+    "batch size": (lambda: DataLoader(Rows(), batch_size=3), Net),
+}
+
+
+@pytest.mark.parametrize("stop_after", [5, 0], ids=["unfinished", "finished"])
+def test_another_evaluation_never_gets_these_results(agent, all_are_long, loading_is_slow, capsys, stop_after):
+    for name, other in OTHERS.items():
+        attempt(agent, CASES["predict"], stop_after)
+        capsys.readouterr()
+        assert attempt(agent, ("predict", *other)) == undisturbed("predict", *other), name
+        assert "afresh" in capsys.readouterr().err or not stop_after, name
+        for folder in Path().glob(".requeue-bridge/checkpoints/*/stage-predict*/"):
+            shutil.rmtree(folder)
+
+
+def test_a_global_that_the_step_reads_counts(agent, monkeypatch, capsys):
+    attempt(agent, CASES["predict"], 3)
+    monkeypatch.setattr(evaluations, "THRESHOLD", -9.0)
+    assert attempt(agent, CASES["predict"]) == undisturbed(*CASES["predict"])
+    assert "differs in THRESHOLD of the script" in capsys.readouterr().err
+
+
+def test_what_belongs_to_the_attempt_or_to_training_does_not(agent):
+    class Timed(Net):
+        def on_predict_start(self):
+            self.began, self.attempt = time.time(), int(os.environ.get("REQUEUE_BRIDGE_ATTEMPT", 0))
+
+        def training_step(self, rows, index):
+            return self.trained_for
+
+    def module():
+        (made := Timed()).trained_for = np.random.default_rng().integers(1 << 30).item()
+        return made
+
+    case = "predict", loader(), module
+    assert in_pieces(agent, case, 4) == undisturbed(*case)
+
+
+def test_each_of_two_alike_gets_its_own(agent, all_are_long):
+    def twice():
+        trainer, module = pl.Trainer(logger=False, **evaluations.QUIET), evaluations.Draws()
+        np.random.seed(1)
+        return [evaluations.plain(trainer.predict(module, loader()())) for _ in range(2)]
+
+    with alone():
+        expected = twice()
+    os.environ["TEST_STOP_AFTER"] = "10"
+    with pytest.raises(Interrupted):
+        twice()
+    agent.next_attempt()
+    noted("TEST_COMPUTED", clear=True)
+    assert twice() == expected and expected[0] != expected[1] and len(noted("TEST_COMPUTED")) == 4
+
+
+def test_a_short_one_leaves_nothing(agent, monkeypatch):
+    monkeypatch.setattr(evaluation, "_LONG_SECONDS", 600)
+    evaluate(*CASES["test"])
+    assert not [*Path().glob(".requeue-bridge/checkpoints/*/stage-*"), *agent.records("training")]
+    assert agent.finish() == 0
+
+
+class Emptying(Writer):
+    def __init__(self):
+        shutil.rmtree("out", ignore_errors=True)
+        super().__init__()
+
+
+class Mapped(pl.Callback):
+    def __init__(self):
+        self.scores = np.memmap("scores.bin", "float32", "w+", shape=7)
+
+    def on_predict_batch_end(self, trainer, module, outputs, batch, index):
+        self.scores[index] = outputs["scores"].sum()
+
+
+def test_files_that_the_script_empties_are_written_again(agent, capsys):
+    case = "predict", loader(), Net, [Emptying]
+    attempt(agent, case, 3)
+    assert attempt(agent, case) == undisturbed(*case)
+    assert "no longer has what it wrote" in capsys.readouterr().err
+
+
+def test_so_is_a_memory_map(agent):
+    case = "predict", loader(), Net, [Mapped]
+    attempt(agent, case, 3)
+    assert attempt(agent, case) == undisturbed(*case)
+    assert Path("scores.bin").read_bytes() == Path("alone/scores.bin").read_bytes()
+
+
+def test_a_folder_for_each_attempt_gets_all_the_batches(agent, capsys):
+    case = "predict", loader(), Net, [lambda: Writer(f"out-{time.time_ns()}")]
+    attempt(agent, case, 3)
+    attempt(agent, case)
+    assert len([*max(Path().glob("out-*")).glob("*.pt")]) == 7
+    assert "two places" in capsys.readouterr().err
+
+
+def test_what_cannot_be_copied_is_named_and_costs_only_time(agent, capsys):
+    class Counts(Net):
+        def __init__(self):
+            super().__init__()
+            self.numbers = (number for number in range(99))
+
+        def predict_step(self, rows, index):
+            return self(rows) + next(self.numbers)
+
+    case = "predict", loader(), Counts
+    attempt(agent, case, 3)
+    assert "it changes numbers of the module" in capsys.readouterr().err
+    assert attempt(agent, case) == undisturbed(*case)
+
+
+def test_after_a_kill_it_goes_on_from_a_periodic_save(agent, monkeypatch):
+    class Dies(evaluations.Table):
+        def on_predict_batch_start(self, trainer, module, batch, index):
+            if index == 5 and os.environ.get("REQUEUE_BRIDGE_ATTEMPT") == os.environ.get("TEST_DIES"):
+                raise Killed
+
+    case, points = ("predict", loader(), Net, [Dies]), iter(range(99))
+    monkeypatch.setattr(StopCoordinator, "reached_save", lambda _: next(points) == 3)
+    monkeypatch.setenv("TEST_DIES", "1")
+    with pytest.raises(Killed):
+        evaluate(*case)
+    agent.next_attempt(99)
+    noted("TEST_COMPUTED", clear=True)
+    monkeypatch.setenv("TEST_DIES", "0")
+    expected, computed = undisturbed(*case)
+    assert attempt(agent, case) == (expected, computed[3:])
+
+
+def test_damaged_outputs_are_computed_again(agent, capsys):
+    attempt(agent, CASES["predict"], 3)
+    [outputs] = Path().glob(".requeue-bridge/checkpoints/*/*/outputs-0")
+    outputs.write_bytes(outputs.read_bytes()[:-9] + bytes(9))
+    assert attempt(agent, CASES["predict"]) == undisturbed(*CASES["predict"])
+    assert "has changed since it was saved" in capsys.readouterr().err
+
+
+def test_what_is_restored_can_be_trained_with(agent):
+    def test():
+        (trainer := pl.Trainer(logger=False, **evaluations.QUIET)).test(module := Net(), loader()(), verbose=False)
+        return trainer, module
+
+    os.environ["TEST_STOP_AFTER"] = "3"
+    with pytest.raises(Interrupted):
+        test()
+    agent.next_attempt()
+    _, module = test()
+    module.total += 1
+    assert not module.total.is_inference() and torch.isfinite(module.total)
