@@ -26,6 +26,7 @@ from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.errors import BridgeError
 from bridge_client._protocol.fingerprints import AFRESH, OF_AN_EVALUATION, digest
 from bridge_client._protocol.work import Work
+from bridge_client._ranks.abreast import Abreast
 from bridge_client._ranks.group import Group, RankFailed
 from bridge_client._session.adapter import EvaluationAdapter
 from bridge_client._session.evaluation_data import END, Batches
@@ -95,9 +96,11 @@ class Evaluation(Session):
         self._points_left -= adapter.step
         self._agent.training_begins(adapter.step)
         self.will_end_at(sum(adapter.lengths()))
-        self._since = time.monotonic()
+        self._since, abreast = time.monotonic(), Abreast(group)
         while batches.in_hand is not END:
             self.heartbeat.step_begins(adapter.step, Work.EVALUATION)
+            if self.may_stop_in_evaluation:
+                abreast.reached()
             self.evaluation_batch()
             yield batches.in_hand
             adapter.step += 1

@@ -16,41 +16,28 @@ from bridge_client import Interrupted
 from bridge_client._ranks.stop_coordinator import StopCoordinator
 from bridge_client._session import evaluation
 from tests.lightning.fits import Killed, alone
-from tests.workloads import evaluations
-from tests.workloads.evaluations import CASES, Net, Rows, Writer, evaluate, loader, noted
+from tests.workloads import evaluations, noting
+from tests.workloads.evaluations import CASES, Net, Rows, Writer, evaluate, loader
 from tests.workloads.models import pl
+from tests.workloads.noting import noted, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def undisturbed(*case):
-    """With the batches that it has computed."""
     Path("alone").mkdir(exist_ok=True)
     with alone(), contextlib.chdir("alone"):
-        noted("TEST_COMPUTED", clear=True)
-        return evaluate(*case), noted("TEST_COMPUTED")
+        return noting.until_stopped(lambda: evaluate(*case))
 
 
 def attempt(agent, case, stop_after=0):
-    """Its result, or None; and the batches that it has computed."""
-    os.environ["TEST_STOP_AFTER"] = str(stop_after)
-    try:
-        result = evaluate(*case)
-    except Interrupted:
-        result = None
-    del os.environ["TEST_STOP_AFTER"]
+    result, computed = noting.until_stopped(lambda: evaluate(*case), stop_after)
     agent.next_attempt(75 if result is None else 99)
-    return result, noted("TEST_COMPUTED", clear=True)
+    return result, computed
 
 
 def in_pieces(agent, case, size):
-    computed = []
-    for _ in range(12):
-        result, more = attempt(agent, case, size)
-        computed += more
-        if result is not None:
-            return result, computed
-    pytest.fail("it never ends")
+    return noting.in_pieces(lambda: evaluate(*case), size, agent.next_attempt)
 
 
 @pytest.fixture
@@ -63,7 +50,7 @@ def loading_is_slow(monkeypatch):
     monkeypatch.setattr(evaluation, "_MOST_SECONDS", 0)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name != "long"])
 def test_in_pieces_it_is_as_undisturbed_and_is_then_handed_back(agent, name):
     expected = undisturbed(*CASES[name])
     assert in_pieces(agent, CASES[name], 1 if "several" in name else 3) == expected
@@ -78,7 +65,7 @@ def test_the_same_where_loading_takes_long(agent, loading_is_slow, name):
 
 
 def test_neither_loading_nor_saving_grows_with_the_batches_that_are_done(agent, loading_is_slow):
-    case = "predict", loader(functools.partial(Rows, 120))
+    case = CASES["long"]
     for _ in range(2):
         attempt(agent, case, 20)
     [outputs] = Path().glob(".requeue-bridge/checkpoints/*/stage-predict*/outputs-0")
@@ -164,7 +151,7 @@ def test_each_of_two_alike_gets_its_own(agent, all_are_long):
     def twice():
         trainer, module = pl.Trainer(logger=False, **evaluations.QUIET), evaluations.Draws()
         np.random.seed(1)
-        return [evaluations.plain(trainer.predict(module, loader()())) for _ in range(2)]
+        return [plain(trainer.predict(module, loader()())) for _ in range(2)]
 
     with alone():
         expected = twice()
@@ -246,7 +233,6 @@ def test_after_a_kill_it_goes_on_from_a_periodic_save(agent, monkeypatch):
     with pytest.raises(Killed):
         evaluate(*case)
     agent.next_attempt(99)
-    noted("TEST_COMPUTED", clear=True)
     monkeypatch.setenv("TEST_DIES", "0")
     expected, computed = undisturbed(*case)
     assert attempt(agent, case) == (expected, computed[3:])

@@ -2,9 +2,6 @@
 
 import csv
 import functools
-import json
-import os
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -13,18 +10,10 @@ import torchmetrics
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from tests.workloads.models import QUIET, pl
+from tests.workloads.noting import computes, note, plain
 
 GATHERED = []
 THRESHOLD = 0.5
-
-
-def note(name, value):
-    """In the environment, where no resume looks."""
-    os.environ[name] = json.dumps([*noted(name), value])
-
-
-def noted(name, clear=False):
-    return json.loads((os.environ.pop if clear else os.environ.get)(name, "[]"))
 
 
 class Rows(Dataset):
@@ -54,9 +43,7 @@ class Net(pl.LightningModule):
         torch.manual_seed(7)
 
     def forward(self, rows):
-        note("TEST_COMPUTED", rows[0].item())
-        if len(noted("TEST_COMPUTED")) == int(os.environ.get("TEST_STOP_AFTER", 0)):
-            signal.raise_signal(signal.SIGUSR1)
+        computes(rows[0].item())
         return self.net(rows) * self.scale
 
     def predict_step(self, rows, index, dataloader_idx=0):
@@ -122,12 +109,6 @@ class Table(pl.Callback):
         self.file.close()
 
 
-def plain(value):
-    if isinstance(value, dict):
-        return {key: plain(one) for key, one in value.items()}
-    return list(map(plain, value)) if isinstance(value, (list, tuple)) else getattr(value, "tolist", lambda: value)()
-
-
 def evaluate(call, loaders, module=Net, callbacks=(), **options):
     """What it returns, and all else that it leaves."""
     np.random.seed(1)
@@ -165,6 +146,7 @@ CASES = {
     "stream": ("test", loader(Stream)),
     "shuffled and augmented": ("predict", loader(AUGMENTED, shuffle=True)),
     "augmented in workers": ("predict", loader(AUGMENTED, num_workers=2, persistent_workers=True)),
+    "long": ("predict", loader(functools.partial(Rows, 120))),
     "draws": ("predict", loader(), Draws),
     "globals": ("predict", loader(), Gathers),
     "forward hook": ("predict", loader(), hooked),
