@@ -1,5 +1,7 @@
 """Three ranks, since with two a sum cannot depend on its order."""
 
+import concurrent.futures
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,6 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from bridge_client import BridgeError, Interrupted, Resumable
+from bridge_client._ranks.group import Group
+from bridge_client.loops.resumable import files
 from tests.contract.acts import on_ranks, warn
 from tests.resumable.harness import (
     ROWS,
@@ -255,3 +259,20 @@ def test_ranks_that_step_differently_still_stop_together(agent, tmp_path, loops,
     assert on_ranks(2, tmp_path, lambda _: loop(ticking({at: warn})[0])) == [Interrupted] * 2
     agent.next_attempt()
     assert on_ranks(2, tmp_path, lambda _: loop(ticking()[0])) == on_ranks(2, tmp_path, lambda _: alone(loop)[0])
+
+
+# In the same row of the checksum's table, and in the same column.
+@pytest.mark.parametrize(("dtype", "place"), [(torch.bool, 2), (torch.float32, 1 + 2039)])
+def test_a_rank_keeps_a_large_tensor_that_has_the_first_ranks_numbers_in_other_places(tmp_path, dtype, place):
+    store, seen = dist.HashStore(), torch.zeros(2, 200_000, dtype=dtype)
+    seen[0, 1] = seen[1, place] = 1
+
+    def save(rank):
+        state = {"seen": seen[rank].clone(), "shared": seen[0].clone(), "empty": torch.zeros(0)}
+        files.write(str(tmp_path), Group(store, rank, 2), lambda: {"part": state}, [])
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        list(pool.map(save, range(2)))
+    assert files.Reader(str(tmp_path), 1, []).read("part")["seen"].equal(seen[1])
+    own = torch.load(tmp_path / "ranks/1.pt", weights_only=False)["part"]
+    assert isinstance(own["shared"], files.AsOnTheFirstRank)

@@ -12,8 +12,10 @@ from bridge_client._protocol.fingerprints import digest
 from bridge_client._state import digests
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A prime, so that no tensor's own rows line up with these.
+_WIDTH = 2039
 # A sum on the CPU first makes a copy that is up to eight times as large.
-_PIECE = 1 << 22
+_PIECE = _WIDTH << 11
 
 
 def mapped(tree: Any, change: Callable[[str, Any], Any], kind: Any = torch.Tensor, path: str = "") -> Any:
@@ -51,5 +53,11 @@ def checksum(tensor: Any) -> str:
     if not is_dense or local.is_meta or local.is_conj() or local.element_size() not in _INTEGERS:
         return secrets.token_hex(8)
     bits = local.reshape(-1).view(_INTEGERS[local.element_size()])
-    # A sum alone would not tell where each number is.
-    return digest(str(local.dtype), digests.of_array(local), [int(one.sum()) for one in bits.split(_PIECE)])
+    return digest(str(local.dtype), digests.of_array(local), list(map(_of_rows_and_columns, bits.split(_PIECE))))
+
+
+def _of_rows_and_columns(bits: Any) -> str:
+    """One sum would not tell where each number is, and ranks may each mark as many entries of a large table."""
+    table = torch.nn.functional.pad(bits, (0, -len(bits) % _WIDTH)).view(-1, _WIDTH)
+    # Those of the columns may overflow, which spares a second such copy.
+    return digests.of_array(torch.cat([table.sum(1), table.sum(0, dtype=table.dtype).long()]))
