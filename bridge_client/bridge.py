@@ -18,7 +18,7 @@ from bridge_client._state.generators import is_generator
 from bridge_client._storage.catalog import Catalog, PathLike
 from bridge_client.loops.plain import PlainLoop
 
-__all__ = ["Bridge", "PathLike"]
+__all__ = ["Bridge"]
 
 B = TypeVar("B", bound="Bridge")
 
@@ -53,8 +53,8 @@ class Bridge:
         self._loop = PlainLoop(stage, signal, Catalog(dirpath, keep), self._uses_torch)
         self._session = self._loop.session
         self._session.will_end_at(total_steps)
-        stage, best_effort = self._session.stage, self._session.best_effort
-        self._fingerprint = Fingerprint(stage, best_effort, {"max_steps": total_steps}) if self.active else None
+        self.stage, best_effort = self._session.stage, self._session.best_effort
+        self._fingerprint = Fingerprint(self.stage, best_effort, {"max_steps": total_steps}) if self.active else None
         self._resumed: Checkpoint | None = None
         # From `resume_checkpoint` until the loop's first question.
         self._is_before_loop = False
@@ -63,7 +63,6 @@ class Bridge:
         # The step at which the loop resumed, and how often it has asked each question since.
         self._step = self._rounds = 0
         self._asked: Counter[str] = Counter()
-        self.stage = self._session.stage
 
     @property
     def active(self) -> bool:
@@ -156,10 +155,10 @@ class Bridge:
         described = Checkpoint("", step) if checkpoint is None else self._loop.describe(checkpoint, step, False)
         return self._session.request_requeue(described)
 
-    def close(self, *, done: bool = True, together: bool = False) -> None:
+    def close(self, *, done: bool = True) -> None:
         """Restore the signal handlers. `done` says that the loop ran to its end, on every rank."""
-        if done or together:
-            self._session.close(done)
+        if done:
+            self._session.close()
         else:
             self._session.abort(BridgeError("it closed its bridge before the loop's end"))
 

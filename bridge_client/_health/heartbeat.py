@@ -29,16 +29,12 @@ class Heartbeat:
         self.step = NO_STEP
         # Where the last step began, for a loop that may never say that it has ended.
         self.places: list[tuple[str, int]] = []
-        self._work = Work.STARTING
+        self.work = Work.STARTING
         self._steps = 0
         self._note: Note | None = None
         # None in the mailbox, where a mapped page would not show on another node.
         self._page: mmap.mmap | None = None
         self._sent, self._sent_at = 0, 0.0
-
-    @property
-    def work(self) -> Work:
-        return self._work
 
     def share(self, claim: str) -> None:
         """On the rank that talks to the agent. A loop that cannot is not watched."""
@@ -59,12 +55,12 @@ class Heartbeat:
     def beat(self, work: Work) -> None:
         """The loop has got on, and now does this. Until its first step is over, all counts as its start."""
         self.beats += 1
-        before, self._work = self._work, work if self._steps > 1 or work is Work.DONE else Work.STARTING
+        before, self.work = self.work, work if self._steps > 1 or work is Work.DONE else Work.STARTING
         if (page := self._page) is not None:
-            files.HEARTBEAT.pack_into(page, 0, self.beats, self._work, self.step, False)
+            files.HEARTBEAT.pack_into(page, 0, self.beats, self.work, self.step, False)
         elif self._note is not None:
             # Other work has another limit, and may keep the thread from running.
-            self.send(_OVERDUE_SECONDS if self._work is before else 0)
+            self.send(_OVERDUE_SECONDS if self.work is before else 0)
 
     def send(self, after: float = _SEND_SECONDS) -> None:
         if self._page is None and self.beats != self._sent and time.monotonic() >= self._sent_at + after:
@@ -83,7 +79,7 @@ class Heartbeat:
 
     @contextlib.contextmanager
     def doing(self, work: Work) -> Iterator[None]:
-        before = self._work
+        before = self.work
         self.beat(work)
         try:
             yield
@@ -92,4 +88,4 @@ class Heartbeat:
 
     def _write(self, note: Note, by_itself: bool = False) -> None:
         self._sent, self._sent_at = self.beats, time.monotonic()
-        note.write(files.HEARTBEAT.pack(self._sent, self._work, self.step, by_itself))
+        note.write(files.HEARTBEAT.pack(self._sent, self.work, self.step, by_itself))

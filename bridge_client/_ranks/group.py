@@ -13,6 +13,7 @@ import time
 from collections import Counter, defaultdict
 from typing import Any, Callable, NoReturn, TypeVar
 
+from bridge_client._patches import nothing
 from bridge_client._protocol.errors import BridgeError
 from bridge_client._protocol.text import say
 from bridge_client._ranks.kv_store import STEADY_LOOKS, KeyValues, KVStore, longest_pause
@@ -31,10 +32,6 @@ class RankFailed(BridgeError):
     def __init__(self, message: str, points: int = 0) -> None:
         super().__init__(message)
         self.points = points
-
-
-def _nothing(values: object) -> None:
-    return None
 
 
 class Group:
@@ -110,7 +107,7 @@ class Group:
         result: T = self._tell(kv, key, work) if rank == self.rank else self._answer(kv, key)
         return result
 
-    def each(self, work: Callable[[], T], then: Callable[[list[T]], Any] = _nothing) -> Any:
+    def each(self, work: Callable[[], T], then: Callable[[list[T]], Any] = nothing) -> Any:
         """Run `work` on every rank, and `collect` the results."""
         try:
             value = work()
@@ -121,7 +118,7 @@ class Group:
         return self.collect(value, then)
 
     def wait(self) -> None:
-        self.collect(None, _nothing)
+        self.collect(None, nothing)
 
     def any(self, mine: object) -> bool:
         return self.collect(bool(mine) or None, any)

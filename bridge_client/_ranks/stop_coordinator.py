@@ -52,6 +52,8 @@ class StopCoordinator:
         """`link` is given on the one rank that talks to the agent. `outlook` adds to each report."""
         self.first_step: int | None = None
         self.is_saving = self._is_writing = False
+        # How many safe points the loop has passed.
+        self.points = 0
         self._displaced = False
         # Held for each exchange with the agent, so that records reach it in order.
         self.talking = threading.Lock()
@@ -63,7 +65,6 @@ class StopCoordinator:
         self._periodic = Periodic(group)
         self._poll_at = time.monotonic() + _POLL_SECONDS
         self._kind_of_stop: object = True
-        self._points = 0
         self._halted_at = 0
         self._alarm = due
         self._target = 1 if due else math.inf
@@ -84,9 +85,9 @@ class StopCoordinator:
 
     def reached_stop(self) -> bool:
         """Count a safe point, and say whether it is the agreed one. Every rank must pass the same points."""
-        now, self._points = clock(), self._points + 1
+        now, self.points = clock(), self.points + 1
         wait, self._passed_at = now - self._passed_at, now
-        if wait > self._waits[0] and self._points > self._first_training_point + 1:
+        if wait > self._waits[0] and self.points > self._first_training_point + 1:
             self._waits = sorted([wait, *self._waits[1:]])
         if self._displaced:
             # The script has set a handler of its own since the loop began, and only this thread can take it back.
@@ -96,12 +97,12 @@ class StopCoordinator:
             return False
         in_vain = not (self._is_settled or self._agreed.is_set() or self._halt())
         # Up to that rank's last point, this one may yet come to the same exception by itself.
-        if self._failure and self._points > self._failure.points:
+        if self._failure and self.points > self._failure.points:
             raise self._failure
-        if not self._is_settled and (in_vain or self._points >= self._target):
+        if not self._is_settled and (in_vain or self.points >= self._target):
             # The store has gone with its rank, so no stop can be made.
             with contextlib.suppress(RuntimeError):
-                self._is_settled = self._group.settle(f"stop/{self._points}", not in_vain)
+                self._is_settled = self._group.settle(f"stop/{self.points}", not in_vain)
         return self._is_settled
 
     def reached_save(self) -> bool:
@@ -121,7 +122,7 @@ class StopCoordinator:
     def training_begins(self, step: int) -> None:
         """The wait after the next safe point is not measured: start-up and compilation fall into it."""
         self.first_step = step
-        self._first_training_point = self._points + 1
+        self._first_training_point = self.points + 1
 
     def leave_out(self, seconds: float) -> None:
         """Of the present wait."""
@@ -138,10 +139,6 @@ class StopCoordinator:
             **self._outlook(),
         }
 
-    @property
-    def points(self) -> int:
-        return self._points
-
     def close(self) -> None:
         self._closing = True
         self._group.abandon()
@@ -152,7 +149,7 @@ class StopCoordinator:
     def _halt(self) -> bool:
         """Returns whether the vote has ended meanwhile."""
         group, seconds = self._group, _LATER_HALT_SECONDS if self._halted_at else _HALT_SECONDS
-        self._halted_at = self._points
+        self._halted_at = self.points
         self._wake.set()
         has_ended = self._agreed.wait(seconds + 3 * group.size / _RANKS_A_SECOND if group.size > 1 else None)
         self._passed_at = clock()
@@ -163,7 +160,7 @@ class StopCoordinator:
             if self._await_stop():
                 # The alarm goes up before the count is read, so the loop cannot slip past the vote.
                 self._alarm = True
-                vote = self._halted_at or self._points + 1
+                vote = self._halted_at or self.points + 1
                 self._target = self._group.collect(vote, max, channel="v")
         except RankFailed as failure:
             self._failure = failure
@@ -192,14 +189,14 @@ class StopCoordinator:
             else:
                 self._send_heartbeat()
                 signal = signal or group.peek("signal") or 0
-                if (signal or self._has_news()) and (self._ask(self._link, signal) or signal):
+                if (signal or self._is_time_to_ask()) and (self._ask(self._link, signal) or signal):
                     group.announce("stop", self._kind_of_stop)
                     return True
             self._wake.wait(group.tick if self._link is None else _TICK_SECONDS)
             self._wake.clear()
         return False
 
-    def _has_news(self) -> bool:
+    def _is_time_to_ask(self) -> bool:
         return self._periodic.taken or time.monotonic() >= self._poll_at
 
     def _ask(self, link: Link, signal: int) -> bool:

@@ -222,7 +222,7 @@ def is_the_users(value: object) -> bool:
 
 def is_a_source(value: Any, depth: int = 0) -> bool:
     """A data set or a loader, or some of them. The script makes those, and their place is a part of its own."""
-    if _holds(value) and depth < 2:
+    if isinstance(value, (dict, list, tuple)) and depth < 2:
         return is_a_source(next(iter(_inside(value)), None), depth + 1)
     kind = type(value)
     is_indexed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not isinstance(value, _NO_RECORDS)
@@ -263,10 +263,6 @@ def _slots(value: object) -> list[Any]:
     kinds = [one for one in type(value).__mro__ if "__slots__" in vars(one) and code.is_own(one)]
     names = (name for kind in kinds for name, one in vars(kind).items() if inspect.ismemberdescriptor(one))
     return [getattr(value, name, None) for name in names]
-
-
-def _holds(value: object) -> bool:
-    return isinstance(value, (dict, list, tuple))
 
 
 def _local(value: Any) -> Any:

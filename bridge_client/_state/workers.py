@@ -69,8 +69,8 @@ class Workers:
         """How long the batches of this pass would take by themselves."""
         return self._inbox.seconds / int(self.loader.num_workers) if self._inbox else 0.0
 
-    def after(self, count: int | None = None) -> States:
-        """As they were after so many batches of the present iterator; by default, after those that it has given."""
+    def after(self, count: int | None) -> States:
+        """As they were after so many batches of the present iterator; for None, after those that it has given."""
         return self._inbox.states(count) if self._inbox else {}
 
     def between_passes(self) -> dict[str, Any] | None:

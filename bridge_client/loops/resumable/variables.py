@@ -50,11 +50,10 @@ class Variables:
         self._shown: dict[str, Shown] = {}
         # Those that were there at first. Of any later one, all is kept that the others do not hold.
         self._first = {*first, *self._further.now()}
-        self._state: AttributeState | None = None
         with self._showing(only_live=False):
             # Not a method, which would make a cycle that keeps the model alive.
             owners = functools.partial(_owners, self._shown, _members_of_metrics(self._shown))
-            self._state = self._attributes = AttributeState(model, owners, saved.values(), 0, is_sharded)
+            self._attributes = AttributeState(model, owners, saved.values(), 0, is_sharded)
             self._foreign = Foreign(model, {*map(id, saved.values())}, self._objects())
 
     def loop_begins(self) -> None:
@@ -182,7 +181,7 @@ class Variables:
         is_an_argument = code is not None and name not in (*liveness.assigned(code), *code.co_freevars)
         if type(value) in digests.SCALARS or self._name(value):
             return is_an_argument
-        return id(value) in held or is_a_source(value) or (self._state is not None and self._state.has_seen(value))
+        return id(value) in held or is_a_source(value) or self._attributes.has_seen(value)
 
 
 def _owners(shown: dict[str, Shown], others: dict[str, Owner]) -> dict[str, Owner]:

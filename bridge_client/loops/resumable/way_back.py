@@ -102,7 +102,7 @@ class WayBack:
             self._put_for_now(VARIABLES)
         self.resume.report(LOOPS, *self._marks.put(mark, self._loaders["name"], self.resume.saved(VARIABLES)))
 
-    def arrive(self, loop: Loop | None = None, feed: Feed | None = None) -> None:
+    def arrive(self, loop: Loop | None, feed: Feed | None) -> None:
         """At the saved place: in this `loop`, or after the last."""
         adapter, fit, resume = self._adapter, self._fit, self.resume
         self._put_parts(feed)
