@@ -109,7 +109,7 @@ def usage(pids: Iterable[int]) -> Usage:
     # A fork has its parent's too.
     sockets -= set(_sockets(os.getpid()))
     try:
-        return Usage(busy, read, written + sum(moved for inode, moved in _connections(sockets) if inode in sockets))
+        return Usage(busy, read, written + sum(_tcp_bytes(sockets)))
     except (OSError, struct.error):
         return Usage(busy, read, written + time.monotonic_ns())
 
@@ -170,18 +170,17 @@ def _sockets(pid: int) -> Iterator[int]:
                     yield int(target[8:-1])
 
 
-def _connections(wanted: object) -> Iterator[tuple[int, int]]:
-    """The inode and the bytes of each TCP connection, as `ss` finds them. `/proc/PID/io` leaves them out."""
-    for family in (socket.AF_INET, socket.AF_INET6) if wanted else ():
+def _tcp_bytes(inodes: set[int]) -> Iterator[int]:
+    """Of each of these sockets that is a TCP connection, as `ss` finds them. `/proc/PID/io` leaves them out."""
+    for family in (socket.AF_INET, socket.AF_INET6) if inodes else ():
         with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as netlink:
             netlink.settimeout(1)
             request = struct.pack("BBBxi48x", family, socket.IPPROTO_TCP, 1 << _INET_DIAG_INFO - 1, -1)
             netlink.send(struct.pack("IHH8x", 16 + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST) + request)
             for reply in _replies(netlink):
                 for kind, info in _records(reply[_ATTRIBUTES_AT:], "HH"):
-                    if kind == _INET_DIAG_INFO:
-                        moved = sum(struct.unpack_from("QQ", info, 4 + _TCP_BYTES_AT))
-                        yield struct.unpack_from("I", reply, _INODE_AT)[0], moved
+                    if kind == _INET_DIAG_INFO and struct.unpack_from("I", reply, _INODE_AT)[0] in inodes:
+                        yield sum(struct.unpack_from("QQ", info, 4 + _TCP_BYTES_AT))
 
 
 def _replies(netlink: socket.socket) -> Iterator[bytes]:

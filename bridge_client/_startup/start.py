@@ -283,9 +283,7 @@ def _seed(name: str) -> None:
         if _start:
             run = os.environ["REQUEUE_BRIDGE_RUN"], os.environ.get("REQUEUE_BRIDGE_RUN_BEGAN")
             key = [*_start.split("/")[-2:], *filter(None, [_salt])]
-            # NumPy takes 32 bits.
-            given[name] = int(_digest(run, key, name)[: 8 if "numpy" in name else 15], 16)
-            getattr(sys.modules[name], _SEEDERS[name])(given[name])
+            given[name] = _seed_from(name, _digest(run, key, name))
             if name == "numpy.random":
                 _seed_new_generators(sys.modules["numpy.random.bit_generator"], _digest(run, key))
     except Exception:
@@ -298,7 +296,14 @@ def renew(key: str) -> None:
     global _renewed
     _renewed = key
     for name, number in given.items():
-        getattr(sys.modules[name], _SEEDERS[name])(int(_digest(number, key)[: 8 if "numpy" in name else 15], 16))
+        _seed_from(name, _digest(number, key))
+
+
+def _seed_from(name: str, digest: str) -> int:
+    # NumPy takes 32 bits.
+    number = int(digest[: 8 if "numpy" in name else 15], 16)
+    getattr(sys.modules[name], _SEEDERS[name])(number)
+    return number
 
 
 def _seed_new_generators(module: Any, seed: str) -> None:

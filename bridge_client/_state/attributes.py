@@ -11,7 +11,6 @@ import inspect
 import io
 import itertools
 import os
-import pickle
 import types
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -22,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from bridge_client._patches import is_ours
 from bridge_client._state import code, digests, reach
-from bridge_client._state.pickling import dumps
+from bridge_client._state.pickling import UNPICKLABLE, dumps
 
 # By name: whether it is still the object that it was, and its pickle. None for one that cannot be copied.
 Copies = dict[str, Optional[tuple[bool, bytes]]]
@@ -232,7 +231,7 @@ def is_a_source(value: Any, depth: int = 0) -> bool:
 
 
 def copy_of(value: object, most: int) -> bytes | None:
-    with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+    with contextlib.suppress(*UNPICKLABLE):
         return dumps(value, most)
     return None
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from bridge_client._state import held
 from bridge_client._state.parts import Part
 
 _MAX_BYTES = 16 << 20
@@ -30,12 +31,7 @@ def saved_ones(model: Any) -> dict[str, torch.Tensor]:
 
 
 def _take(buffers: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The smallest first, since large ones are mostly constants."""
-    kept, room = {}, _MAX_BYTES
-    for name, buffer in sorted(buffers.items(), key=lambda item: item[1].numel()):
-        if (room := room - buffer.numel() * buffer.element_size()) >= 0:
-            kept[name] = buffer.detach().to("cpu", copy=True)
-    return kept
+    return {name: buffer.detach().to("cpu", copy=True) for name, buffer in held.that_fit(buffers, _MAX_BYTES)}
 
 
 def _put(buffers: dict[str, torch.Tensor], saved: dict[str, torch.Tensor]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -82,11 +82,14 @@ def size(one: Any) -> int:
 
 def smallest(one: Any, room: int) -> Any:
     """As `state_of`, with only so many bytes of tensors."""
-    kept = _Some()
-    for name, tensor in sorted(_all_tensors(one).items(), key=lambda item: item[1].numel()):
+    return _Some((name, tensor.detach().clone()) for name, tensor in that_fit(_all_tensors(one), room))
+
+
+def that_fit(named: dict[str, Any], room: int) -> Iterator[tuple[str, Any]]:
+    """The smallest first, since large ones are mostly constants."""
+    for name, tensor in sorted(named.items(), key=lambda item: item[1].numel()):
         if (room := room - tensor.numel() * tensor.element_size()) >= 0:
-            kept[name] = tensor.detach().clone()
-    return kept
+            yield name, tensor
 
 
 def put(present: Any, saved: Any) -> bool:

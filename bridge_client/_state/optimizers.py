@@ -48,6 +48,14 @@ class Settings:
         return list(dict.fromkeys(changes))
 
 
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [one for group in optimizer.param_groups for one in group["params"]]
+
+
+def learning_rates(optimizers: list[Any]) -> list[float]:
+    return [float(group.get("lr") or 0) for optimizer in optimizers for group in optimizer.param_groups]
+
+
 @contextlib.contextmanager
 def with_the_same_groups(optimizers: list[Any]) -> Iterator[None]:
     """A load replaces an optimizer's groups, which a hook may have kept in order to change the rate."""

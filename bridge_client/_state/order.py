@@ -15,7 +15,7 @@ from bridge_client._patches import is_ours
 from bridge_client._state import code, digests, generators, reach
 from bridge_client._state.attributes import Attributes
 from bridge_client._state.names import extends_lightning, is_lightnings
-from bridge_client._state.pickling import TooLarge, dumps, loads
+from bridge_client._state.pickling import UNPICKLABLE, TooLarge, dumps, loads
 
 # By part and attribute: how the value is stored, and the stored value.
 Saved = dict[str, dict[str, tuple[str, bytes]]]
@@ -26,7 +26,6 @@ _MAX_LISTED = 32
 _STOCK = ("torch.", "torchdata.")
 # In place of a part's name: the generators that are in the loader's reach.
 _GENERATORS = "generators"
-_UNFIT = (pickle.PicklingError, TypeError, AttributeError, RuntimeError)
 # Numbers that mean something only in this process.
 _HANDLE = re.compile(r"(^|_)(fd|fds|pid|handle|fileno|descriptor)(_|$)")
 
@@ -131,7 +130,7 @@ class _Part:
                 # Most often a cache. Where it does decide the order, the check of the next batch shows it.
                 self._given_up = True
                 return {}
-            except _UNFIT:
+            except UNPICKLABLE:
                 is_whole = False
         if is_whole:
             return {**stored, "": ("lengths", self._lengths)}
@@ -143,7 +142,7 @@ class _Part:
         for name, value in self._attributes.changed().items():
             try:
                 self._stored(name, value)
-            except _UNFIT:
+            except UNPICKLABLE:
                 self._made_again[name] = id(value)
 
     def _stored(self, name: str, value: Any) -> tuple[str, bytes]:

@@ -11,6 +11,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+# What pickling raises for a value that it cannot take.
+UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RuntimeError)
+
 
 class TooLarge(pickle.PicklingError):
     pass

@@ -46,6 +46,13 @@ def is_running(value: object) -> bool:
     return is_opaque and issubclass(kind, Iterator) and not issubclass(kind, io.IOBase)
 
 
+def in_cells(cells: Iterable[tuple[str, types.CellType]]) -> Iterator[tuple[str, Any]]:
+    for name, cell in cells:
+        # It may be empty.
+        with contextlib.suppress(ValueError):
+            yield name, cell.cell_contents
+
+
 def _held(value: Any) -> Iterable[tuple[object, Any]]:
     kind: Any = type(value)
     if issubclass(kind, _SEQUENCES) and kind.__module__ in ("builtins", "collections"):
@@ -71,10 +78,7 @@ def _held(value: Any) -> Iterable[tuple[object, Any]]:
 
 
 def _of_a_function(function: Any) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        # It may be empty.
-        with contextlib.suppress(ValueError):
-            yield name, cell.cell_contents
+    yield from in_cells(zip(function.__code__.co_freevars, function.__closure__ or ()))
     if _is_own(function):
         yield "defaults", function.__defaults__
         scope = function.__globals__

@@ -11,6 +11,7 @@ import torch
 from bridge_client import _patches
 from bridge_client._protocol.fingerprints import digest
 from bridge_client._state import buffers, digests
+from bridge_client._state.optimizers import learning_rates, parameters_of
 from bridge_client._state.parts import Part
 
 
@@ -19,7 +20,7 @@ def _optimized(optimizers: list[Any]) -> list[tuple[Any, Any]]:
     found = []
     for optimizer in optimizers:
         # ZeRO-3 empties the groups between steps.
-        listed = [shard for group in optimizer.param_groups for shard in group["params"]] or list(optimizer.state)
+        listed = parameters_of(optimizer) or list(optimizer.state)
         found += [(shard, optimizer) for shard in listed]
     return found
 
@@ -82,9 +83,8 @@ def part(model: Any, optimizers: list[Any], final: bool) -> Part:
 
 
 def _probe(model: Any, optimizers: list[Any]) -> dict[str, str]:
-    rates = [float(group.get("lr") or 0) for optimizer in optimizers for group in optimizer.param_groups]
     flags = [one.requires_grad for one in model.parameters()]
-    found = {"learning rates": digest(rates), "choice of frozen layers": digest(flags)}
+    found = {"learning rates": digest(learning_rates(optimizers)), "choice of frozen layers": digest(flags)}
     found["buffers"] = digest(list(map(digests.sample, buffers.saved_ones(model).values())))
     for place, (shard, optimizer) in enumerate(_optimized(optimizers)):
         found[f"weights {place}"] = digest(digests.sample(shard))

@@ -17,6 +17,7 @@ from bridge_client._state.attribute_state import OF_ANY_MODULE, Owner
 from bridge_client._state.attributes import Copies, is_the_users
 from bridge_client._state.best_effort import PLACE, BestEffort
 from bridge_client._state.loaders import Tracked
+from bridge_client._state.optimizers import learning_rates
 from bridge_client._state.parts import BUFFERS, LOADERS, WEIGHTS, Part, write_rank
 from bridge_client.loops.resumable import storage, variables
 from bridge_client.loops.resumable.feeds import Feed
@@ -48,7 +49,7 @@ class LoopAdapter(FitAdapter):
         # While a resume has yet to fetch its first batch: takes the loader to the saved place once more.
         self.goes_back: Callable[[bool], None] | None = None
         self.has_left_at_a_signal = False
-        self._first_rates: list[Any] = []
+        self._first_rates: list[float] = []
 
     def loops_begin(self) -> None:
         self.passed.gather()
@@ -214,8 +215,8 @@ class LoopAdapter(FitAdapter):
         block = self.block
         return (block.inner or block.ended[-1]) if block.count + (block.inner is not None) == 1 else None
 
-    def _rates(self) -> list[Any]:
-        return [float(group.get("lr") or 0) for one in self.optimizers()[0] for group in one.param_groups]
+    def _rates(self) -> list[float]:
+        return learning_rates(self.optimizers()[0])
 
     def _loaders(self) -> dict[str, Any]:
         sources, feed = self.script.sources, self.feed

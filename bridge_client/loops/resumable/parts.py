@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from bridge_client._protocol.errors import BridgeError
 from bridge_client._state import generators, instances
 from bridge_client._state.attributes import is_a_source
+from bridge_client._state.optimizers import parameters_of
 from bridge_client._state.pickling import TooLarge, dumps
 from bridge_client.loops.resumable import trees
 from bridge_client.loops.resumable.given import is_a, is_a_fabric, is_an_accelerator
@@ -66,7 +67,7 @@ class Parts:
         self._find_the_ddp()
         held = {*map(id, self.model.parameters())}
         for name, optimizer in self.optimizers.items():
-            for at, one in enumerate(one for group in optimizer.param_groups for one in group["params"]):
+            for at, one in enumerate(parameters_of(optimizer)):
                 if id(one) not in held:
                     held.add(id(one))
                     self.model._parameters[f"parameter {at} of {name}"] = one

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
-from types import CellType, FrameType, FunctionType
+from types import FrameType, FunctionType
 from typing import Any, Callable, NamedTuple
 
-from bridge_client._state import code, digests
+from bridge_client._state import code, digests, reach
 from bridge_client.loops.resumable import frames
 from bridge_client.loops.resumable.frames import Frames
 
@@ -70,17 +69,10 @@ def _scope(home: Any) -> Scope:
         for name, one in values.items():
             setattr(home[name], "cell_contents", one) if is_a_closure else setattr(home, name, one)
 
-    values = dict(_contents(home)) if is_a_closure else _public(vars(home))
+    values = dict(reach.in_cells(home.items())) if is_a_closure else _public(vars(home))
     return Scope(
         {name: one for name, one in values.items() if type(one) in (int, float) or digests.is_array(one)}, write
     )
-
-
-def _contents(cells: Mapping[str, CellType]) -> Iterator[tuple[str, Any]]:
-    for name, cell in cells.items():
-        # It may be empty.
-        with contextlib.suppress(ValueError):
-            yield name, cell.cell_contents
 
 
 def _label(module: Mapping[str, Any]) -> str:

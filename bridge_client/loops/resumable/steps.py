@@ -10,6 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from bridge_client import _patches
+from bridge_client._state.optimizers import parameters_of
 from bridge_client.loops.resumable.parts import Parts
 
 # A CUDA graph, for one, takes its steps unheard. After so many batches without one, each batch counts as a step.
@@ -66,7 +67,7 @@ class Steps:
         optimizers, gradient = list(self._parts.optimizers.values()), self._gradient
         is_spent = not all_of_them and len(optimizers) == 1 and self._are_cleared > 0
         is_spent = is_spent and self._parameter.grad is gradient and gradient._version == self._version
-        spent = {id(one) for group in optimizers[0].param_groups for one in group["params"]} if is_spent else ()
+        spent = {*map(id, parameters_of(optimizers[0]))} if is_spent else ()
         return {
             name: one.grad if _may_hold_numbers(one.grad) else _ZEROS
             for name, one in self._parts.model.named_parameters()
@@ -88,15 +89,14 @@ class Steps:
             self._note_the_gradient(optimizer)
         else:
             if optimizer not in self._strays:
-                held = (one for group in optimizer.param_groups for one in group["params"])
-                self._strays[optimizer] = any(id(one) in self._known for one in held)
+                self._strays[optimizer] = any(id(one) in self._known for one in parameters_of(optimizer))
                 self._tell(optimizer)
             # One that trains something else, such as a probe, may run on one rank alone.
             self.is_pending |= self._strays[optimizer]
 
     def _note_the_gradient(self, optimizer: Any) -> None:
         if self._parameter is None:
-            held = (one for group in optimizer.param_groups for one in group["params"] if one.grad is not None)
+            held = (one for one in parameters_of(optimizer) if one.grad is not None)
             # The smallest, since its gradient is kept alive.
             self._parameter = min(held, key=torch.numel, default=None)
         before, self._gradient = self._gradient, None if self._parameter is None else self._parameter.grad

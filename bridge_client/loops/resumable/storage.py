@@ -94,7 +94,7 @@ def samples(parts: Parts) -> dict[str, str]:
     """A few numbers of each optimizer's state, by which a resume checks its load."""
     found = {}
     for name, optimizer in parts.optimizers.items():
-        states = [optimizer.state.get(one, {}) for group in optimizer.param_groups for one in group["params"]]
+        states = [optimizer.state.get(one, {}) for one in optimizers.parameters_of(optimizer)]
         found[name] = digest(sorted((path, digests.sample(one)) for path, one in trees.tensors(states).items()))
     return found
 
@@ -126,14 +126,14 @@ def _save_directly(_: object, checkpoint: Any, path: str, **options: Any) -> Non
 
 def _shards(parts: Parts) -> list[Any]:
     """The model may show gathered copies in their place, as after a validation."""
-    held = (one for made in parts.optimizers.values() for group in made.param_groups for one in group["params"])
+    held = (one for made in parts.optimizers.values() for one in optimizers.parameters_of(made))
     return [*held, *parts.model.parameters()]
 
 
 def _undo_the_casts(part: Any, state: Any) -> None:
     """An optimizer's load gives its state the type of the parameter, though the state may be kept more precisely."""
     if isinstance(part, torch.optim.Optimizer) and isinstance(saved := state.get("state"), dict):
-        for at, parameter in enumerate(one for group in part.param_groups for one in group["params"]):
+        for at, parameter in enumerate(optimizers.parameters_of(part)):
             for key, one in saved.get(at, {}).items():
                 now = part.state.get(parameter, {}).get(key)
                 if isinstance(one, torch.Tensor) and isinstance(now, torch.Tensor) and now.dtype != one.dtype:
