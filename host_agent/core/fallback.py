@@ -11,7 +11,7 @@ from host_agent.core.state import Turn
 from host_agent.settings import format_duration
 
 # The third try at one step is the last, so that one is from the checkpoint before.
-_FAILED_STARTS = 2
+FAILED_STARTS = 2
 _DIVERGED = "its weights are no longer finite"
 
 
@@ -41,7 +41,7 @@ def loop_begins(turn: Turn, name: str) -> None:
     run, stage = turn.state.run, turn.state.run.stage(name)
     if stage.newest and stage.newest.diverged:
         # A user who has taken the run up again may have mended the script.
-        is_new_try = stage.sound is not None and stage.saved_in <= len(run.attempts) - len(run.since_restart())
+        is_new_try = stage.sound is not None and stage.saved_in <= launches_before_restart(run)
         if is_new_try or not _is_the_scripts_own(run, name):
             whither = stage.sound.path if stage.sound else "the start"
             turn.say(f"the weights in {stage.newest.path} are not finite, so training goes back to {whither}")
@@ -56,7 +56,7 @@ def offered(run: Run, name: str) -> list[Checkpoint]:
     known = [*stage.checkpoints.values()][::-1]
     if not known[1:] or known[0].final:
         return known
-    since = max(stage.saved_in - 1, len(run.attempts) - len(run.since_restart()))
+    since = max(stage.saved_in - 1, launches_before_restart(run))
     failed = [
         failure
         for number, launch in enumerate(run.attempts[since:-1], since + 1)
@@ -64,7 +64,11 @@ def offered(run: Run, name: str) -> list[Checkpoint]:
         if name in launch.fits and failure.stage == name and failure.fault is not Fault.EXIT
         if (number > stage.saved_in if failure.step is None else failure.step == known[0].step)
     ]
-    return known[len(failed) >= _FAILED_STARTS :]
+    return known[len(failed) >= FAILED_STARTS :]
+
+
+def launches_before_restart(run: Run) -> int:
+    return len(run.attempts) - len(run.since_restart())
 
 
 def _is_the_scripts_own(run: Run, name: str) -> bool:

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import re
 
-from host_agent.core import commands, hangs, own_pace, timing, unprotected
+from host_agent.core import commands, fallback, hangs, own_pace, timing, unprotected
 from host_agent.core import events as e
 from host_agent.core.job import Cause
 from host_agent.core.records import OWN_STAGE, Failure, Fault, OwnSave, seconds
@@ -17,7 +17,6 @@ from host_agent.settings import format_duration
 
 # A stop waits for a save for so many intervals.
 _PATIENCE = 3
-_FAILED_STARTS = 2
 # Nothing has been sent to the program but our own `--notify-signal`.
 _GENTLE = (None, Cause.CLOCK, Cause.WARNING, Cause.OWNER)
 # Less than this is what it takes to be sure of a save.
@@ -143,9 +142,9 @@ def warn_of_lost_work(turn: Turn) -> None:
 def offered(run: Run) -> list[OwnSave]:
     """Newest first. One that launches fail from is passed over, as the program may be unable to load it."""
     known = run.own_saves[::-1]
-    since = max(run.stage(OWN_STAGE).saved_in, len(run.attempts) - len(run.since_restart()))
+    since = max(run.stage(OWN_STAGE).saved_in, fallback.launches_before_restart(run))
     failed = [one for launch in run.attempts[since:-1] for one in launch.failures if one.fault is Fault.EXCEPTION]
-    return known[1:] + known[:1] if len([one for one in failed if not one.stage]) >= _FAILED_STARTS else known
+    return known[1:] + known[:1] if sum(not one.stage for one in failed) >= fallback.FAILED_STARTS else known
 
 
 def _age(state: State, then: float) -> float:

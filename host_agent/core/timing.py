@@ -53,15 +53,15 @@ def recurring(waits: Iterable[float]) -> float:
 
 
 def measured(state: State) -> Measured:
-    launch = state.launch
-    decisions = [one.decision for one in state.run.attempts[-_RECENT_ATTEMPTS:] if one.decision]
+    launch, recent = state.launch, state.run.attempts[-_RECENT_ATTEMPTS:]
+    decisions = [one.decision for one in recent if one.decision]
     waits = list(launch.waits.longest)
     for decision in decisions:
         waits += [min(decision.wait_seconds or 0, DOUBTED_WAIT_SECONDS)] if decision.waits is None else decision.waits
     saves = [seconds for seconds in (*state.run.saves, launch.saves.slowest_unrecorded) if seconds is not None]
     slowest_exit = max((decision.exit_seconds or 0.0 for decision in decisions), default=0.0)
-    slowest_save = max((one.slowest_save for one in state.run.attempts[-_RECENT_ATTEMPTS:]), default=0.0)
-    write = max((one.write for one in state.run.attempts[-_RECENT_ATTEMPTS:]), default=0.0)
+    slowest_save = max((one.slowest_save for one in recent), default=0.0)
+    write = max((one.write for one in recent), default=0.0)
     return Measured(max(saves, default=None), recurring(filter(None, waits)), slowest_exit, slowest_save, write)
 
 

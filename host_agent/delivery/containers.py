@@ -90,8 +90,7 @@ def workload_environ(
         guard = state.setup.script.path_guard if os.path.basename(command[0]) == "bash" else PathGuard.NONE
         on_this_node = shell.first_node(folder, socket.parent, environ, guard) if folder else {}
     except OSError as error:
-        remedy = "make room, or choose another --state-dir"
-        raise AgentError(f"cannot write to {run_folder.parents[1]} ({error.strerror}); {remedy}") from None
+        raise cannot_write(run_folder.parents[1], error) from None
     ours.update({_BUNDLE: str(folder)} if folder else {})
     ours.update({name: environ[name] for name in _USERS_OWN if name in environ})
     # These pass `--containall`. Apptainer expands `$` in their values.
@@ -106,6 +105,10 @@ def workload_environ(
     before = {name: (environ.get(name), value) for name, value in hooks.items()}
     added = " ".join(sorted({*environ, *hooks} - inherited))
     return {**environ, **ours, **hooks, _BEFORE: json.dumps(before), "REQUEUE_BRIDGE_ADDED": added}
+
+
+def cannot_write(state_dir: Path, error: OSError) -> AgentError:
+    return AgentError(f"cannot write to {state_dir} ({error.strerror}); make room, or choose another --state-dir")
 
 
 def _without_outer_agent(inherited: Mapping[str, str]) -> dict[str, str]:

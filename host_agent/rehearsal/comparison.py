@@ -51,9 +51,10 @@ class Comparison:
             )
             return False
         if not self._found:
-            return self._agrees([])
+            self._say_that_it_agrees([])
+            return True
         if self.control is None or not self.control.of_first_rank:
-            self._parts(self._found)
+            self._say_where_it_parts(self._found)
             if self.control is not None:
                 log.say("the control run did not get as far as the save, so the cause is unknown; see its output above")
             elif self._began_by_resuming():
@@ -65,11 +66,12 @@ class Comparison:
         lost = {one.name for one in self._found if not one.at and (one.is_of_an_array or one.part != traces.REST)}
         faults = [one for one in self._found if one.name in lost or one.name not in varying]
         if unrepeated := [one for one in drift if one.part != traces.REST]:
-            self._is_not_deterministic(self.control, unrepeated, faults)
+            self._say_why_it_varies(self.control, unrepeated, faults)
             return False
         if not faults:
-            return self._agrees(self._found)
-        self._parts(faults)
+            self._say_that_it_agrees(self._found)
+            return True
+        self._say_where_it_parts(faults)
         log.say(
             f"the resume is at fault: a control run without one repeats the undisturbed run; {self._remedy(faults[0])}"
         )
@@ -90,7 +92,7 @@ class Comparison:
     def _began_by_resuming(self) -> bool:
         return any(note["has_resumed"] for note in self._undisturbed.beginning.values())
 
-    def _agrees(self, varying: list[Difference]) -> bool:
+    def _say_that_it_agrees(self, varying: list[Difference]) -> None:
         _, first, *_ = steps = self._undisturbed.of_first_rank
         short = f" (the fit ended before all {self._steps})" if len(steps) <= self._steps else ""
         log.say(
@@ -105,9 +107,8 @@ class Comparison:
         for reason, names in passed_over.items():
             if names:
                 log.say(f"except for what {reason}: {_listed(names, 10)}")
-        return True
 
-    def _parts(self, found: list[Difference]) -> None:
+    def _say_where_it_parts(self, found: list[Difference]) -> None:
         first = found[0]
         others = [one.name for one in found if one.at == first.at and one.name != first.name]
         also = f"; also {_listed(others)}" if others else ""
@@ -117,10 +118,10 @@ class Comparison:
         rank = f" on rank {one.rank}" if len(self._undisturbed.steps) > 1 else ""
         return f"at step {one.step}{rank}" + ("" if one.at else ", before it trains")
 
-    def _is_not_deterministic(self, control: Notes, drift: list[Difference], faults: list[Difference]) -> None:
+    def _say_why_it_varies(self, control: Notes, drift: list[Difference], faults: list[Difference]) -> None:
         """Kernels can explain neither what differs before the first step, nor another batch."""
         certain = [one for one in faults if not one.at or one.part == traces.BATCHES]
-        self._parts(certain or [one for one in self._found if one.part != traces.REST] or self._found)
+        self._say_where_it_parts(certain or [one for one in self._found if one.part != traces.REST] or self._found)
         if certain:
             log.say(f"the resume is at fault for that; {self._remedy(certain[0])}")
         elif doubtful := [one.name for one in self._found if not one.at]:

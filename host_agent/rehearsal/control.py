@@ -44,7 +44,7 @@ def run(
     with _undone(state_dir, run_id) as number:
         status = run_attempt(settings, copy.copy(scheduler), command)
         was_ended = jsonl.load(state_dir, run_id).attempts[-1].outcome in _BY_THE_USER
-        noted = notes.take(places.checkpoint_folder(state_dir, run_id) / traces.FOLDER / str(number))
+        noted = notes.take(notes.folder_of(state_dir, run_id) / str(number))
     return noted, status if was_ended else None
 
 

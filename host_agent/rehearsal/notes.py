@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bridge_client._protocol import traces
+from host_agent.ledger import places
 
 Note = dict[str, Any]
 # In place of a part, where the two runs are not at the same step.
@@ -54,6 +55,11 @@ class Difference(NamedTuple):
         if self.expected.startswith(_MARKS) or self.found.startswith(_MARKS):
             return f"{self.name} {'differs' if self.found else 'is empty or missing'}"
         return f"{self.name} is {self.found or 'not set'} instead of {self.expected or 'not set'}"
+
+
+def folder_of(state_dir: Path, run_id: str) -> Path:
+    """It has one for each attempt, under that attempt's number."""
+    return places.checkpoint_folder(state_dir, run_id) / traces.FOLDER
 
 
 def take(folder: Path) -> Notes:

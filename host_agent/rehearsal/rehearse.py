@@ -25,7 +25,7 @@ from host_agent.settings import Settings
 _CLIENT_SECONDS = 300.0
 
 
-def rehearse(settings: Settings, command: Sequence[str], stop_after: float, finish: bool, compare: int = 0) -> int:
+def rehearse(settings: Settings, command: Sequence[str], stop_after: float, finish: bool, compare: int) -> int:
     """Stop the command once and restart it. Returns 0 if it saved and resumed, and `compare` steps then agreed."""
     run_id = settings.run_id or f"rehearsal-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
     with state_errors(settings):
@@ -43,7 +43,7 @@ def rehearse(settings: Settings, command: Sequence[str], stop_after: float, fini
             before = scheduler.job().restarts
             status = run_attempt(dataclasses.replace(settings, compare=asked), scheduler, command)
         goes_on = scheduler.job().restarts > before
-        is_traced = is_traced or (places.checkpoint_folder(state_dir, run_id) / traces.FOLDER).exists()
+        is_traced = is_traced or notes.folder_of(state_dir, run_id).exists()
         if compare and count == 2:
             comparison = _compare(state_dir, run_id, compare)
             # Before the run goes on, so that what the script writes in the control cannot replace its results.
@@ -67,10 +67,7 @@ def rehearse(settings: Settings, command: Sequence[str], stop_after: float, fini
 
 def _compare(state_dir: Path, run_id: str, steps: int) -> Comparison:
     """The two latest attempts."""
-    folder, last = (
-        places.checkpoint_folder(state_dir, run_id) / traces.FOLDER,
-        jsonl.load(state_dir, run_id).attempts[-1],
-    )
+    folder, last = notes.folder_of(state_dir, run_id), jsonl.load(state_dir, run_id).attempts[-1]
     return Comparison(notes.take(folder / str(last.number - 1)), notes.take(folder / str(last.number)), steps)
 
 

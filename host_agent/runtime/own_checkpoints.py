@@ -11,7 +11,7 @@ from bridge_client._protocol import environment
 from host_agent.core import events as e
 from host_agent.core.records import Outcome
 from host_agent.core.state import State
-from host_agent.errors import AgentError
+from host_agent.delivery.containers import cannot_write
 from host_agent.ledger import own_files, pattern_claims, places
 from host_agent.runtime.own_watch import Watch
 from host_agent.runtime.pattern import Pattern
@@ -33,13 +33,8 @@ class OwnCheckpoints:
         nodes: Nodes,
         post: Callable[[e.Event], None],
     ) -> None:
-        self._state, self._state_dir, self._scheduler, self._nodes, self._post = (
-            state,
-            state_dir,
-            scheduler,
-            nodes,
-            post,
-        )
+        self._state, self._state_dir, self._post = state, state_dir, post
+        self._scheduler, self._nodes = scheduler, nodes
         self._watch: Watch | None = None
 
     def prepare(self) -> str | None:
@@ -53,8 +48,7 @@ class OwnCheckpoints:
             pattern_claims.claim(self._state_dir, pattern.resolved(), run_id, state.job, self._scheduler)
             self._watch = Watch(pattern, self._state, self._state_dir, self._nodes, self._post)
         except OSError as error:
-            remedy = "make room, or choose another --state-dir"
-            raise AgentError(f"cannot write to {self._state_dir} ({error.strerror}); {remedy}") from None
+            raise cannot_write(self._state_dir, error) from None
         return self._watch.begin()
 
     def launched(self) -> None:

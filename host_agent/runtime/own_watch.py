@@ -10,7 +10,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Callable
 
@@ -219,9 +219,9 @@ class Watch:
             others = list(self._sights(self._in_turn, _FILES_AT_THE_START if at_once else _FILES_IN_TURN, but=hot))
         return sights + others
 
-    def _sights(self, paths: Iterator[str], files: int, but: list[str] | None = None) -> Iterator[Sight]:
+    def _sights(self, paths: Iterator[str], files: int, but: Collection[str] = ()) -> Iterator[Sight]:
         while files > 0 and (path := next(paths, None)):
-            if path not in (but or ()):
+            if path not in but:
                 sight = self._see(path, afresh=False)
                 files -= len(sight.files) if sight else 1
                 yield from [sight] if sight else []
@@ -231,9 +231,8 @@ class Watch:
         if sight is None or sight.root.st_uid not in self._owners or self._pattern.is_ruled_out(sight):
             return None
         runs = self._copies.folder.parents[1]
-        is_a_copy = sight.path.startswith(f"{runs}/") and Path(sight.path).relative_to(runs).parts[1:2] == (
-            own_files.COPIES,
-        )
+        within = Path(sight.path).relative_to(runs).parts if sight.path.startswith(f"{runs}/") else ()
+        is_a_copy = within[1:2] == (own_files.COPIES,)
         return None if is_a_copy or self._copies.folder.is_relative_to(sight.path) else sight
 
     def _is_written_elsewhere(self, inodes: set[int]) -> bool | None:
@@ -261,10 +260,8 @@ class Watch:
     def _last_resort(self, saves: list[OwnSave]) -> list[OwnSave]:
         """Copying may not keep up with the program, so the newest copy stays until there is a newer one."""
         if saves and self._is_at_risk(saves[-1].path, saves[-1].fingerprint, saves[-1].size or 0):
-            candidates = [one for one in self._newest_copied if one.fingerprint not in self._drafts.recalled] + saves[
-                -2:
-            ]
-            copied = [one for one in candidates if self._copies.path(one.path, one.fingerprint).exists()]
+            earlier = [one for one in self._newest_copied if one.fingerprint not in self._drafts.recalled]
+            copied = [one for one in earlier + saves[-2:] if self._copies.path(one.path, one.fingerprint).exists()]
             self._newest_copied = copied[-1:]
             return self._newest_copied
         return []
