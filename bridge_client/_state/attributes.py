@@ -11,7 +11,6 @@ import inspect
 import io
 import itertools
 import os
-import pickle
 import types
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -22,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from bridge_client._patches import is_ours
 from bridge_client._state import code, digests, reach
-from bridge_client._state.pickling import dumps
+from bridge_client._state.pickling import UNPICKLABLE, dumps
 
 # By name: whether it is still the object that it was, and its pickle. None for one that cannot be copied.
 Copies = dict[str, Optional[tuple[bool, bytes]]]
@@ -222,7 +221,7 @@ def is_the_users(value: object) -> bool:
 
 def is_a_source(value: Any, depth: int = 0) -> bool:
     """A data set or a loader, or some of them. The script makes those, and their place is a part of its own."""
-    if _holds(value) and depth < 2:
+    if isinstance(value, (dict, list, tuple)) and depth < 2:
         return is_a_source(next(iter(_inside(value)), None), depth + 1)
     kind = type(value)
     is_indexed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not isinstance(value, _NO_RECORDS)
@@ -232,7 +231,7 @@ def is_a_source(value: Any, depth: int = 0) -> bool:
 
 
 def copy_of(value: object, most: int) -> bytes | None:
-    with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+    with contextlib.suppress(*UNPICKLABLE):
         return dumps(value, most)
     return None
 
@@ -263,10 +262,6 @@ def _slots(value: object) -> list[Any]:
     kinds = [one for one in type(value).__mro__ if "__slots__" in vars(one) and code.is_own(one)]
     names = (name for kind in kinds for name, one in vars(kind).items() if inspect.ismemberdescriptor(one))
     return [getattr(value, name, None) for name in names]
-
-
-def _holds(value: object) -> bool:
-    return isinstance(value, (dict, list, tuple))
 
 
 def _local(value: Any) -> Any:
