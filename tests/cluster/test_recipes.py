@@ -1,4 +1,4 @@
-"""The batch scripts of docs/recipes.md."""
+"""The batch scripts of docs/live-runs.md and docs/experiments.md."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The files of docs/recipes.md, stopped once. Each fit has three epochs of twenty steps."""
+"""The files of docs/experiments.md, stopped once. Each fit has three epochs of twenty steps."""
 
 import json
 

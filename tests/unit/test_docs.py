@@ -33,6 +33,28 @@ def test_each_link_leads_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
+def test_the_readme_leads_to_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"]({page.relative_to(CHECKOUT)})" not in readme] == []
+
+
+def test_each_page_that_the_code_names_exists():
+    sources = (path for package in ("host_agent", "bridge_client") for path in (CHECKOUT / package).rglob("*.py"))
+    named = {name for path in sources for name in re.findall(r"docs/[\w-]+\.md", path.read_text())}
+    assert named and [name for name in named if not (CHECKOUT / name).exists()] == []
+
+
+def test_each_file_among_the_examples_is_shown_or_linked_and_a_test_names_it():
+    """A module that other examples import is run with them."""
+    examples = [path for path in CHECKOUT.glob("examples/*") if path.is_file()]
+    imported = set(re.findall(r"^from (\w+) import", "".join(path.read_text() for path in examples), re.M))
+    pages = "".join(page.read_text() for page in PAGES)
+    tests = "".join(path.read_text() for path in CHECKOUT.glob("tests/*/test_*.py"))
+    for path in (path for path in examples if path.stem not in imported):
+        assert f"examples/{path.name}" in pages
+        assert (path.with_suffix(".py") if path.suffix == ".yaml" else path).name in tests
+
+
 def test_the_reference_has_every_command_and_option():
     reference = (CHECKOUT / "docs/reference.md").read_text()
     for name in agent.list_commands(None):
