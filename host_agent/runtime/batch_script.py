@@ -20,7 +20,7 @@ _MAX_BYTES = 100_000
 _SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
 _LAUNCHER = re.compile("srun|torchrun|mpirun|mpiexec|accelerate|deepspeed")
 _PROGRAM = re.compile(r"python[\d.]*|apptainer|singularity|uv")
-_HERE_DOCUMENT = re.compile(r"(?<!<)<<-?[ \t]*\\?(['\"]?)(\w+)\1([^\n]*)\n(?:.*?\n)??\t*\2$", re.DOTALL | re.MULTILINE)
+_HERE_DOCUMENT = re.compile(r"(?<!<)<<-?[ \t]*\\?(['\"]?)(\w+)\1")
 _TOKEN = re.compile(
     r"""\#[^\n]* | \\\n
     | (?P<word>(?:\\[^\n] | '[^']*' | "(?:\\.|[^"\\])*" | \$\([^()]*\) | [<>]& | &> | [^\s;&|()'"\\])+)
@@ -42,6 +42,19 @@ class Command(NamedTuple):
     name: str
     arguments: list[str]
     end: str
+
+
+class Sequel(NamedTuple):
+    """What comes after a command."""
+
+    # That of the last command of its pipe.
+    end: str = ""
+    # Something is then done without a look at the status.
+    runs_on: bool = False
+    # So it is after the `&&` chain that follows, and that chain does not leave.
+    chain_runs_on: bool = False
+    # A `wait` for one process.
+    is_waited_for: bool = False
 
 
 def read(command: Sequence[str], scheduler: Scheduler, settings: Settings) -> BatchScript:
@@ -73,7 +86,9 @@ def examine(text: str, options: Sequence[str], settings: Settings) -> BatchScrip
     switches, piped, runs_on = _switched(set(), options), "", ""
     warnings: list[str] = []
     unheeded, guard = False, _path_guard(text, commands)
-    for at, command in enumerate(commands):
+    hides_client = guard is PathGuard.NONE and settings.hooks and _REPLACES_PATH.search(text)
+    reads_pipes = "PIPESTATUS" in text
+    for command, sequel in zip(commands, _sequels(commands)):
         if command.name == "set":
             switches = _switched(switches, command.arguments)
         if command.name == "trap":
@@ -82,14 +97,15 @@ def examine(text: str, options: Sequence[str], settings: Settings) -> BatchScrip
             continue
         warnings += _of_a_launch(command, settings)
         if command.end.startswith("|") and command.end != "||" and "pipefail" not in switches:
-            piped = piped or command.name * ("PIPESTATUS" not in text)
-        if "e" not in switches and _runs_on(commands, at):
+            piped = piped or command.name * (not reads_pipes)
+        if "e" not in switches and sequel.runs_on:
             runs_on = runs_on or command.name
-        elif commands[_last_of_the_pipe(commands, at)].end == "&" and not any(map(_waits_for_one, commands[at:])):
+        elif sequel.end == "&" and not sequel.is_waited_for:
             unheeded = True
             warnings.append(f"`wait` alone hides the status of {command.name}; wait for each process by its id")
-        unheeded = unheeded or _fails_unnoticed(commands, at)
-        if guard is PathGuard.NONE and _REPLACES_PATH.search(text) and command.name != "srun" and settings.hooks:
+        # `set -e` passes over a failure before `&&`. Only a loop that tries again is after just that.
+        unheeded = unheeded or sequel.chain_runs_on
+        if hides_client and command.name != "srun":
             warnings.append(
                 "the script replaces PYTHONPATH and reads it, so a Python outside srun has no client unless it is "
                 "installed there; end the value with `:$PYTHONPATH`"
@@ -126,7 +142,7 @@ def _shell_text(command: Sequence[str]) -> tuple[Sequence[str], str]:
 
 def _commands(text: str) -> Iterator[Command]:
     words: list[str] = []
-    for token in _TOKEN.finditer(_HERE_DOCUMENT.sub(r"\3", text) + "\n"):
+    for token in _TOKEN.finditer("".join(_lines_of_code(text))):
         if token["word"]:
             words.append(token["word"])
         elif token["end"] and words:
@@ -136,43 +152,54 @@ def _commands(text: str) -> Iterator[Command]:
             words = []
 
 
+def _lines_of_code(text: str) -> Iterator[str]:
+    """Without the here-documents. A `<<` whose word ends no document is something else, such as a shift."""
+    lines, awaited = text.split("\n"), None
+    last_at = {line.lstrip("\t"): at for at, line in enumerate(lines)}
+    for at, line in enumerate(lines):
+        if awaited is not None:
+            awaited = None if line.lstrip("\t") == awaited else awaited
+        elif opening := next((one for one in _HERE_DOCUMENT.finditer(line) if last_at.get(one[2], 0) > at), None):
+            awaited = opening[2]
+            yield f"{line[: opening.start()]}{line[opening.end() :]}\n"
+        else:
+            yield f"{line}\n"
+
+
 def _switched(switches: set[str], words: Sequence[str]) -> set[str]:
     for word, following in zip(words, [*words[1:], ""]):
         if re.fullmatch(r"[-+][a-zA-Z]+", word):
             named = {*word[1:], following.replace("errexit", "e") * word.endswith("o")}
+            named &= {"e", "pipefail"}
             switches = switches | named if word[0] == "-" else switches - named
     return switches
 
 
-def _runs_on(commands: Sequence[Command], at: int) -> bool:
-    """Whether something is done after this command without a look at its status."""
-    tested = {"if", "elif", "while", "until", "exec"} & {*commands[at].before}
-    at = _last_of_the_pipe(commands, at)
-    rest = (command for command in commands[at + 1 :] if command.name not in ("fi", "esac", "}"))
-    following = next(rest, None)
-    if tested or following is None or commands[at].end in ("&&", "||") or {"else", "elif"} & {*following.before}:
-        return False
-    looks = re.search(r"\$[?!]|PIPESTATUS", " ".join([*following.before, *following.arguments]))
-    return not looks and (following.name, following.arguments) != ("exit", [])
+def _sequels(commands: Sequence[Command]) -> list[Sequel]:
+    """From the last command to the first, so that each is looked at once."""
+    sequels: list[Sequel] = []
+    after = Sequel()
+    # Whether what follows ignores a status, what follows the pipe does, and what follows the `&&` chain does.
+    next_ignores = pipe_runs_on = chain_runs_on = False
+    for command in reversed(commands):
+        end, chain = after.end, after.chain_runs_on
+        if command.end not in ("|", "|&") or not sequels:
+            end, chain = command.end, command.end == "&&" and chain_runs_on
+            pipe_runs_on = next_ignores and end not in ("&&", "||")
+        runs_on = pipe_runs_on and not {"if", "elif", "while", "until", "exec"} & {*command.before}
+        is_waited_for = after.is_waited_for or (command.name == "wait" and bool(command.arguments))
+        sequels.append(after := Sequel(end, runs_on, chain, is_waited_for))
+        leaves = command.name in ("break", "exit", "return")
+        chain_runs_on = not leaves and (chain if command.end == "&&" else runs_on)
+        if command.name not in ("fi", "esac", "}"):
+            next_ignores = _ignores_the_status(command)
+    return sequels[::-1]
 
 
-def _last_of_the_pipe(commands: Sequence[Command], at: int) -> int:
-    while commands[at].end in ("|", "|&") and at + 1 < len(commands):
-        at += 1
-    return at
-
-
-def _waits_for_one(command: Command) -> bool:
-    return command.name == "wait" and bool(command.arguments)
-
-
-def _fails_unnoticed(commands: Sequence[Command], at: int) -> bool:
-    """`set -e` passes over a failure before `&&`. Only a loop that tries again is after just that."""
-    chain, at = [], _last_of_the_pipe(commands, at)
-    while commands[at].end == "&&" and at + 1 < len(commands):
-        at += 1
-        chain.append(commands[at].name)
-    return bool(chain) and not {"break", "exit", "return"} & {*chain} and _runs_on(commands, at)
+def _ignores_the_status(command: Command) -> bool:
+    """Of the command before it."""
+    looks = re.search(r"\$[?!]|PIPESTATUS", " ".join([*command.before, *command.arguments]))
+    return not (looks or {"else", "elif"} & {*command.before} or (command.name, command.arguments) == ("exit", []))
 
 
 def _path_guard(text: str, commands: Sequence[Command]) -> PathGuard:
