@@ -38,17 +38,22 @@ def free_the_disk(
             plans[place] = view, paths
     sizes = {path: disk.size(path) for _, paths in plans.values() for path in paths}
     for view, paths in plans.values():
-        show(printable(f"run {view.run.id} ({view.outcome[0]}):"))
+        held = f"; its held job {view.job.target} would be cancelled" if everything and view.job else ""
+        show(printable(f"run {view.run.id} ({view.outcome[0]}{held}):"))
         show("\n".join(printable(f"  {format_bytes(sizes[path]):>9}  {path}") for path in paths))
     stays = "" if everything else "; each stage keeps its final model and its newest checkpoint, unless --everything"
     show((f"{format_bytes(sum(sizes.values()))} would be freed" if plans else "there is nothing to free") + stays)
     if plans and not agrees():
         return show("nothing was deleted; add --yes to delete these")
     runs.forget_the_queue()
-    for place, (view, paths) in plans.items():
+    for place, (view, _) in plans.items():
         # The question may have stood for hours.
         if _ended(runs, place).run != view.run:
             raise AgentError(f"run {place.run_id} has gone on meanwhile; give the command again", REFUSED)
+    if everything and runs.slurm:
+        # A release would start it from zero.
+        runs.slurm.cancel_pending(*(view.job.target for view, _ in plans.values() if view.job))
+    for place, (_, paths) in plans.items():
         for path in paths:
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
         for folder in {path.parent for path in paths} if everything else ():
@@ -61,6 +66,6 @@ def free_the_disk(
 def _ended(runs: Runs, place: Place) -> RunView:
     (view := runs.view(place)).require_reach()
     view.require_the_original(view.run.attempts)
-    if view.life is not Life.ENDED:
+    if view.life not in (Life.HELD, Life.ENDED):
         raise AgentError(f"run {place.run_id} is alive; `bridge-agent stop {place.run_id}` would end it", REFUSED)
     return view

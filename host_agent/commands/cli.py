@@ -9,6 +9,7 @@ import click
 from bridge_client._protocol.text import printable
 from host_agent import options
 from host_agent.commands import control
+from host_agent.commands import resume as resuming
 from host_agent.commands.checkpoints import listing
 from host_agent.commands.clean import free_the_disk
 from host_agent.commands.history import of_run, of_runs
@@ -21,6 +22,10 @@ _json = click.option("--json", "as_json", is_flag=True, help="For scripts.")
 _job = click.argument("job")
 
 
+def _show(line: str) -> None:
+    click.echo(printable(line))
+
+
 @click.command()
 @click.argument("job", required=False)
 @_json
@@ -28,7 +33,7 @@ _job = click.argument("job")
 def status(job: str | None, as_json: bool, state_dir: str | None) -> None:
     """Show how a run is doing: its speed, its end, and what a crash would lose.
 
-    JOB is a job id or a run id. Without one, each of your live runs gets a line.
+    JOB is a job id or a run id. With an array's id each task gets a line, and without any, each of your live runs.
 
     \b
     Example:
@@ -43,28 +48,29 @@ def status(job: str | None, as_json: bool, state_dir: str | None) -> None:
 def save(job: str, state_dir: str | None) -> None:
     """Have a run save now, and train on.
 
-    JOB is a job id or a run id. This waits for the save, and its last word is the checkpoint's path.
+    JOB is the id of a job, a run or a whole array. This waits for each save, and ends its line with the path.
 
     \b
     Example:
       bridge-agent save 4711
     """
-    click.echo(printable(control.save(Runs(state_dir), job)))
+    control.save(Runs(state_dir), job, _show)
 
 
 @click.command()
 @_job
 @options.state_dir
 def stop(job: str, state_dir: str | None) -> None:
-    """Have a run save, end its job, and not continue.
+    """Have a run save, and hold its job in the queue.
 
-    JOB is a job id or a run id. This waits until the job has ended. `bridge-agent resume` takes the run up again.
+    JOB is the id of a job, a run or a whole array. This waits until it has left its nodes. Jobs that depend on it go on
+    waiting. `bridge-agent resume` takes it up again, and `scancel` ends it.
 
     \b
     Example:
       bridge-agent stop 4711
     """
-    click.echo(printable(control.stop(Runs(state_dir), job)))
+    control.stop(Runs(state_dir), job, _show)
 
 
 @click.command()
@@ -72,16 +78,17 @@ def stop(job: str, state_dir: str | None) -> None:
 @click.option("--from", "start", metavar="STEP|PATH", help="Go back to this checkpoint, which `checkpoints` lists.")
 @options.state_dir
 def resume(job: str, start: str | None, state_dir: str | None) -> None:
-    """Submit a stopped, failed or cancelled run again, as it was submitted.
+    """Take up a stopped, failed or cancelled run, or an array's unfinished tasks.
 
-    JOB is the id of the run, or of any job that it has had. The last word is the new job's id.
+    JOB is the id of the run, of any job that it has had, or of an array. A job that is held is released, and any other
+    is submitted again as it was. For one run, the last word is its job's id.
 
     \b
     Examples:
       bridge-agent resume 4711
       bridge-agent resume 4711 --from 12000
     """
-    click.echo(control.resume(Runs(state_dir), job, start))
+    resuming.resume(Runs(state_dir), job, start, _show)
 
 
 @click.command()

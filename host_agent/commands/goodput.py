@@ -68,6 +68,8 @@ class _Accounts:
         self._outside, self._outside_is = 0.0, Use.SCRIPT
         self._now, self._job = math.inf, ""
         self._end: r.End | None = None
+        # When its owner took the run up after that end.
+        self._resumed_at: float | None = None
         self._is_stopping = False
         # Between the latest saves of a program that makes them by itself.
         self._interval = math.inf
@@ -119,7 +121,9 @@ class _Accounts:
             self.end_launch(Use.TRAINING if finished else Use.LOST, Use.SCRIPT if finished else self._outside_is)
         elif isinstance(record, r.End):
             self._book_outside(Use.SCRIPT if record.outcome is r.Outcome.FINISHED else Use.RESTARTING, Use.RESTARTING)
-            self._end = record
+            self._end, self._resumed_at = record, None
+        elif isinstance(record, r.Successor) and self._end:
+            self._resumed_at = r.seconds(record.time)
 
     def _start(self, start: r.Start) -> None:
         began, is_first = r.seconds(start.time), not self._job
@@ -129,7 +133,11 @@ class _Accounts:
             self.pass_time(min(began, start.queued_at or 0.0))
         self.end_launch(Use.LOST, Use.RESTARTING)
         # The ledger of an earlier release does not say when the job was submitted.
-        self.pass_time(min(began, start.queued_at or (0.0 if goes_on else began)) if not is_first else began)
+        queued_at = start.queued_at or (0.0 if goes_on else began)
+        if self._end and self._end.held:
+            # It was in the queue all the while. Nothing says when it was released, if that was by hand.
+            queued_at = self._resumed_at or began
+        self.pass_time(began if is_first else min(began, queued_at))
         # Slurm's clean-up, or the wait for a person.
         is_ours = goes_on and (start.job == self._job or not start.queued_at or self._outside < 60)
         self._book_outside(Use.RESTARTING if is_ours else Use.IDLE, then=Use.QUEUED)

@@ -157,8 +157,11 @@ def _failure(one: Failure) -> Row:
 
 
 def _lost(attempt: Attempt, following: Attempt) -> float | None:
-    """From the last step that was kept until the next attempt trains."""
+    """From the last step that was kept until the next attempt trains, but for the time that the run had ended."""
     began, resumed = (next(iter(one.training.values()), one.start) for one in (attempt, following))
     if not ((kept := attempt.checkpoint or began) and resumed):
         return None
-    return round(ledger.seconds(vars(resumed)) - ledger.seconds(vars(kept)) + (vars(kept).get("save_seconds") or 0), 3)
+    lost = ledger.seconds(vars(resumed)) - ledger.seconds(vars(kept)) + (vars(kept).get("save_seconds") or 0)
+    if attempt.end and attempt.end.final and following.start:
+        lost -= ledger.seconds(vars(following.start)) - ledger.seconds(vars(attempt.decision or attempt.end))
+    return round(float(lost), 3)

@@ -50,6 +50,13 @@ def of_job(folders: list[Path], wanted: str, thorough: bool) -> Matches:
     return Matches([place]) if job == wanted else Matches(sorted({one[2] for one in found}), is_array=True)
 
 
+def of_tasks(folders: list[Path], array: str) -> dict[str, tuple[str, Place]]:
+    """By task, its newest run and when that last began. Of a ledger and its copy, that in the earlier folder."""
+    found = _starts(folders, array, lambda folder: identity.marked_runs(folder, {array}))
+    ordered = sorted(reversed(found), key=lambda one: one[0])
+    return {job: (time, place) for time, job, place in ordered if job != array}
+
+
 def _names(state_dir: Path) -> list[str]:
     return [entry.name for entry in os.scandir(state_dir / "runs") if entry.is_dir()]
 

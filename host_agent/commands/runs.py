@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import os
 import re
 import shutil
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from host_agent import log
-from host_agent.commands import lookup
+from host_agent.commands import goodput, lookup
 from host_agent.commands.lookup import Matches, Place
 from host_agent.core import records
 from host_agent.core.job import LIVE_STATES, RUNNING_STATES, Job
@@ -24,6 +26,7 @@ from host_agent.ledger.control_files import FRESH_SECONDS, ControlFiles
 from host_agent.ownership import is_own
 from host_agent.scheduler import REHEARSAL_PREFIX, Refused, SchedulerError
 from host_agent.scheduler.cluster import Cluster
+from host_agent.settings import format_duration
 
 # Between two attempts of a rehearsal.
 _TURN_SECONDS = 3.0
@@ -33,6 +36,8 @@ _JOB_ID = re.compile(r"[0-9]{1,10}(_[0-9]{1,10})?")
 class Life(enum.Enum):
     RUNNING = enum.auto()
     QUEUED = enum.auto()
+    # It was stopped, and its job keeps its place in the queue.
+    HELD = enum.auto()
     # It has ended, and Slurm is cleaning up.
     ENDING = enum.auto()
     ENDED = enum.auto()
@@ -40,12 +45,12 @@ class Life(enum.Enum):
     ELSEWHERE = enum.auto()
 
 
-class NotStarted(AgentError):
-    def __init__(self, job: Job) -> None:
-        super().__init__(
-            f"job {job.target} has not started yet, so it has no run; wait for it, or `scancel {job.target}`", REFUSED
-        )
-        self.job = job
+class NoRun(AgentError):
+    """`waiting` is the job, or a task of it, that has yet to start."""
+
+    def __init__(self, message: str, waiting: Job | None = None) -> None:
+        super().__init__(message, REFUSED)
+        self.waiting = waiting
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class RunView:
 
     place: Place
     run: Run
+    spent: Mapping[goodput.Use, float]
     life: Life
     job: Job | None = None
 
@@ -81,6 +87,19 @@ class RunView:
 
     def path_of(self, checkpoint: records.Checkpoint) -> str:
         return own_files.shown(self.place.state_dir, self.run, checkpoint)
+
+    def note(self, record: records.Record) -> None:
+        """Only while no agent has the run."""
+        jsonl.append(jsonl.attempt_file(places.run_folder(*self.place), self.last.number), record)
+
+    @property
+    def newest(self) -> str:
+        """In words, of which the last is the checkpoint's path."""
+        if (checkpoint := self.run.last_checkpoint()) is None:
+            return "it has no checkpoint"
+        step = "" if checkpoint.step is None else f"of step {checkpoint.step}, "
+        age = format_duration(max(0.0, round(time.time() - checkpoint.taken_at)))
+        return f"its newest checkpoint, {step}saved {age} ago, is {self.path_of(checkpoint)}"
 
     def require_the_original(self, attempts: list[Attempt]) -> None:
         """A copy of a ledger names the checkpoints and the directory of the original."""
@@ -117,16 +136,23 @@ class Runs:
             )
         return lookup.every_run(folders)
 
+    def folders(self) -> list[Path]:
+        """All where the user's jobs may keep their runs, the nearest first."""
+        work_dirs = (places.given(None, one) for one in sorted({job.work_dir for job in self.jobs.values()}))
+        guesses = [folder for one in work_dirs for folder in (*places.stand_ins(one), one)]
+        return lookup.with_runs([*self._near, *places.registered(), *guesses])
+
     def live(self) -> list[Place]:
         """Those that the user's jobs lead to, and those with a fresh status, such as this directory's rehearsals."""
-        work_dirs = (places.given(None, job.work_dir) for job in self._queue.values())
-        guesses = [folder for one in set(work_dirs) for folder in (*places.stand_ins(one), one)]
-        folders = lookup.with_runs([*self._near, *places.registered(), *guesses])
-        found = {Place(folder, name) for folder in folders for name in identity.marked_runs(folder, self._queue)}
+        folders, queue = self.folders(), {target for target in self.jobs if self.live_job(target)}
+        found = {Place(folder, name) for folder in folders for name in identity.marked_runs(folder, queue)}
         found.update(
             place for place in lookup.every_run(self._near if self.slurm else folders) if _has_fresh_status(place)
         )
         return sorted(place for place in found if is_own(places.run_folder(*place)))
+
+    def arrays_with_runs(self, among: set[str]) -> set[str]:
+        return {array for folder in self.folders() for array in identity.marked_arrays(folder, among)}
 
     def matching(self, wanted: str) -> Matches:
         wanted = re.sub(r"^([0-9]+)\+[0-9]+$", r"\1", wanted.strip())
@@ -154,53 +180,62 @@ class Runs:
             raise AgentError(f"job {wanted} is an array, and each task is a run; name one, such as {task}", REFUSED)
         return found.places[0]
 
-    def one(self, wanted: str) -> RunView:
-        (view := self.view(self.only(wanted))).require_reach()
-        view.require_the_original([view.last])
-        return view
-
-    def do_without_a_silent_slurm(self) -> None:
-        """For a command that only looks."""
+    def do_without_a_silent_slurm(self, place: Place | None = None) -> None:
+        """For a command that only looks, at that run or at all."""
+        if place and jsonl.load(*place).last_job.startswith(REHEARSAL_PREFIX):
+            return
         try:
-            self._queue  # noqa: B018
+            self.jobs  # noqa: B018
         except SchedulerError as error:
             log.say(f"warning: Slurm does not answer ({error}), so this is only what the runs themselves have written")
             self.slurm = None
 
     def forget_the_queue(self) -> None:
-        vars(self).pop("_queue", None)
+        vars(self).pop("jobs", None)
 
     def view(self, place: Place) -> RunView:
-        # Slurm first: a follow-up is in the ledger before the job that it follows has left the queue.
-        is_rehearsal = jsonl.load(*place).last_job.startswith(REHEARSAL_PREFIX)
-        queue = {} if is_rehearsal else self._queue
-        run = jsonl.load(*place)
-        last = run.last
-        if is_rehearsal or not (start := next((one.start for one in reversed(run.attempts) if one.start), None)):
-            return RunView(place, run, Life.RUNNING if _is_rehearsing(place, last) else Life.ENDED)
-        jobs = (queue.get(target) for target in (start.job, run.last_job))
+        first, second = itertools.tee(jsonl.entries(places.run_folder(*place)))
+        run = jsonl.load(*place, first)
+        if not (run.last_job.startswith(REHEARSAL_PREFIX) or "jobs" in vars(self)):
+            # Slurm first: a follow-up is in the ledger before the job that it follows has left the queue.
+            self.jobs  # noqa: B018
+            return self.view(place)
+        return RunView(place, run, goodput.of(place.state_dir, run, second), *self._life(place, run))
+
+    def live_job(self, target: str) -> Job | None:
+        return job if (job := self.jobs.get(target)) and job.state in LIVE_STATES else None
+
+    @functools.cached_property
+    def jobs(self) -> dict[str, Job]:
+        """The user's, also those that have ended and that Slurm still knows."""
+        return {job.target: job for job in (self.slurm.jobs(f"--user={os.getuid()}") if self.slurm else [])}
+
+    @functools.cached_property
+    def cluster(self) -> str:
+        return self.slurm.site().cluster if self.slurm else ""
+
+    def _life(self, place: Place, run: Run) -> tuple[Life, Job | None]:
+        last, start = run.last, next((one.start for one in reversed(run.attempts) if one.start), None)
+        if start is None or run.last_job.startswith(REHEARSAL_PREFIX):
+            return Life.RUNNING if _is_rehearsing(place, last) else Life.ENDED, None
+        jobs = map(self.live_job, (start.job, run.last_job))
         # Slurm reuses its ids, and clusters that share a file system have the same ones.
         job = next((job for job in jobs if job and start.work_dir in ("", job.work_dir)), None)
-        if self.slurm is None or (start.cluster and not (job and job.is_federated) and start.cluster != self._cluster):
-            is_over = last.end and last.end.final and not last.follow_up
-            return RunView(place, run, Life.ENDED if is_over else Life.ELSEWHERE)
+        if self.slurm is None or (start.cluster and not (job and job.is_federated) and start.cluster != self.cluster):
+            is_over = last.end and last.end.final and not (last.follow_up or last.end.held)
+            return Life.ENDED if is_over else Life.ELSEWHERE, None
         if job is None:
-            return RunView(place, run, Life.ENDED)
-        if last.end and job.target == start.job and job.restarts <= start.restarts:
+            return Life.ENDED, None
+        is_the_attempts = job.target == start.job and job.restarts <= start.restarts
+        if last.end and is_the_attempts:
             is_the_same = job.state != "PENDING" and job.start <= records.seconds(last.end.time) + FRESH_SECONDS
             life = Life.QUEUED if last.outcome in records.GOING_ON else Life.ENDING
-            return RunView(place, run, life, job) if is_the_same else RunView(place, run, Life.ENDED)
-        has_left = job.state == "COMPLETING" and job.target == start.job and job.restarts <= start.restarts
-        return RunView(place, run, Life.RUNNING if job.state in RUNNING_STATES or has_left else Life.QUEUED, job)
-
-    @functools.cached_property
-    def _queue(self) -> dict[str, Job]:
-        jobs = self.slurm.jobs(f"--user={os.getuid()}") if self.slurm else []
-        return {job.target: job for job in jobs if job.state in LIVE_STATES}
-
-    @functools.cached_property
-    def _cluster(self) -> str:
-        return self.slurm.site().cluster if self.slurm else ""
+            return (life, job) if is_the_same else (Life.ENDED, None)
+        if job.state in RUNNING_STATES or (job.state == "COMPLETING" and is_the_attempts):
+            return Life.RUNNING, job
+        if job.is_held and last.end and last.outcome is Outcome.STOPPED and not last.was_resumed:
+            return Life.HELD if job.waits_held else Life.ENDING, job
+        return Life.QUEUED, job
 
     def _by_slurm(self, wanted: str, known: list[Path]) -> Matches:
         """The job's node may not have had the user's home, and a task of an array has a second id."""
@@ -214,10 +249,9 @@ class Runs:
         if not jobs and os.path.isdir(self._given / "runs") and not lookup.with_runs([self._given]):
             raise AgentError(f"{self._given} belongs to another user, and you have no run or job {wanted}", REFUSED)
         if not jobs:
-            raise AgentError(
+            raise NoRun(
                 f"{self._given} has no run or job {wanted}, and nor has any other folder that your jobs have used; "
-                "`bridge-agent history` lists them, and --state-dir names another",
-                REFUSED,
+                "`bridge-agent history` lists them, and --state-dir names another"
             )
         if (job := jobs[0]).uid != os.getuid():
             raise AgentError(f"job {wanted} belongs to another user, and only they may do this", REFUSED)
@@ -226,12 +260,11 @@ class Runs:
         for target in dict.fromkeys([wanted, job.target]):
             if (found := lookup.of_job(folders, target, thorough=False)).places:
                 return found
-        if job.state == "PENDING":
-            raise NotStarted(job)
-        raise AgentError(
+        if waiting := next((one for one in jobs if one.state == "PENDING"), None):
+            raise NoRun(f"job {wanted} has not started yet, so it has no run; wait for it", waiting)
+        raise NoRun(
             f"job {wanted} has no run that can be found: it has only just started, does not use bridge-agent, or "
-            "keeps its state elsewhere; try again, or give its --state-dir",
-            REFUSED,
+            "keeps its state elsewhere; try again, or give its --state-dir"
         )
 
 

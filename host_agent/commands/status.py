@@ -5,22 +5,36 @@ from __future__ import annotations
 import contextlib
 import json
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 
 from bridge_client._protocol.text import printable
-from host_agent.commands import goodput
-from host_agent.commands.runs import Life, NotStarted, Runs, RunView
+from host_agent.commands import goodput, tasks
+from host_agent.commands.runs import Life, Runs, RunView
 from host_agent.commands.tables import Row, table
+from host_agent.commands.tasks import Selection, Task
 from host_agent.core import records
+from host_agent.core.records import Outcome
 from host_agent.core.status import RunStatus
 from host_agent.errors import AgentError
-from host_agent.ledger import jsonl, logs
+from host_agent.ledger import logs
 from host_agent.ledger.control_files import FRESH_SECONDS
-from host_agent.scheduler import REHEARSAL_PREFIX
+from host_agent.scheduler import arrays
 from host_agent.settings import format_duration
 
 _COLUMNS = ("job", "run", "name", "state", "step", "speed", "finish_seconds", "unsaved_seconds", "status_age_seconds")
+_SWEEP_COLUMNS = ("task", "job", "state", "step", "attempts", "time_lost_seconds", "finish_seconds", "last_error")
+# Of `facts`. A job without a run has the same, so that a script can treat all alike.
+_KEYS = (
+    *("run", "job", "name", "state", "why", "warning", "attempt", "attempts", "stage", "step", "last_step"),
+    *("steps_per_second", "finish_seconds", "checkpoint", "checkpoint_step", "checkpoint_age_seconds", "unsaved_steps"),
+    *("unsaved_seconds", "save_every_seconds", "save_every_why", "last_progress_seconds", "next_stop_seconds"),
+    *("lost_seconds", "last_error", "news_age_seconds", "log"),
+)
+_ERROR_WIDTH = 80
+_NO_ERRORS = (Outcome.FINISHED, Outcome.STOPPED, Outcome.CANCELLED, *records.GOING_ON)
+_STARTING = "Slurm has started the job, and its agent has yet to begin"
 _EXPLAINED = {
     "starting": "no step has ended yet",
     "running": "the script is outside its training loop, or does not report its steps",
@@ -32,29 +46,49 @@ _EXPLAINED = {
 def show(runs: Runs, wanted: str | None, as_json: bool) -> str:
     if wanted is None:
         runs.do_without_a_silent_slurm()
-        return _list(_live(runs), as_json)
-    try:
-        found = runs.own(wanted)
-    except NotStarted as waiting:
-        why = f"it has not started yet ({waiting.job.reason})"
-        row = {"job": wanted, "run": None, "name": waiting.job.name, "state": "queued", "why": why, "step": None}
-        return json.dumps(row, indent=2) if as_json else printable(f"job {wanted}: queued; {why}")
-    if not jsonl.load(*found.places[0]).last_job.startswith(REHEARSAL_PREFIX):
-        runs.do_without_a_silent_slurm()
-    rows = [facts(runs.view(place)) for place in found.places]
-    if found.is_array:
-        return _list(rows, as_json)
-    return json.dumps(rows[0], indent=2) if as_json else "\n".join(map(printable, _lines(rows[0])))
+        rows = _live(runs)
+        return json.dumps(rows, indent=2) if as_json else _list(rows)
+    chosen = tasks.select(runs, wanted, only_looks=True)
+    rows = list(map(_of_task, chosen.tasks))
+    if as_json:
+        return json.dumps(rows if chosen.array else rows[0], indent=2)
+    return _sweep(chosen, rows) if chosen.array else "\n".join(map(printable, _lines(rows[0])))
 
 
 def _live(runs: Runs) -> list[Row]:
-    rows = []
+    rows, known = [], set()
     for place in runs.live():
         # `history` shows a run that cannot be read.
         with contextlib.suppress(AgentError):
-            if (view := runs.view(place)).life not in (Life.ENDING, Life.ENDED):
+            known |= (view := runs.view(place)).run.jobs
+            if view.life not in (Life.ENDING, Life.ENDED):
                 rows.append(facts(view))
-    return rows
+    # Only a sibling's run shows that a task which has not started will use the agent.
+    waiting = [job for job in runs.jobs.values() if job.state == "PENDING" and job.target not in known]
+    ours = runs.arrays_with_runs({arrays.array_of(job.target) for job in waiting} - {""})
+    unstarted = (Task(job.target, job.target, Life.QUEUED, job) for job in waiting)
+    return rows + [_of_task(task) for task in unstarted if arrays.array_of(task.target) in ours]
+
+
+def _of_task(task: Task) -> Row:
+    index = arrays.index_of(task.name) if arrays.array_of(task.name) else None
+    if task.view:
+        return {**facts(task.view), "task": index}
+    state, why = _without_a_run(task)
+    known = {"job": task.target, "name": task.job and task.job.name, "state": state, "why": why, "attempts": 0}
+    return {**dict.fromkeys(_KEYS), **known, "task": index}
+
+
+def _without_a_run(task: Task) -> tuple[str, str]:
+    if (job := task.job) is None:
+        if task.life is Life.ELSEWHERE:
+            return "unknown", "it has no run, and Slurm cannot be asked"
+        return "not started", "it has no run, and Slurm no longer knows it"
+    if task.life is Life.QUEUED:
+        return "held" if task.is_held else "queued", f"it has not started yet ({job.reason})"
+    if task.life is Life.RUNNING:
+        return "starting", _STARTING
+    return "finished" if task.is_finished else job.state.lower(), "it has ended without a run; see its log, if any"
 
 
 def facts(view: RunView) -> Row:
@@ -73,7 +107,7 @@ def facts(view: RunView) -> Row:
     step = saved_step if status.step is None or is_ahead else status.step
     speed = status.steps_per_second if state not in ("hung", "silent", "suspended") else None
     unsaved_since = status.unsaved_since and max(status.unsaved_since, saved.taken_at if saved else 0.0)
-    spent = goodput.of(view.place.state_dir, run)
+    spent = dict(view.spent)
     spent[goodput.Use.QUEUED] += max(0.0, now - heard) if view.life is Life.QUEUED and not _is_over(view) else 0.0
     return {
         "run": run.id,
@@ -83,6 +117,7 @@ def facts(view: RunView) -> Row:
         "why": why,
         "warning": run.trouble() or None,
         "attempt": last.number,
+        "attempts": len(run.whole_attempts()),
         "stage": None if stage is None else stage or "main",
         "step": step,
         "last_step": status.last_step,
@@ -100,9 +135,22 @@ def facts(view: RunView) -> Row:
         "last_progress_seconds": _since(status.progressed_at, now),
         "next_stop_seconds": status.stop_at and round(max(0.0, status.stop_at - now)),
         "lost_seconds": round(goodput.lost(spent), 1),
+        "last_error": _last_error(view),
         "news_age_seconds": _since(heard, now),
         "log": logs.where(last),
     }
+
+
+def _last_error(view: RunView) -> str | None:
+    """Also one that the run has got over."""
+    for one in reversed(view.run.attempts):
+        if one.failures:
+            return one.failures[-1].text
+        if one.end and one.end.outcome not in _NO_ERRORS:
+            return one.end.why
+        if one.save_error:
+            return f"a save failed: {one.save_error}"
+    return None
 
 
 def _is_over(view: RunView) -> bool:
@@ -114,13 +162,17 @@ def _state(view: RunView, status: RunStatus, silence: float) -> tuple[str, str |
     if view.life is Life.ELSEWHERE and (silence > FRESH_SECONDS or not status.doing):
         return "unknown", "it writes no status, and its cluster's Slurm cannot be asked"
     if view.life is Life.QUEUED:
-        return "queued", f"Slurm's reason: {job.reason}" if job and job.reason not in ("", "None") else None
+        why = f"Slurm's reason: {job.reason}" if job and job.reason not in ("", "None") else None
+        return "held" if job and job.waits_held else "queued", why
+    if view.life is Life.HELD:
+        state, why = view.outcome
+        return state, f"{why}; its job is held in the queue until `bridge-agent resume {view.run.last_job}`"
     if view.life in (Life.ENDING, Life.ENDED):
         return view.outcome
     if job and job.is_suspended:
         return "suspended", "Slurm has paused the job"
     if view.last.end or (job and view.last.start and job.restarts > view.last.start.restarts):
-        return "starting", "Slurm has started the job, and its agent has yet to begin"
+        return "starting", _STARTING
     if silence > FRESH_SECONDS:
         return "silent", "Slurm says that the job runs, but its agent has stopped writing; check its node and its disk"
     return status.doing or "starting", _EXPLAINED.get(status.doing)
@@ -130,14 +182,33 @@ def _since(then: float | None, now: float) -> float | None:
     return round(max(0.0, now - then), 1) if then else None
 
 
-def _list(rows: list[Row], as_json: bool) -> str:
-    if as_json:
-        return json.dumps(rows, indent=2)
-    shown = [{**row, "speed": _speed(row), "status_age_seconds": row["news_age_seconds"]} for row in rows]
+def _list(rows: list[Row]) -> str:
     if not rows:
         return "no run of yours is alive; `bridge-agent history` lists those that ended"
-    warnings = (printable(f"job {row['job']}: {row['warning']}") for row in rows if row["warning"])
-    return "\n".join([table(_COLUMNS, shown), *warnings])
+    alike = defaultdict(list)
+    for at, row in enumerate(rows):
+        alike[at if row["run"] else (arrays.array_of(row["job"]), row["state"])].append(row)
+    shown = [
+        {**first, "speed": _speed(first), "status_age_seconds": first["news_age_seconds"]}
+        | ({"job": "".join(arrays.folded(row["job"] for row in (first, *more)))} if more else {})
+        for first, *more in alike.values()
+    ]
+    return "\n".join([table(_COLUMNS, shown), *_warnings(rows)])
+
+
+def _sweep(chosen: Selection, rows: list[Row]) -> str:
+    shown = [{**row, "time_lost_seconds": row["lost_seconds"], "last_error": _cut(row["last_error"])} for row in rows]
+    counts = Counter(row["state"] for row in rows) + Counter({"forgotten by Slurm": chosen.untraced or 0})
+    summary = ", ".join(f"{count} {state}" for state, count in counts.most_common())
+    return "\n".join([table(_SWEEP_COLUMNS, shown), *_warnings(rows), f"array {chosen.array}: {summary}"])
+
+
+def _cut(error: str | None) -> str | None:
+    return f"{error[: _ERROR_WIDTH - 3]}..." if error and len(error) > _ERROR_WIDTH else error
+
+
+def _warnings(rows: list[Row]) -> Iterator[str]:
+    return (printable(f"job {row['job']}: {row['warning']}") for row in rows if row["warning"])
 
 
 def _speed(row: Row) -> str | None:
@@ -148,6 +219,9 @@ def _speed(row: Row) -> str | None:
 
 
 def _lines(row: Row) -> Iterator[str]:
+    if row["run"] is None:
+        yield f"job {row['job']}: {row['state']}; {row['why']}"
+        return
     line = f"run {row['run']}, job {row['job']} ({row['name']}): {row['state']}" + f"; {row['why']}" * bool(row["why"])
     yield line + f"; but {row['warning']}" * ((row["warning"] or "") not in line)
     for name, text in _details(row):

@@ -20,7 +20,7 @@ _NEVER_ASKS = (
 def stop(turn: Turn, _: e.StopCommand) -> None:
     if not turn.state.is_stopped:
         turn.change(is_stopped=True)
-        turn.say("the run's owner has stopped it, so it will not continue")
+        turn.say("the run's owner has stopped it, so it will not continue until it is resumed")
         stops.stop(turn, Cause.OWNER)
 
 

@@ -27,6 +27,7 @@ from host_agent.core.state import (
     Conclusion,
     FollowUp,
     GiveUp,
+    Held,
     Launch,
     LoopState,
     Phase,
@@ -86,16 +87,31 @@ def decide(turn: Turn, answer: e.Answer) -> None:
     turn.write(_decision(turn, plan))
     if isinstance(plan, Relaunch):
         return _relaunch(turn)
+    if plan == policy.STOPPED:
+        return keep_its_place(turn)
     if isinstance(plan, Conclusion):
         # Then Slurm may have requeued the job, or may yet for its node, and that attempt must carry on.
         unsure = answer.job is None or state.launch.nodes_alive is None
         return finish(turn, plan, final=not (unsure and plan.outcome in policy.BLAMING))
     requeues, stalled = state.run.earlier_counts()
-    turn.do(e.Do.SYNC)
     turn.say(
         f"continuing: {plan.why}; requeue {requeues + 1} of {state.setup.settings.max_requeues}"
         + (f"; attempt {stalled + 1} in a row without progress" if plan.stalled else "")
     )
+    _go_on(turn, plan)
+
+
+def keep_its_place(turn: Turn) -> None:
+    """A stopped run goes back into the queue as any other does, but held. So what waits for it goes on waiting."""
+    if turn.state.setup.site.can_hold:
+        _go_on(turn, policy.way_on(turn.state, policy.STOPPED.why))
+    else:
+        finish(turn, policy.STOPPED)
+
+
+def _go_on(turn: Turn, plan: Recovery) -> None:
+    state = turn.state
+    turn.do(e.Do.SYNC)
     end = state.job.end or turn.now + _UNLIMITED_RETRY_SECONDS
     if state.cause not in ENDED_BY_SLURM:
         # A requeue at the last moment has not got through, or not for sure.
@@ -215,8 +231,15 @@ def checked(turn: Turn, answer: e.Answer) -> None:
     dependency = "afterany" if cause or overdue or state.cause is Cause.NODE_LOST else "afterok"
     if cause is Cause.CANCELLED:
         _conclude(turn, policy.CANCELLED, e.Discard() if held else None)
+    elif held and state.is_stopped:
+        # One task that fails would fail its array for good, and the jobs that wait for that.
+        status = 0 if state.job.array_index else errors.UNFINISHED
+        _conclude(turn, Held(Outcome.STOPPED, status, policy.STOPPED.why), e.Release("afterany", stays_held=True))
     elif held:
         _conclude(turn, Conclusion(Outcome.FOLLOWED, 0, f"job {held} continues the run"), e.Release(dependency))
+    elif cause is Cause.REQUEUED and state.is_stopped:
+        turn.do(e.Do.KEEP_LOGS)
+        _conclude(turn, Held(**vars(policy.STOPPED)), None if answer.job.is_held else e.Hold())
     elif cause is Cause.REQUEUED:
         turn.do(e.Do.KEEP_LOGS)
         # The nodes first, while Slurm's own wait keeps the job from starting.
@@ -231,7 +254,7 @@ def checked(turn: Turn, answer: e.Answer) -> None:
     elif state.phase is Phase.CONFIRMING:
         _failed(turn, "scontrol reported success, but the restart count has not risen", refused=False, overtime=0)
     else:
-        turn.enter(Phase.REQUEUEING, e.RequeueJob(past_limit=cause is Cause.TIMED_OUT))
+        turn.enter(Phase.REQUEUEING, e.RequeueJob(past_limit=cause is Cause.TIMED_OUT, held=state.is_stopped))
 
 
 def requeue_sent(turn: Turn, answer: e.Answer) -> None:
@@ -263,7 +286,7 @@ def settled(turn: Turn, answer: e.Answer) -> None:
         plan = _requeued(
             state, f"in {format_duration(answer.task.seconds)}, or {usual} after a clean-up that takes longer"
         )
-    if isinstance(answer.task, e.Release) and answer.error:
+    if isinstance(answer.task, (e.Release, e.Hold)) and answer.error:
         return _failed(turn, answer.error, answer.refused)
     if isinstance(answer.task, e.Discard) and answer.error:
         turn.say(f"warning: job {state.run.attempts[-1].follow_up} stays held ({answer.error}); cancel it")
@@ -288,7 +311,7 @@ def signalled(turn: Turn, event: e.Signal) -> None:
 
 def finish(turn: Turn, end: Conclusion, final: bool = True) -> None:
     state, run = turn.state, turn.state.run
-    turn.write(records.End(turn.time, end.outcome, end.status, end.why, final))
+    turn.write(records.End(turn.time, end.outcome, end.status, end.why, final, held=isinstance(end, Held)))
     line = f"{end.outcome.value}: {end.why}"
     if isinstance(end, GiveUp):
         line += f"; {run.trouble()}" * (run.trouble() not in line)
@@ -297,10 +320,14 @@ def finish(turn: Turn, end: Conclusion, final: bool = True) -> None:
             line += f"; the last checkpoint is {whole or checkpoint.path}"
         line += f"; to go on, submit the script again with REQUEUE_BRIDGE_RUN_ID={run.id}"
         line += f" or run `bridge-agent resume {run.id}`" * state.setup.can_resume
+    if isinstance(end, Held):
+        job = turn.state.run.last_job
+        line += f"; job {job} is held in the queue; `bridge-agent resume {job}` goes on, and `scancel {job}` ends it"
     if end.outcome is Outcome.FINISHED:
         unprotected.finished(turn)
     turn.say(line)
-    if run.restarts_unasked(state.setup.job, state.setup.site) and end != policy.CANCELLED:
+    stays_queued = isinstance(end, Held) and not run.last.follow_up
+    if stays_queued or (run.restarts_unasked(state.setup.job, state.setup.site) and end != policy.CANCELLED):
         turn.effects += [e.Do.KEEP_LOGS, e.Do.POINT_TO_LOGS]
     elif isinstance(end, GiveUp):
         turn.do(e.Do.COPY_LOGS)
@@ -322,7 +349,7 @@ def _conclude(turn: Turn, end: Conclusion, last_task: e.Task | None) -> None:
     if isinstance(turn.state.plan, Requeue) and isinstance(end, GiveUp):
         turn.do(e.Do.RESTORE_LOGS)
     if last_task is None:
-        return finish(turn, end, final=end.outcome is Outcome.CANCELLED)
+        return finish(turn, end, final=end.outcome in (Outcome.CANCELLED, Outcome.STOPPED))
     turn.change(plan=end)
     turn.enter(Phase.SETTLING, last_task)
 
@@ -335,6 +362,9 @@ def _failed(turn: Turn, error: str, refused: bool, overtime: float = OVERTIME_SE
         turn.do(e.Do.RESTORE_LOGS)
         turn.change(plan=FollowUp(plan.why, plan.stalled))
         turn.enter(Phase.CHECKING, e.Look(turn.now))
+    elif (refused or left <= 0) and state.is_stopped:
+        turn.say(f"warning: the job cannot keep its place in the queue ({error}); hold any job that waits for it")
+        _conclude(turn, policy.STOPPED, None)
     elif refused or left <= 0:
         why = f"the job could NOT be continued: {error}"
         _conclude(turn, GiveUp(Outcome.NOT_CONTINUED, errors.OWN_FAILURE, why), None)

@@ -28,11 +28,12 @@ class Begun:
     # The run's owner stopped it while this job waited.
     is_stopped: bool = False
     state_dir: str = ""
+    array: list[int] | None = None
 
 
 @dataclass(frozen=True)
 class StopCommand:
-    """From the run's owner: save, end the job, and do not continue."""
+    """From the run's owner: save, and do not continue until it is resumed."""
 
 
 @dataclass(frozen=True)
@@ -249,6 +250,11 @@ class Exclude(Task):
 @dataclass(frozen=True)
 class RequeueJob(Task):
     past_limit: bool = False
+    held: bool = False
+
+
+class Hold(Task):
+    """A job that Slurm has requeued by itself."""
 
 
 @dataclass(frozen=True)
@@ -261,8 +267,11 @@ class Submit(Task):
 
 @dataclass(frozen=True)
 class Release(Task):
+    """The follow-up, which also gets the jobs that wait for this one."""
+
     # What has befallen the job since may call for another.
     dependency: str
+    stays_held: bool = False
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,8 @@ class Job:
     # When it last entered the queue.
     queued_at: float = 0.0
     has_time_min: bool = False
+    # Slurm will not start it, or not again, until it is released.
+    is_held: bool = False
 
     @property
     def array_index(self) -> str:
@@ -51,6 +53,11 @@ class Job:
     def is_federated(self) -> bool:
         """Then a requeue may take it to another of the federation's clusters."""
         return self.ids[0].isdecimal() and int(self.ids[0]) >= 1 << 26
+
+    @property
+    def waits_held(self) -> bool:
+        """It has left its nodes, if it had any."""
+        return self.is_held and self.state in LIVE_STATES - RUNNING_STATES - {"COMPLETING"}
 
     @property
     def is_suspended(self) -> bool:
@@ -72,6 +79,8 @@ class Site:
     # After a preemption with grace, newer versions start the script once more when it has ended.
     restarts_after_grace: bool = False
     cluster: str = ""
+    # A rehearsal has no queue to keep a stopped job in.
+    can_hold: bool = True
 
 
 class PathGuard(enum.Enum):

@@ -58,11 +58,11 @@ def _begin(turn: Turn, event: e.Begun) -> None:
     number = run.next_number
     turn.change(run=run.after([Attempt(number)]))
     facts = job.target, job.name, job.restarts, event.logs, event.version, turn.state.setup.script.digest
-    place = job.queued_at or None, turn.state.setup.site.cluster, job.work_dir, event.state_dir
+    place = job.queued_at or None, turn.state.setup.site.cluster, job.work_dir, event.state_dir, event.array
     turn.write(records.Start(turn.time, run.id, number, *facts, _cleanup_seconds(run, job), *place))
     if event.is_stopped:
-        turn.change(setup=turn.state.setup._replace(can_resume=True))
-        ending.finish(turn, policy.STOPPED)
+        turn.change(setup=turn.state.setup._replace(can_resume=True), is_stopped=True)
+        ending.keep_its_place(turn)
     elif problem := timing.too_short(timing.measured(turn.state), job.deadline - job.start, settings.min_margin):
         ending.finish(turn, GiveUp(Outcome.NOT_STARTED, errors.UNFINISHED, problem))
     elif settings.via == "requeue" and not job.requeueable:

@@ -141,6 +141,10 @@ def within_limits(state: State, why: str, answered: bool) -> GiveUp | Recovery:
                 run.trouble() or f"{unprotected.remedy(state, then='; ')}if start-up eats the time limit, raise --time"
             )
             return _give_up(Outcome.STALLED, f"{in_a_row + 1} attempts in a row made no progress; {remedy}")
+    return way_on(state, why, stalled)
+
+
+def way_on(state: State, why: str, stalled: bool = False) -> Recovery:
     return (Requeue if by_requeue(state) else FollowUp)(why, stalled)
 
 

@@ -80,6 +80,8 @@ class Start(Record):
     work_dir: str = ""
     # Tells the ledger from a copy of it.
     state_dir: str = ""
+    # Of the job's array: the count of tasks, the first and the last index, and the step. Slurm soon forgets them.
+    array: Sequence[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -298,6 +300,8 @@ class Failure(Record):
 
 @dataclass(frozen=True)
 class Successor(Record):
+    """The job that has the run next. After a resume, it may be the same one."""
+
     follow_up: str
 
 
@@ -307,3 +311,5 @@ class End(Record):
     status: int
     why: str
     final: bool
+    # After a stop: the job, or its follow-up, waits in the queue, and goes on when it is released.
+    held: bool = False

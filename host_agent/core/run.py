@@ -107,7 +107,7 @@ class Attempt(NamedTuple):
     end: r.End | None = None
     launch: int = 1
     failures: tuple[r.Failure, ...] = ()
-    # Its follow-up was submitted after its end, by the run's owner.
+    # Its follow-up was submitted or released after its end, by the run's owner.
     was_resumed: bool = False
     # Why its latest save has failed.
     save_error: str = ""
@@ -122,6 +122,11 @@ class Attempt(NamedTuple):
     def outcome(self) -> Outcome | None:
         ending = self.end or self.decision
         return ending.outcome if ending else None
+
+    @property
+    def is_held(self) -> bool:
+        """A stop has left a job in the queue, and no resume has come since. Slurm may know better."""
+        return bool(self.end and self.end.held and not self.was_resumed)
 
     @property
     def may_hold_its_follow_up(self) -> bool:
@@ -276,6 +281,10 @@ class Run:
         return next((one.follow_up or one.job for one in reversed(self.attempts) if one.follow_up or one.job), "")
 
     @property
+    def jobs(self) -> set[str]:
+        return {job for attempt in self.attempts for job in (attempt.job, attempt.follow_up) if job}
+
+    @property
     def own_saves(self) -> list[r.OwnSave]:
         """Oldest first."""
         return [one for one in self.stage(r.OWN_STAGE).checkpoints.values() if isinstance(one, r.OwnSave)]
@@ -299,10 +308,10 @@ class Run:
             whole.append(one)
         return whole
 
-    def since_restart(self) -> list[Attempt]:
+    def since_restart(self, past_holds: bool = False) -> list[Attempt]:
         """The launches since the user last took the run up."""
-        since = max((at for at, one in enumerate(self.attempts[:-1], 1) if one.end and one.end.final), default=0)
-        return self.attempts[since:]
+        ends = ((at, one.end) for at, one in enumerate(self.attempts[:-1], 1) if one.end and one.end.final)
+        return self.attempts[max((at for at, end in ends if not (past_holds and end.held)), default=0) :]
 
     def stage(self, name: str) -> Stage:
         return self.stages.get(name) or Stage()
@@ -342,9 +351,9 @@ class Run:
     def closed_by(self, job: Job, site: Site) -> Attempt | None:
         """The attempt after which this job, which Slurm has started again, has no part in the run."""
         own = next((attempt for attempt in reversed(self.attempts) if attempt.job == job.target), None)
-        if own is None or own.follow_up or own is not self.attempts[-1]:
+        if own is None or own.follow_up not in ("", job.target) or own is not self.attempts[-1]:
             return own
-        if not (own.start and own.end and own.end.final):
+        if not (own.start and own.end and own.end.final) or own.end.held or own.was_resumed:
             return None
         expected = self.restarts_unasked(job, site) + bool(own.stop and own.stop.reason == Cause.REQUEUED.value)
         at_once = job.queued_at < r.seconds(own.end.time) + _CLEANUP_SECONDS
@@ -353,7 +362,7 @@ class Run:
 
     def restarts_unasked(self, job: Job, site: Site) -> bool:
         """Whether Slurm starts the job once more after the last attempt, as newer versions do after a grace time."""
-        own = [one for one in self.since_restart() if one.job == job.target]
+        own = [one for one in self.since_restart(past_holds=True) if one.job == job.target]
         # A grace time may begin after the agent's last look, and then only the job's record tells.
         struck = [one for one in own if one.start and r.seconds(one.start.time) <= (job.preempted_at or 0)]
         unseen = struck and not (struck[-1].stop and struck[-1].stop.reason == Cause.REQUEUED.value)

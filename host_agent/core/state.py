@@ -35,14 +35,14 @@ class Phase(enum.Enum):
     REQUEUEING = "scontrol requeue"
     CONFIRMING = "reading the restart count"
     SUBMITTING = "submitting a held follow-up job"
-    SETTLING = "setting the wait, or releasing or discarding the follow-up"
+    SETTLING = "setting the wait or the hold, or releasing or discarding the follow-up"
     DONE = "the agent exits"
 
 
 P = Phase
 # No other move is possible. docs/contributing.md shows this table as a diagram.
 MOVES = {
-    P.PREPARING: {P.LAUNCHING: "ready", P.DONE: "it cannot"},
+    P.PREPARING: {P.LAUNCHING: "ready", P.CHECKING: "stopped", P.DONE: "it cannot"},
     P.LAUNCHING: {P.RUNNING: "started", P.DONE: "cannot start"},
     P.RUNNING: {P.STOPPING: "stop due", P.EXITING: "request", P.ORPHANED: "killed", P.TEARING_DOWN: "exit"},
     P.STOPPING: {P.EXITING: "saved, or nothing to save", P.ORPHANED: "killed", P.TEARING_DOWN: "exit, or out of time"},
@@ -52,7 +52,7 @@ MOVES = {
     P.TEARING_DOWN: {P.DECIDING: "all gone", P.CLEARING: "it failed"},
     P.CLEARING: {P.DECIDING: "known"},
     P.DECIDING: {
-        P.CHECKING: "continue",
+        P.CHECKING: "continue, or hold",
         P.LAUNCHING: "recover",
         P.INSPECTING: "it failed on GPUs",
         P.PLACING: "bad node",
@@ -80,6 +80,10 @@ class Conclusion:
 
 class GiveUp(Conclusion):
     """The run is not finished, and does not go on."""
+
+
+class Held(Conclusion):
+    """The run is stopped, and a job keeps its place in the queue."""
 
 
 @dataclass(frozen=True)

@@ -63,8 +63,12 @@ class ControlFiles:
         return self._read(_SUBMISSION, Submission)
 
     def send_stop(self, job: str) -> None:
-        """It stays, and so also holds for a later start of that job, and for its follow-up."""
+        """Until it is withdrawn, it also holds for a later start of that job, and for its follow-up."""
         self._command(_STOP + job)
+
+    def withdraw_stops(self) -> None:
+        for job in self.stopped_jobs():
+            self._remove(_STOP + job)
 
     def send_save(self) -> str:
         self._command(_SAVE + (name := secrets.token_hex(8)))

@@ -180,6 +180,8 @@ class Finder:
                 f"`bridge-agent resume {run.id}` goes on",
                 UNFINISHED,
             )
+        if run.last.is_held and (start := run.last.start) and start.cluster == self._site.cluster:
+            self._scheduler.take_over(last, start.work_dir)
         if self._scheduler.state_of(last) in LIVE_STATES:
             raise Superfluous(
                 f"run {run.id} belongs to job {last}, which is still alive; "
@@ -192,10 +194,14 @@ def _resumed_by(job: Job, given: str) -> Path | None:
     if not given:
         return None
     folder = Path(given)
-    if not (run := jsonl.load(folder.parents[1], folder.name)).attempts:
+    state_dir = folder.parents[1]
+    # The tasks of an array are all given the first one's. And a job that the script submits inherits the variable.
+    for name in dict.fromkeys([folder.name, *(marked_runs(state_dir, {job.target}) if job.array_index else ())]):
+        if any(one.follow_up == job.target for one in jsonl.load(state_dir, name).attempts):
+            return places.run_folder(state_dir, name)
+    if not jsonl.attempt_files(folder):
         raise AgentError(f"{folder}, which this job resumes, is gone; keep --state-dir on a disk that all nodes share")
-    # A job that the script submits before it starts the agent inherits the variable.
-    return folder if any(one.follow_up == job.target for one in run.attempts) else None
+    return None
 
 
 def _starts(cluster: str, job: str) -> str:
@@ -204,27 +210,43 @@ def _starts(cluster: str, job: str) -> str:
 
 def announce(state_dir: Path, cluster: str, job: str, run_id: str) -> None:
     """So that a job which will continue a run leads to it while it still waits."""
-    with contextlib.suppress(OSError):
-        places.make(state_dir, folder := state_dir / _starts(cluster or "local", job))
-        with open(folder / "continues", "w", opener=privacy.opener) as file:
-            json.dump({"run": run_id}, file)
+    _leave_word(state_dir, cluster, job, {"run": run_id})
+
+
+def replace(state_dir: Path, cluster: str, task: str, job: str) -> None:
+    """So that a task which never started, and has no run, leads to the job that is submitted in its place."""
+    _leave_word(state_dir, cluster, task, {"job": job})
+
+
+def _leave_word(state_dir: Path, cluster: str, job: str, word: Mapping[str, str]) -> None:
+    places.make(state_dir, folder := state_dir / _starts(cluster or "local", job))
+    with open(folder / "continues", "w", opener=privacy.opener) as file:
+        json.dump(word, file)
 
 
 def marked_runs(state_dir: Path, wanted: Collection[str]) -> Iterator[str]:
     """The runs of these jobs, or of these arrays' tasks."""
-    return (run_id for _, run_id in _markers(state_dir, wanted))
+    return (found["run"] for _, _, found in _markers(state_dir, wanted) if "run" in found)
+
+
+def marked_arrays(state_dir: Path, among: Collection[str]) -> set[str]:
+    return {job.partition("_")[0] for _, job, _ in _markers(state_dir, among) if "_" in job}
+
+
+def replacements(state_dir: Path, array: str) -> dict[str, str]:
+    """From its tasks that never started to the jobs that were submitted in their place."""
+    return {job: found["job"] for _, job, found in _markers(state_dir, {array}) if "job" in found}
 
 
 def markers_of(state_dir: Path, run: Run) -> list[Path]:
     """Slurm reuses its ids, so a job's folder may also have those of other runs."""
-    jobs = {job for attempt in run.attempts for job in (attempt.job, attempt.follow_up)}
-    return sorted(marker for marker, run_id in _markers(state_dir, jobs) if run_id == run.id)
+    return sorted(marker for marker, _, found in _markers(state_dir, run.jobs) if found.get("run") == run.id)
 
 
-def _markers(state_dir: Path, wanted: Collection[str]) -> Iterator[tuple[Path, str]]:
+def _markers(state_dir: Path, wanted: Collection[str]) -> Iterator[tuple[Path, str, dict[str, str]]]:
     for name in os.listdir(state_dir / "jobs") if os.access(state_dir / "jobs", os.R_OK | os.X_OK) else []:
         job = re.split("-(?=rehearsal|[0-9_]+$)", name, maxsplit=1)[-1]
         if job in wanted or job.partition("_")[0] in wanted:
             for marker in (state_dir / "jobs" / name).glob("*"):
                 with contextlib.suppress(OSError, ValueError):
-                    yield marker, json.loads(marker.read_text())["run"]
+                    yield marker, job, json.loads(marker.read_text())

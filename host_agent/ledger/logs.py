@@ -78,6 +78,11 @@ def where(attempt: Attempt) -> str | None:
     return kept if kept and os.path.exists(kept) else path
 
 
+def move_aside(attempt: Attempt) -> None:
+    """Before its job, which has ended, is started again."""
+    _move(attempt.start.logs if attempt.start else {})
+
+
 def bring_back(run: Run, run_folder: Path) -> None:
     """If the last attempt's log has been truncated since, its copy becomes the one that is kept."""
     for attempt in run.attempts[-1:]:

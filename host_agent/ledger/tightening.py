@@ -68,7 +68,7 @@ def _sweep(state_dir: Path) -> None:
     """With `--state-dir .`, the user may have folders of the same names. And another user's run may have begun here."""
     runs, jobs, saves = (state_dir / name for name in ("runs", "jobs", "checkpoints"))
     with contextlib.suppress(OSError):
-        names = set(os.listdir(runs)) - {_UNFINISHED}
+        names = set(os.listdir(runs)) - {_UNFINISHED, places.RESUME_LOCK}
         ours = {name for name in names if _is_a_run(runs / name)}
         if names == ours and all(places.holds_only_ours(runs / name) for name in ours):
             (runs / _UNFINISHED).touch(0o600)

@@ -27,12 +27,12 @@ class Rehearsal:
         return None
 
     def site(self) -> Site:
-        return Site(requeue_wait=0, appends_logs=True)
+        return Site(requeue_wait=0, appends_logs=True, can_hold=False)
 
     def batch_script(self) -> str:
         return ""
 
-    def requeue(self, *, past_limit: bool = False) -> None:
+    def requeue(self, *, past_limit: bool = False, held: bool = False) -> None:
         self._job = dataclasses.replace(self._job, restarts=self._job.restarts + 1, start=time.time())
 
     def start_in(self, seconds: float) -> None:
@@ -40,6 +40,9 @@ class Rehearsal:
 
     def release(self, target: str) -> None:
         """Nothing is ever held."""
+
+    def take_over(self, target: str, work_dir: str) -> None:
+        """It knows no other job."""
 
     def signal_steps(self, number: int) -> None:
         """There are none."""

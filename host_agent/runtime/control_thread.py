@@ -40,6 +40,11 @@ class ControlThread:
         self._heard: set[str] = set()
         self._began, self._published = time.time(), status.RunStatus(0.0, 0, "")
 
+    def forget_an_obeyed_stop(self) -> None:
+        """Before the attempt begins. A job that was held, and runs, has been released by hand."""
+        if self._state().run.last.is_held:
+            self._files.withdraw_stops()
+
     def is_stopped(self) -> bool:
         return bool(self._jobs & self._files.stopped_jobs())
 
@@ -103,9 +108,9 @@ class ControlThread:
             self._post(e.SaveCommand(name))
         latest, published = status.of(state, now), self._published
         pause = min(_LONGEST_PAUSE_SECONDS, (now - self._began) / _WRITES_IN_A_LIFE)
-        if now >= published.time + pause or (latest.stage, latest.doing == "hung") != (
-            published.stage,
-            published.doing == "hung",
-        ):
+        # The owner's command shows what it waits for.
+        is_awaited = state.is_stopped or state.save_commands
+        is_news = latest.doing != published.doing and (is_awaited or "hung" in (latest.doing, published.doing))
+        if now >= published.time + pause or latest.stage != published.stage or is_news:
             self._published = latest
             self._files.publish(latest)

@@ -34,7 +34,7 @@ from host_agent.runtime.heartbeats import Heartbeats
 from host_agent.runtime.launch import Launcher
 from host_agent.runtime.own_checkpoints import OwnCheckpoints
 from host_agent.runtime.server import Incoming, Server
-from host_agent.scheduler import FOLLOWS, Refused, Scheduler, SchedulerError, retry
+from host_agent.scheduler import FOLLOWS, Refused, Scheduler, SchedulerError, arrays, retry
 from host_agent.scheduler.follow_up import FollowUpJobs
 from host_agent.scheduler.gpus import Gpus
 from host_agent.scheduler.nodes import Nodes
@@ -82,7 +82,9 @@ class Driver:
         with contextlib.closing(self._ledger), contextlib.closing(self._server), contextlib.ExitStack() as on_error:
             on_error.callback(self._launcher.close_mailbox)
             on_error.callback(lambda: self._launcher.workload.kill(self._job.ids))
-            self._feed(e.Begun(self._logs.names, VERSION, self._control.is_stopped(), str(self._state_dir)))
+            self._control.forget_an_obeyed_stop()
+            array = arrays.own_shape() if self._job.array_index else None
+            self._feed(e.Begun(self._logs.names, VERSION, self._control.is_stopped(), str(self._state_dir), array))
             self._control.start()
             self._ledger.remember_the_run()
             while self._state.phase is not Phase.DONE:
@@ -252,13 +254,15 @@ class Driver:
         elif isinstance(task, e.Exclude) and (slurm := self._slurm):
             retry(deadline, lambda: slurm.exclude(task.nodes))
         elif isinstance(task, e.RequeueJob):
-            self._scheduler.requeue(past_limit=task.past_limit)
+            self._scheduler.requeue(past_limit=task.past_limit, held=task.held)
+        elif isinstance(task, e.Hold) and self._slurm:
+            self._slurm.hold(self._job.target)
         elif isinstance(task, e.SetWait):
             self._scheduler.start_in(task.seconds)
         elif isinstance(task, e.Submit) and self._follow_ups:
             return {"follow_up": self._follow_ups.submit(task.dependency, deadline, excluded=task.excluded)}
         elif isinstance(task, e.Release) and self._follow_ups:
-            self._follow_ups.release(state.run.attempts[-1].follow_up, task.dependency, deadline)
+            self._follow_ups.release(state.run.attempts[-1].follow_up, task.dependency, deadline, task.stays_held)
         elif isinstance(task, e.Discard) and self._follow_ups:
             self._follow_ups.discard(state.run.attempts[-1].follow_up, state.retry_until)
         return None

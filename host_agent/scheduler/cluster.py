@@ -9,10 +9,10 @@ import re
 import secrets
 import signal
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from host_agent.core.job import TIMEOUT_SECONDS, Job, Site
-from host_agent.scheduler import Refused, SchedulerError
+from host_agent.scheduler import Refused, SchedulerError, arrays
 
 # Slurm gives a job without a limit an end one year away.
 _UNLIMITED_SECONDS = 364 * 86400
@@ -26,7 +26,7 @@ _QUEUE_IS_FULL = re.compile("(Max|Grp)Submit")
 JOB_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "UserID", "State", "Reason", "Requeue", "BatchFlag"),
     *("RestartCnt", "StartTime", "EndTime", "PreemptTime", "WorkDir", "Name", "Command", "NumNodes", "NumTasks"),
-    "SubmitTime",
+    *("SubmitTime", "PriorityLong"),
 )
 
 
@@ -104,22 +104,42 @@ class Cluster:
         """Raises where no nodes could ever run such a job."""
         self._run("sbatch", "--test-only", *arguments, environ=environ, cwd=cwd)
 
-    def set_dependency(self, target: str, dependency: str) -> None:
-        self._update(target, f"Dependency={dependency}")
+    # Each of these takes one call for all the tasks of an array.
 
-    def release(self, target: str) -> None:
-        # A release cannot name the count of tasks, so the job must not start before that has been put back.
-        if loses_tasks := self._task_count(target) and " JobState=PENDING " in self.details(target):
-            self._update(target, "StartTime=now+600")
-        self._run("scontrol", "release", target)
-        if loses_tasks:
-            self._update(target, "StartTime=now")
+    def set_dependency(self, dependency: str, *targets: str) -> None:
+        self._update(targets, f"Dependency={dependency}")
 
-    def cancel_pending(self, target: str) -> None:
-        self._run("scancel", "--state=PENDING", target)
+    def start_after(self, seconds: int, *targets: str) -> None:
+        self._update(targets, f"StartTime=now+{seconds}")
 
-    def _update(self, target: str, change: str) -> None:
-        self._run("scontrol", "update", f"JobId={target}", change, *self._task_count(target))
+    def hold(self, *targets: str) -> None:
+        for name, tasks in arrays.folded(targets).items():
+            count = self._task_count(tasks[0])
+            self._run("scontrol", "uhold", name)
+            if count:
+                self._update(tasks)
+
+    def release(self, *targets: str) -> None:
+        for name, tasks in arrays.folded(targets).items():
+            # A release cannot name the count of tasks, so the job must not start before that has been put back.
+            if loses_tasks := self._task_count(tasks[0]) and " JobState=PENDING " in self.details(tasks[0]):
+                self.start_after(600, *tasks)
+            self._run("scontrol", "release", name)
+            if loses_tasks:
+                self._update(tasks, "StartTime=now")
+
+    def bring_back_held(self, *targets: str) -> None:
+        """Jobs that have ended."""
+        for name in arrays.folded(targets):
+            self._run("scontrol", "requeuehold", name)
+
+    def cancel_pending(self, *targets: str) -> None:
+        for name in arrays.folded(targets):
+            self._run("scancel", "--state=PENDING", name)
+
+    def _update(self, targets: Iterable[str], *changes: str) -> None:
+        for name, tasks in arrays.folded(targets).items():
+            self._run("scontrol", "update", f"JobId={name}", *changes, *self._task_count(tasks[0]))
 
     def _task_count(self, target: str) -> list[str]:
         """At any change to a job with --ntasks-per-gpu, 24.11 counts its tasks anew, as if each node had one GPU."""
@@ -173,6 +193,7 @@ def job_of(parts: Sequence[Mapping[str, str]]) -> Job:
         nodes=sum(_count(part["NumNodes"]) for part in parts),
         tasks=sum(_count(part["NumTasks"]) for part in parts),
         queued_at=_time(row["SubmitTime"]) or 0.0,
+        is_held=row["PriorityLong"] == "0",
     )
 
 

@@ -1,52 +1,102 @@
-"""Has the jobs that wait for this one wait for its follow-up, and so for the run."""
+"""Has the jobs that wait for a run's job wait for the one that has the run now."""
 
 from __future__ import annotations
 
-import re
+import os
 import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Callable, NamedTuple
 
 from host_agent import log
 from host_agent.core.job import Job
-from host_agent.scheduler import SchedulerError
-from host_agent.scheduler.slurm import Slurm
+from host_agent.scheduler import SchedulerError, arrays
+from host_agent.scheduler.cluster import Cluster
 
 _ROUNDS = 4
+# Slurm shows this after a condition, and takes it back in an update. Without it, a forgotten job would count as met.
+_FAILED = "(failed)"
 
 
-def hand_over(slurm: Slurm, job: Job, follow_up: str) -> None:
-    """Only the user's own jobs can be changed."""
-    for _ in range(_ROUNDS):
-        rows = slurm.records(["ArrayJobID", "JobArrayID", "State", "Name", "Dependency"], f"--user={job.uid}")
-        # The tasks of a waiting array are changed as one.
-        changes = {
-            row["ArrayJobID"]: changed
-            for row in rows
-            if row["State"] == "PENDING" and row["JobArrayID"] != follow_up
-            if (changed := repointed(row["Dependency"], job, follow_up, row["Name"] == job.name))
-        }
-        for target, dependency in changes.items():
-            try:
-                slurm.set_dependency(target, dependency)
-                log.say(f"job {target} now waits for job {follow_up}")
-            except SchedulerError as error:
-                log.say(f"warning: job {target} may start before the run has ended ({error}); hold it")
-        if not (changes and job.array_index):
-            return
+class Move(NamedTuple):
+    """Runs have gone from some jobs to others."""
+
+    # From each job that a run has had to its present one, which may be the same.
+    successors: Mapping[str, str]
+    # The name of those jobs, for `singleton`.
+    name: str | None = None
+    # Once a task has failed, so has its array, for good. Given the array, and whether Slurm has said so already,
+    # this names the jobs to wait for in its place; None leaves the condition as it is.
+    in_place_of: Callable[[str, bool], Sequence[str] | None] = lambda array, has_failed: None
+
+
+def hand_over(slurm: Cluster, job: Job, successor: str) -> bool:
+    """Returns whether any job was waiting."""
+    for done in range(_ROUNDS):
+        if not (changed := carry_over(slurm, Move({job.target: successor}, job.name))) or not job.array_index:
+            return changed or done > 0
         # Another task of this array may be changing the same job, and undo this.
         time.sleep(1)
+    return True
 
 
-def repointed(shown: str, job: Job, follow_up: str, same_name: bool) -> str | None:
-    """The dependency that Slurm shows as `shown`, for the run and not for the job; None if it needs no change."""
+def carry_over(slurm: Cluster, move: Move) -> bool:
+    """Returns whether any job needed a change. Only the user's own can be changed."""
+    changes: defaultdict[str, list[str]] = defaultdict(list)
+    killed: list[str] = []
+    present = {*move.successors.values()}
+    for row in slurm.records(["JobArrayID", "State", "Name", "Dependency"], f"--user={os.getuid()}"):
+        target, shown = row["JobArrayID"], row["Dependency"]
+        is_killed = row["State"] == "CANCELLED" and _FAILED in shown
+        if (row["State"] != "PENDING" and not is_killed) or target in present:
+            continue
+        if (changed := repointed(shown, target, row["Name"], move)) is not None:
+            (killed if is_killed else changes[changed]).append(target)
+    for dependency, targets in changes.items():
+        for name, tasks in arrays.folded(targets).items():
+            try:
+                slurm.set_dependency(dependency, *tasks)
+                log.say(f"job {name} now waits for {_awaited(dependency, present)}")
+            except SchedulerError as error:
+                log.say(f"warning: job {name} may start before the run has ended, or never ({error}); hold it")
+    for name in arrays.folded(killed):
+        log.say(f"warning: job {name} was cancelled after what it waited for had failed; submit it again")
+    return bool(changes)
+
+
+def repointed(shown: str, waiter: str, name: str, move: Move) -> str | None:
+    """The dependency that Slurm shows for the job `waiter`, for runs and not for jobs; None if it needs no change."""
     joint = "?" if "?" in shown else ","
-    before = re.sub(r"\((unfulfilled|null)\)", "", shown).split(joint)
-    array, after = f"{job.target.partition('_')[0]}_*", []
-    for part in before:
-        kind, _, target = part.partition(":")
-        after.append(f"{kind}:{follow_up}" if target == job.target and kind != "after" else part)
-        if joint == "," and target == array and kind in ("afterok", "afterany", "aftercorr"):
-            after.append(f"{kind.replace('corr', 'ok')}:{follow_up}")
-        if joint == "," and kind == "singleton" and same_name:
-            # It waits only for the jobs of its name that are running, or are older.
-            after.append(f"afterany:{follow_up}")
-    return joint.join(dict.fromkeys(after)) if {*after} != {*before} and "(failed)" not in shown else None
+    before = shown.replace("(unfulfilled)", "").split(joint)
+    after = [new for part in before for new in _conditions(part, waiter, name, move, may_add=joint == ",")]
+    return joint.join(dict.fromkeys(after)) if {*after} != {*before} else None
+
+
+def _conditions(part: str, waiter: str, name: str, move: Move, may_add: bool) -> list[str]:
+    """What stands for one condition."""
+    kind, _, target = part.removesuffix(_FAILED).partition(":")
+    if kind == "singleton" and may_add and name == move.name:
+        # It waits only for the jobs of its name that are running, or are older.
+        return [part, *(f"afterany:{new}" for new in move.successors.values())]
+    if target in move.successors and kind != "after":
+        return [f"{kind}:{move.successors[target]}"]
+    if not target.endswith("_*") or kind not in ("afterok", "afterany", "aftercorr"):
+        return [part]
+    array, has_failed = arrays.array_of(target), part.endswith(_FAILED)
+    if kind == "aftercorr" and arrays.array_of(waiter):
+        old = f"{array}_{arrays.index_of(waiter)}"
+        new = move.successors.get(old)
+        return [f"afterok:{new}"] if new and (has_failed or new != old) else [part]
+    kind = kind.replace("corr", "ok")
+    if may_add and kind == "afterok" and (others := move.in_place_of(array, has_failed)) is not None:
+        return [f"{kind}:{other}" for other in others]
+    if not may_add:
+        return [part]
+    moved = (new for old, new in move.successors.items() if arrays.array_of(old) == array != arrays.array_of(new))
+    return [part, *(f"{kind}:{new}" for new in moved)]
+
+
+def _awaited(dependency: str, present: Collection[str]) -> str:
+    named = (part.partition(":")[2] for part in dependency.replace("?", ",").split(","))
+    names = arrays.folded(target for target in named if target in present)
+    return f"job {', '.join(names)}" if names else "what is left of its dependency"

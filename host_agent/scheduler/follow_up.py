@@ -47,7 +47,8 @@ class FollowUpJobs:
         if self._job.has_time_min:
             own["TimeLimit"], more = self._slurm.time_asked or own["TimeLimit"], [f"--time-min={self._slurm.time_min}"]
         words = list(self._arguments or []), [*self._options(own), *more]
-        return submission.Submission(script, *words, submission.lasting_environ(), self._directory, self._promised(own))
+        place = submission.lasting_environ(), self._directory
+        return submission.Submission(script, *words, *place, self._promised(own), throttle=self._slurm.throttle)
 
     def without(self, nodes: set[str]) -> str:
         """The job's excluded nodes with these added; empty where the job could then not be placed."""
@@ -100,11 +101,12 @@ class FollowUpJobs:
         self._in_doubt = False
         return target, record
 
-    def release(self, target: str, dependency: str, deadline: float) -> None:
+    def release(self, target: str, dependency: str, deadline: float, stays_held: bool) -> None:
         if self._dependencies != {dependency}:
             self._dependencies.add(dependency)
-            retry(deadline, lambda: self._slurm.set_dependency(target, f"{dependency}:{self._job.target}"))
-        retry(deadline, lambda: self._slurm.release(target))
+            retry(deadline, lambda: self._slurm.set_dependency(f"{dependency}:{self._job.target}", target))
+        if not stays_held:
+            retry(deadline, lambda: self._slurm.release(target))
         try:
             retry(deadline, lambda: dependents.hand_over(self._slurm, self._job, target))
             # An sbatch that timed out may have got through after all.

@@ -12,9 +12,10 @@ import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 
+from host_agent import log
 from host_agent.core.job import TIMEOUT_SECONDS, Job
 from host_agent.errors import AgentError
-from host_agent.scheduler import Refused, SchedulerError
+from host_agent.scheduler import Refused, SchedulerError, arrays, dependents
 from host_agent.scheduler.cluster import JOB_FIELDS, Cluster, job_of, signals_blocked
 
 # These would start our own step in a container.
@@ -67,16 +68,38 @@ class Slurm(Cluster):
         """`--time` on sbatch's command line, which newer versions keep."""
         return "".join(re.findall(r"^ +SubmitLine=.*? (?:--time[= ]|-t ?)([\d:-]+) ", self._shown, re.MULTILINE)[:1])
 
-    def requeue(self, *, past_limit: bool = False) -> None:
+    @property
+    def throttle(self) -> int:
+        """How many tasks of its array may run at once; 0 for any number."""
+        found = re.match(r"JobId=\d+ ArrayJobId=\d+ ArrayTaskId=\S+ ArrayTaskThrottle=(\d+)", self._shown)
+        return int(found[1]) if found else 0
+
+    def requeue(self, *, past_limit: bool = False, held: bool = False) -> None:
         """Success proves nothing: only the restart count does.
 
         Without `Incomplete`, this would revive a job that its user has just cancelled. A job that is
         already ending for its time limit cannot be cancelled, and `Incomplete` would pass it over.
         """
-        self._run("scontrol", "requeue", *([] if past_limit else ["Incomplete"]), self._target)
+        self._run(
+            "scontrol", "requeuehold" if held else "requeue", *([] if past_limit else ["Incomplete"]), self._target
+        )
 
     def start_in(self, seconds: float) -> None:
-        self._update(self._target, f"StartTime=now+{math.ceil(seconds)}")
+        self.start_after(math.ceil(seconds), self._target)
+
+    def take_over(self, target: str, work_dir: str) -> None:
+        """From a job that a stop has left held. This one gets what waits for it, and it is cancelled."""
+        own = self.job()
+        for job in self.jobs(f"--user={own.uid}"):
+            if job.waits_held and (job.target, job.work_dir) == (target, work_dir):
+                waits = dependents.hand_over(self, job, own.target)
+                self.cancel_pending(target)
+                log.say(f"this job takes the place of job {target}, which was stopped, and is now cancelled")
+                if waits and (array := arrays.array_of(target)):
+                    log.say(
+                        f"warning: to Slurm, array {array} has failed by that, so a job that waits for its success "
+                        f"needs `bridge-agent resume {array}` once the array has ended"
+                    )
 
     def signal_steps(self, number: int) -> None:
         self._run("scancel", f"--signal={int(number)}", self._target)
@@ -103,7 +126,7 @@ class Slurm(Cluster):
 
     def exclude(self, nodes: str) -> None:
         """Only for a job that is pending. It replaces the job's list."""
-        self._update(self._target, f"ExcNodeList={nodes}")
+        self._update([self._target], f"ExcNodeList={nodes}")
 
     def batch_script(self) -> str:
         return self._run("scontrol", "write", "batch_script", self._id, "-")

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from host_agent.core.job import Job
-from host_agent.scheduler import FOLLOWS, KEPT, RESUMES, Refused
+from host_agent.scheduler import FOLLOWS, KEPT, RESUMES, Refused, arrays
 from host_agent.scheduler.cluster import Cluster
 
 # The fields of a job's record that are given to sbatch as they are.
@@ -111,17 +112,50 @@ class Submission:
     record: dict[str, str] = field(default_factory=dict)
     # Why there is none of that.
     problem: str = ""
+    # Of its array.
+    throttle: int = 0
 
-    def submit_held(self, slurm: Cluster, run_folder: Path, script: Path, *more: str) -> str:
-        """Returns the job's id. `script` is written first, and `more` are further options."""
+    @property
+    def likeness(self) -> str:
+        """Tasks for which this is the same can be submitted as one array."""
+        # Slurm gives a year to a job without a limit, but only where backfill has started it.
+        options = [one.replace("--time=365-00:00:00", "--time=UNLIMITED") for one in self._common_options]
+        return repr((self.script, self.arguments, options, sorted(self.environ.items()), self.directory))
+
+    @property
+    def _common_options(self) -> list[str]:
+        return [one for one in self.options if not one.startswith("--array=")]
+
+    @property
+    def serves_other_tasks(self) -> bool:
+        """A script that starts the agent itself may have set variables for its own task by then."""
+        return bool(re.match(r"#!.*\bbridge-agent\s+run\b", self.script))
+
+    def submit_held(self, slurm: Cluster, run_folder: Path, script: Path, indices: Sequence[int]) -> list[str]:
+        """Returns the job, or a task for each of `indices`. `script` is written first."""
         script.write_bytes(os.fsencode(self.script))
         environ = {name: value for name, value in self.environ.items() if not _OF_THE_SESSION.fullmatch(name)}
         environ.update({name: value for name, value in os.environ.items() if _OF_THE_SESSION.fullmatch(name)})
+        array = [f"--array={arrays.ranges(indices)}" + f"%{self.throttle}" * bool(self.throttle)] * bool(indices)
         # What the first job waited for is long over, and Slurm refuses to wait for a job that it has forgotten.
-        words = ["--parsable", "--dependency=", *self.options, *more, str(script), *self.arguments]
-        answer = slurm.submit_held(words, {**environ, RESUMES: str(run_folder)}, self.directory)
-        index = "".join(f"_{option[8:]}" for option in self.options if option.startswith("--array="))
-        return answer.split()[-1].partition(";")[0] + index
+        given = ["--parsable", "--dependency=", *self._common_options, *array]
+
+        with contextlib.ExitStack() as on_error:
+
+            def submit(*more: str) -> tuple[list[str], dict[str, str]]:
+                words = [*given, *more, str(script), *self.arguments]
+                answer = slurm.submit_held(words, {**environ, RESUMES: str(run_folder)}, self.directory)
+                on_error.callback(slurm.cancel_pending, job := answer.split()[-1].partition(";")[0])
+                targets = [f"{job}_{index}" for index in indices] or [job]
+                return targets, record(slurm, targets[0])
+
+            targets, new = submit()
+            if more := amends(self.record, new):
+                on_error.close()
+                targets, new = submit(*more)
+            require_same(self.record, new)
+            on_error.pop_all()
+        return targets
 
 
 def lasting_environ() -> dict[str, str]:

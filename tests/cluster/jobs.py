@@ -1,5 +1,6 @@
 """What the cluster tests' jobs run, and what their logs must show."""
 
+import json
 import re
 
 from tests.rig.wait import until
@@ -35,3 +36,17 @@ def warned(job, *options):
 def follow_up_of(job):
     [target] = re.findall(r"job (\S+) continues the run", job.wait_for("continues the run"))
     return job.cluster.job(target, job.dir)
+
+
+def tell(cluster, *words, check=True, **where):
+    return cluster.run("bridge-agent", *words, check=check, **where)
+
+
+def status(cluster, *job):
+    return json.loads(tell(cluster, "status", "--json", *job).stdout)
+
+
+def refusal(cluster, *words, **where):
+    done = tell(cluster, *words, check=False, **where)
+    assert (done.returncode, done.stdout) == (1, ""), done
+    return done.stderr

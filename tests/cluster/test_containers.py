@@ -62,7 +62,7 @@ def test_so_it_does_when_its_owner_saves_stops_and_resumes_it(cluster, runtime):
     assert tell("stop").split()[-1] == job.ledger("checkpoint")[-1]["path"] and nothing_is_left(cluster)
     (folder / "pace").write_text("0")
     again = cluster.job(tell("resume").split()[-1], folder)
-    assert (again.ending(), job.outcomes()) == (("COMPLETED", 0, 0), ["stopped", "finished"]), again.log
+    assert (again.ending(), job.outcomes()) == (("COMPLETED", 0, 1), ["stopped", "finished"]), again.log
     assert undisturbed_result(cluster) in again.log
 
 

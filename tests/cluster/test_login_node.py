@@ -4,25 +4,11 @@ import json
 
 import pytest
 
-from tests.cluster.jobs import follow_up_of, nothing_is_left, wrappers
+from tests.cluster.jobs import follow_up_of, nothing_is_left, refusal, status, tell, wrappers
 from tests.rig.cluster import VERSIONS
 from tests.rig.wait import until
 
 WEEK = 'srun python "$WORKLOADS/week.py" "$@"'
-
-
-def tell(cluster, *words, check=True, **where):
-    return cluster.run("bridge-agent", *words, check=check, **where)
-
-
-def status(cluster, *job):
-    return json.loads(tell(cluster, "status", "--json", *job).stdout)
-
-
-def refusal(cluster, *words, **where):
-    done = tell(cluster, *words, check=False, **where)
-    assert (done.returncode, done.stdout) == (1, ""), done
-    return done.stderr
 
 
 def resumed(job):
@@ -50,7 +36,9 @@ def test_a_run_is_saved_stopped_and_resumed_as_it_was_submitted(start_cluster, f
         assert int(file.read()) >= first["step"]
     with open(tell(cluster, "stop", first["run"]).stdout.split()[-1]) as file:
         step = int(file.read())
-    assert job.ending() == ("FAILED", 124, 0) and status(cluster) == []
+    assert [row["state"] for row in status(cluster)] == ["stopped"] and "has ended" in refusal(cluster, "save", job.id)
+    job.cancel()
+    assert job.ending()[0] == "CANCELLED" and status(cluster) == []
     assert status(cluster, job.id)["state"] == "stopped"
 
     # The script's file may be gone, or be another's by now.
@@ -81,15 +69,16 @@ def test_a_run_that_waits_in_the_queue_is_stopped_too(cluster, via):
     assert tell(cluster, "save", job.id).stdout.split()[-1] == row["checkpoint"]
     assert "is alive" in refusal(cluster, "clean", "--yes", job.id)
     tell(cluster, "stop", job.id)
-    assert waiting.ending()[0] == "CANCELLED" and job.outcomes()[-1] == "stopped"
+    assert waiting.record()["Priority"] == "0" and job.outcomes()[-1] == "stopped"
 
     again = resumed(job)
-    assert status(cluster, again.id)["state"] == "queued" and [one["job"] for one in status(cluster)] == [again.id]
-    # As if the stop's scancel had come too late.
+    assert status(cluster, again.id)["state"] == "queued" and [one["job"] for one in status(cluster)] == [waiting.id]
+    # As if the stop's hold had come too late.
     (job.dir / f".requeue-bridge/runs/{row['run']}/desk/stop-{again.id}").touch()
     cluster.run("chown", "-R", "alice", job.dir, user="root")
     cluster.run("scontrol", "update", "PartitionName=main", "State=UP", user="root")
-    assert again.ending() == ("FAILED", 124, 0) and "training from" not in again.log
+    until(lambda: status(cluster, job.id)["state"] == "stopped", 60, lambda: again.log)
+    assert job.outcomes()[1:] == ["stopped"] * 2 and len(job.ledger("training")) == 1
     resumed(again).wait_for(f"training from {row['checkpoint_step']}")
 
 
@@ -123,17 +112,17 @@ def test_a_run_is_resumed_from_an_earlier_checkpoint(cluster):
 
 
 def test_one_task_of_an_array_is_stopped_and_resumed(cluster):
-    array = cluster.start(f"srun printenv SLURM_ARRAY_TASK_COUNT SLURM_ARRAY_TASK_MIN | xargs\n{WEEK}", "--array=0-1")
+    array = cluster.start(WEEK, "--array=0-1")
     tasks = [cluster.job(f"{array.id}_{index}", array.dir) for index in range(2)]
     for task in tasks:
         task.wait_for("training from")
     assert sorted(row["job"] for row in status(cluster, array.id)) == [task.id for task in tasks]
-    assert "name one" in refusal(cluster, "stop", array.id)
+    assert "name one" in refusal(cluster, "checkpoints", array.id)
     run = status(cluster, tasks[0].record()["JobId"])["run"]
     tell(cluster, "stop", tasks[1].id)
     again = resumed(tasks[1])
-    again.wait_for("training from")
-    assert again.id.endswith("_1") and "training from 0 " not in again.log and "\n2 0\n" in again.log
+    again.wait_for("training from", 2)
+    assert again.id == tasks[1].id and again.log.count("training from 0 ") == 1
     assert sorted(row["job"] for row in status(cluster)) == sorted([tasks[0].id, again.id])
     assert status(cluster, run)["attempt"] == 1
 
@@ -161,13 +150,18 @@ def test_a_chain_of_jobs_does_not_undo_a_stop(cluster):
     path = wrappers(cluster, squeue="echo 'Access/permission denied' >&2; exit 1").split("PATH=")[1].split(":")[0]
     tell(cluster, "clean", "--everything", "-y", "week", check=False, env={"PATH": f"{path}:{cluster.venv}/bin"})
     tell(cluster, "stop", "week")
+    assert chained.record()["JobState"] == "PENDING"
+    job.cancel()
     assert chained.ending() == ("FAILED", 124, 0) and "it stays stopped" in chained.log
     assert job.outcomes() == ["stopped"] and not (job.dir / "alerts").exists()
 
 
 def test_jobs_that_have_no_run_and_runs_that_cannot_be_submitted_again(cluster):
     held = cluster.start(WEEK, "--hold")
-    assert status(cluster, held.id)["state"] == "queued" and "not started yet" in refusal(cluster, "stop", held.id)
+    assert (
+        status(cluster, held.id)["state"] == "held" and "held before its start" in tell(cluster, "stop", held.id).stdout
+    )
+    assert "nothing to save" in refusal(cluster, "save", held.id)
     assert "no run or job 999" in refusal(cluster, "status", "999")
     job = cluster.submit('#!/bin/bash\nexec bridge-agent run -- false "$@"\n', args=["unknown"])
     assert job.ending() == ("FAILED", 1, 0) and "bridge-agent resume" not in job.log

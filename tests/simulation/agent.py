@@ -12,7 +12,7 @@ from host_agent.ledger import jsonl
 from host_agent.scheduler import Refused
 from tests.simulation.clock import Process
 
-_COMMANDS = (e.Look, e.RequeueJob, e.SetWait, e.SignalSteps, e.Submit, e.Release, e.Discard, e.Place, e.Exclude)
+_COMMANDS = (e.Look, e.RequeueJob, e.SetWait, e.SignalSteps, e.Submit, e.Release, e.Discard, e.Place, e.Exclude, e.Hold)
 
 
 class Agent:
@@ -158,7 +158,9 @@ class Agent:
             self.saw_it_run_at = self.clock.now if record.state == "RUNNING" else self.saw_it_run_at
             return {"job": record, "busy": self.world.plan.srun and self.workload.alive}
         if isinstance(task, e.RequeueJob):
-            slurm.requeue(job, incomplete=not task.past_limit)
+            slurm.requeue(job, incomplete=not task.past_limit, held=task.held)
+        elif isinstance(task, e.Hold):
+            job.held = True
         elif isinstance(task, e.SignalSteps) and self.world.plan.srun:
             self.workload.signal(task.number)
         elif isinstance(task, e.Submit):
@@ -173,7 +175,10 @@ class Agent:
         elif isinstance(task, (e.Release, e.Discard)):
             held = slurm.jobs[int(self.state.run.attempts[-1].follow_up) - 1]
             held.dependency = getattr(task, "dependency", None)
-            (slurm.release if isinstance(task, e.Release) else slurm.cancel)(held)
+            if isinstance(task, e.Discard):
+                slurm.cancel(held)
+            elif not task.stays_held:
+                slurm.release(held)
         return {}
 
     def _on_the_node(self, task):

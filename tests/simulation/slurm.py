@@ -40,16 +40,18 @@ class Slurm:
 
     def squeue(self, job):
         fields = job.start, job.end, job.state, job.reason, job.restarts, job.preempted_at, self.plan.requeueable
-        more = {"nodes": job.nodes, "tasks": self.plan.nodes, "queued_at": job.queued_at}
+        more = {"nodes": job.nodes, "tasks": self.plan.nodes, "queued_at": job.queued_at, "is_held": job.held}
         return Job(job.target, (job.target,), 0, "/", *fields, **more)
 
-    def requeue(self, job, incomplete):
+    def requeue(self, job, incomplete, held=False):
         """With `Incomplete` it acts only on a running job, and is silent otherwise. Without, it revives any."""
         if not self.plan.requeueable:
             raise Refused("Requested operation is presently disabled")
         if job.state == "RUNNING":
+            job.held = held
             self._requeue(job)
         elif not incomplete and "PENDING" not in (job.state, job.ends_as):
+            job.held = held
             job.restarts, job.queued_at = job.restarts + 1, self.clock.now
             job.state, job.ends_as = job.state if job.agent else "PENDING", "PENDING"
             self._schedule()

@@ -27,7 +27,7 @@ def refused_requeue():
     """An administrator turns requeue off just as the agent asks for it, and the user has ruled out a follow-up."""
     world = quiet(save=1, requeueable=True, settings=Settings(via="requeue"))
 
-    def refuse(job, incomplete):
+    def refuse(job, incomplete, held):
         raise Refused("Requested operation is presently disabled")
 
     world.slurm.requeue = refuse

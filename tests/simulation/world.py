@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from host_agent.core import events as e
 from host_agent.core import timing
 from host_agent.core.job import Cause
-from host_agent.core.records import Failure, Fault, Outcome
+from host_agent.core.records import GOING_ON, Failure, Fault, Outcome, Successor, time_of
 from host_agent.core.run import Run
 from host_agent.core.state import LAUNCHED, Phase
 from host_agent.settings import Settings
@@ -88,9 +88,32 @@ class World:
     def play(self):
         self.slurm.submit()
         require(self.clock.run(_MOST_ACTIONS), "endless: the run never comes to rest")
+        self._resume()
         self._mend()
         require(self._ended_rightly(), f"lost: the run ended as {self.run.attempts[-1].outcome} after {self.happened}")
         return self
+
+    def _resume(self):
+        """The user comes back to a stopped job, with `bridge-agent resume` or with `scontrol release`."""
+        last, job = self.run.last, self.slurm.jobs[-1]
+        if "stop" not in self.happened or "cancel" in self.happened or last.outcome is not Outcome.STOPPED:
+            return
+        is_held = job.state == "PENDING" and job.held
+        agent = next(agent for agent in reversed(self.agents) if agent.state)
+        has_no_way = self.plan.settings.via == "requeue" and agent.job.state != "PENDING"
+        require(
+            is_held or agent.hindered or agent.lost_power or has_no_way, "lost: a stopped job has not kept its place"
+        )
+        if is_held and last.is_held:
+            self.happened.remove("stop")
+            self.clock.skip(3600)
+            if self.draw.random() < 0.5:
+                self.run = self.run.after([Successor(time_of(self.clock.now), job.target)])
+            self._mended_after, before = len(self.run.attempts), len(self.run.attempts)
+            self.slurm.release(job)
+            require(self.clock.run(_MOST_ACTIONS), "endless: the run never comes to rest")
+            require(len(self.run.attempts) > before or "cancel" in self.happened, "lost: a released job did nothing")
+            self._resume()
 
     def _mend(self):
         """The user comes back to a crash, and runs `scontrol requeue`."""
@@ -156,7 +179,7 @@ class World:
             self.happened.add("cancel")
 
     def _stop(self, agent):
-        """As `bridge-agent stop` does it, where its scancel of a waiting job comes too late."""
+        """As `bridge-agent stop` does it, where its hold of a waiting job comes too late."""
         self.happened.add("stop")
         agent.feed(e.StopCommand())
 
@@ -232,8 +255,9 @@ class World:
             self.say(f"{self.clock.now % 1e5:9.2f}  job {agent.job.target} {before.phase.name}: {_spelled(event)}")
             for effect in effects:
                 self.say(f"{'':14}{_spelled(effect)}")
-        if state.is_stopped and before.phase is Phase.DECIDING:
-            require(state.phase not in (Phase.CHECKING, Phase.LAUNCHING), "revived: a stopped run was continued")
+        if state.is_stopped and state.phase is not before.phase:
+            goes_on = state.phase is Phase.DONE and state.plan.outcome in GOING_ON
+            require(state.phase is not Phase.LAUNCHING and not goes_on, "revived: a stopped run was continued")
         if state.phase is not before.phase:
             self.moves.add((before.phase, state.phase))
             # Most faults that matter fall into the instants between two of the agent's acts.

@@ -1,13 +1,11 @@
-"""What the agent reads in a batch script, and in what Slurm prints."""
+"""What the agent reads in a batch script."""
 
 import signal
 from types import SimpleNamespace
 
 import pytest
 
-from host_agent.core.job import Job
 from host_agent.runtime import batch_script
-from host_agent.scheduler import dependents
 from host_agent.settings import Settings
 
 GOES_ON, PIPE, TRAP = "goes on after", "a pipe hides", "will never run"
@@ -32,6 +30,8 @@ SCRIPTS = {
     "srun bash -c 'a | b\nc'": None,
     'echo "srun a; ls"\nls': None,
     "cat > x <<'EOF'\nsrun a\nls\nEOF\nls": None,
+    "x=$((1<<2))\nsrun a\nls": GOES_ON,
+    "cat <<-EOF\n\tsrun a\n\tEOF\ncat <<EOF\nls\nEOF\nsrun a\nls": GOES_ON,
     "srun python - <<EOF\nprint(1)\nEOF\n": None,
     "set -e\nsrun a 2>&1 | tee log": PIPE,
     "set -e\nsrun a 2>&1 |\n  tee log": PIPE,
@@ -76,20 +76,3 @@ def test_what_the_shell_would_expand_before_the_agent_is_named(words, expected):
 def test_the_options_of_the_shell_and_of_the_agent_count():
     assert not batch_script.examine("srun a | b\nls", ["-eo", "pipefail"], Settings()).warnings
     assert not batch_script.examine("trap save USR2", (), Settings(notify_signal=signal.SIGUSR2)).warnings
-
-
-@pytest.mark.parametrize(
-    ("target", "shown", "expected"),
-    [
-        ("12", "afterok:12(unfulfilled),afterany:120(unfulfilled)", "afterok:50,afterany:120"),
-        ("12", "afternotok:12(unfulfilled)?afterok:3(unfulfilled)", "afternotok:50?afterok:3"),
-        ("12_3", "afterok:12_*(unfulfilled)", "afterok:12_*,afterok:50"),
-        ("12_3", "afterok:12_*(unfulfilled),afterok:50(unfulfilled)", None),
-        ("12_3", "afterok:12_4(unfulfilled)", None),
-        ("12", "singleton(unfulfilled)", "singleton,afterany:50"),
-        ("12", "afterok:3(failed),afterok:12(unfulfilled)", None),
-        ("12", "(null)", None),
-    ],
-)
-def test_a_dependency_on_the_job_becomes_one_on_its_follow_up(target, shown, expected):
-    assert dependents.repointed(shown, Job(target, (target,), 0, "/", 0), "50", same_name=True) == expected

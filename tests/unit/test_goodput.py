@@ -41,6 +41,7 @@ def last(second, step=100):
 
 
 CRASH = [at(r.Done, 145, ""), at(r.Failure, 147, r.Fault.EXCEPTION, "boom")]
+HELD = [ends(115, Outcome.STOPPED)[0], at(r.End, 115, Outcome.STOPPED, 124, "", True, held=True)]
 STORIES = {
     "a requeue": (
         [at(r.Request, 115, "", 100), *ends(118, Outcome.REQUEUED), start(180, queued=120), *last(190)],
@@ -64,6 +65,11 @@ STORIES = {
         [*ends(115, Outcome.STOPPED), at(r.Successor, 9000, "8"), start(9060, "8", queued=9000), *last(9070)],
         {"idle": 8885, "queued": 60, "restarting": 10},
     ),
+    "a weekend held in the queue": (
+        [*HELD, at(r.Successor, 9000, "7"), start(9060, queued=116), *last(9070)],
+        {"idle": 8885, "queued": 60, "restarting": 10},
+    ),
+    "a release by hand": ([*HELD, start(9060, queued=116), *last(9070)], {"idle": 8945, "restarting": 10}),
     "a stop in the queue": (
         [*ends(115, Outcome.REQUEUED), *ends(200, Outcome.STOPPED)[1:], start(9060, "8", queued=9000), *last(9070)],
         {"idle": 8885, "queued": 60, "restarting": 10},

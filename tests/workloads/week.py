@@ -1,4 +1,4 @@
-"""A loop with no PyTorch that runs until it is told otherwise: by a file named finish, crash, hang or no-room."""
+"""A loop with no PyTorch that runs until a file tells it otherwise: finish, crash, hang, stuck or no-room."""
 
 import os
 import sys
@@ -11,6 +11,8 @@ from bridge_client import Bridge, Interrupted
 def write(path):
     if Path("no-room").exists():
         raise OSError(28, "No space left on device")
+    while Path("stuck").exists():
+        time.sleep(0.05)
     Path(path).write_text(str(step))
 
 
