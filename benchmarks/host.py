@@ -12,6 +12,8 @@ from pathlib import Path
 from benchmarks.figure import Figure
 from host_agent import ledger
 from host_agent.ledger import places
+from host_agent.runtime.batch_script import examine
+from host_agent.settings import Settings
 from tests.rig import tools
 from tests.rig.agent import Agent, records, run
 
@@ -80,6 +82,17 @@ def many_runs(folder):
     yield Figure(
         "`history JOB`, 10,000 runs", f"{by_job:.2f} s", f"`history RUN`: {by_run:.2f} s", "0.3 s", by_job <= 0.3
     )
+
+
+def batch_script(_):
+    def read(lines):
+        began = time.perf_counter()
+        examine("".join(f"srun python t.py {number}\n" for number in range(lines)), (), Settings())
+        return time.perf_counter() - began
+
+    short, long = (statistics.median(read(lines) for _ in range(5)) for lines in (1250, 5000))
+    name = "Reading a batch script of 5,000 srun lines"
+    yield Figure(name, f"{long:.2f} s", f"1,250 lines: {short:.2f} s", "0.5 s; linear", long <= min(0.5, 6 * short))
 
 
 def _write_ledger(folder, attempts):

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from benchmarks.figure import Figure
 from host_agent import ledger
+from tests.cluster.jobs import behind, status, tell
 from tests.rig import tools
 from tests.rig.cluster import Cluster
+from tests.rig.wait import until
 
 
 def requeue(_):
@@ -34,6 +36,45 @@ def _interrupt(job):
     samples, times = [int(step[0]) for step in steps], [float(step[1]) for step in steps]
     gap = max(later - earlier for earlier, later in zip(times, times[1:]))
     return gap, len(samples) - len(set(samples)), 600 - len(set(samples))
+
+
+def sweep(_):
+    """An array of 1,000 held tasks. One has run, and each other gets a copy of its ledger, with 100 checkpoints."""
+    with Cluster() as cluster:
+        array = cluster.start('python "$WORKLOADS/week.py"', "--array=0-999%1")
+        until(lambda: array.ledger("training"))
+        tell(cluster, "stop", array.id)
+        state, [start] = array.dir / ".requeue-bridge", array.ledger("start")
+        files = {str(path): path.read_text() for path in state.glob("[jr]*/**/*") if path.is_file()}
+        for index in range(1000):
+            for name, text in files.items():
+                if name.endswith(".jsonl"):
+                    text = re.sub(r'.*"type": "checkpoint".*\n', lambda line: line[0] * 100, text)
+                    # As if each had been requeued since.
+                    text = text.replace('"restarts": 0', '"restarts": -1')
+                name, text = (
+                    one.replace(start["job"], f"{array.id}_{index}").replace(start["run"], f"run{index}")
+                    for one in (name.removeprefix(str(state)), text)
+                )
+                (path := Path(f"{state}{name}")).parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text)
+        shutil.rmtree(state / "runs" / start["run"])
+        cluster.run("chown", "-R", "alice", state, user="root")
+        cluster.run("scontrol", "update", "PartitionName=main", "State=DOWN", user="root")
+        counted = behind(
+            cluster, **dict.fromkeys(("squeue", "scontrol"), '[ "$1" = --version ] || echo >> ~/calls; real "$@"')
+        )
+        for command in ("status", "resume", "stop"):
+            (calls := cluster.home() / "calls").unlink(missing_ok=True)
+            began = time.perf_counter()
+            tell(cluster, command, array.id, env=counted)
+            took, count = time.perf_counter() - began, len(calls.read_text())
+            name = f"`{command} ARRAY`, 1,000 tasks of 100 checkpoints"
+            most = 5 if command == "status" else 20
+            yield Figure(
+                name, f"{took:.1f} s", f"{count} calls to Slurm", f"{most} s; 10 calls", took <= most and count <= 10
+            )
+        assert [row["attempts"] for row in status(cluster, array.id)] == [1] * 1000
 
 
 def relaunch(_):

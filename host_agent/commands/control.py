@@ -93,13 +93,13 @@ def stop(runs: Runs, wanted: str, show: Show) -> None:
     for chosen in wait.looks():
         if not (alive := [task for task in chosen.tasks if task.life is not Life.ENDED and not task.is_held]):
             break
-        wait.show(alive)
         try:
             _halt(runs, alive)
         except SchedulerError as error:
             if (refusals := refusals + isinstance(error, Refused)) >= _MOST_REFUSALS:
                 raise AgentError(f"Slurm does not hold the job ({error}); `scancel` would end it", REFUSED) from None
             log.say(f"{error}; trying again")
+        wait.show(alive)
     stopped = [task for task in chosen.tasks if task.name in before and not task.is_finished]
     for task in stopped:
         note_the_stop(task)

@@ -116,7 +116,7 @@ def _bring_back(runs: Runs, ended: Sequence[Task]) -> bool:
     for task in ended:
         job, start = runs.jobs.get(task.target), task.view and task.view.last.start
         is_known = job and start and job.requeueable and (start.job, start.work_dir) == (job.target, job.work_dir)
-        if task.view and is_known and arrays.array_of(task.target) in living:
+        if task.view and is_known and not runs.live_job(task.target) and arrays.array_of(task.target) in living:
             logs.move_aside(task.view.last)
             targets.append(task.target)
     if runs.slurm and targets:

@@ -46,11 +46,11 @@ class Life(enum.Enum):
 
 
 class NoRun(AgentError):
-    """`waiting` is the job, or a task of it, that has yet to start."""
+    """`job` is Slurm's record of it, or of a task of it, while that is alive."""
 
-    def __init__(self, message: str, waiting: Job | None = None) -> None:
+    def __init__(self, message: str, job: Job | None = None) -> None:
         super().__init__(message, REFUSED)
-        self.waiting = waiting
+        self.job = job
 
 
 @dataclass(frozen=True)
@@ -260,11 +260,13 @@ class Runs:
         for target in dict.fromkeys([wanted, job.target]):
             if (found := lookup.of_job(folders, target, thorough=False)).places:
                 return found
-        if waiting := next((one for one in jobs if one.state == "PENDING"), None):
-            raise NoRun(f"job {wanted} has not started yet, so it has no run; wait for it", waiting)
+        alive = next((one for one in jobs if one.state in LIVE_STATES), None)
+        if alive and alive.state == "PENDING":
+            raise NoRun(f"job {wanted} has not started yet, so it has no run; wait for it", alive)
         raise NoRun(
             f"job {wanted} has no run that can be found: it has only just started, does not use bridge-agent, or "
-            "keeps its state elsewhere; try again, or give its --state-dir"
+            "keeps its state elsewhere; try again, or give its --state-dir",
+            alive,
         )
 
 

@@ -148,10 +148,10 @@ def _shape(start: Start | None) -> tuple[int | None, range]:
 
 
 def _without_a_run(runs: Runs, wanted: str, error: NoRun) -> Selection:
-    if error.waiting and arrays.array_of(error.waiting.target) == wanted:
+    if error.job and arrays.array_of(error.job.target) == wanted:
         return of_array(runs, wanted)
-    if error.waiting:
-        return Selection([_of_job(runs, error.waiting.target, error.waiting.target)])
+    if error.job and error.job.state == "PENDING":
+        return Selection([_of_job(runs, error.job.target, error.job.target)])
     if re.fullmatch("[0-9]+_[0-9]+", wanted):
         # Its siblings' runs may tell of it.
         with contextlib.suppress(NoRun):

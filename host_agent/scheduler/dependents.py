@@ -14,8 +14,8 @@ from host_agent.scheduler import SchedulerError, arrays
 from host_agent.scheduler.cluster import Cluster
 
 _ROUNDS = 4
-# Slurm shows this after a condition, and takes it back in an update. Without it, a forgotten job would count as met.
-_FAILED = "(failed)"
+# Slurm shows these after a condition, and takes them back in an update. Without, a forgotten job could count as met.
+_FAILED, _OPEN = "(failed)", "(unfulfilled)"
 
 
 class Move(NamedTuple):
@@ -58,7 +58,8 @@ def carry_over(slurm: Cluster, move: Move) -> bool:
                 slurm.set_dependency(dependency, *tasks)
                 log.say(f"job {name} now waits for {_awaited(dependency, present)}")
             except SchedulerError as error:
-                log.say(f"warning: job {name} may start before the run has ended, or never ({error}); hold it")
+                remedy = f"hold it, or have it wait for {_awaited(dependency, present)} with `scontrol update`"
+                log.say(f"warning: job {name} may start before the run has ended, or never ({error}); {remedy}")
     for name in arrays.folded(killed):
         log.say(f"warning: job {name} was cancelled after what it waited for had failed; submit it again")
     return bool(changes)
@@ -67,9 +68,13 @@ def carry_over(slurm: Cluster, move: Move) -> bool:
 def repointed(shown: str, waiter: str, name: str, move: Move) -> str | None:
     """The dependency that Slurm shows for the job `waiter`, for runs and not for jobs; None if it needs no change."""
     joint = "?" if "?" in shown else ","
-    before = shown.replace("(unfulfilled)", "").split(joint)
+    before = shown.replace(_OPEN, "").split(joint)
     after = [new for part in before for new in _conditions(part, waiter, name, move, may_add=joint == ",")]
-    return joint.join(dict.fromkeys(after)) if {*after} != {*before} else None
+    if {*after} == {*before}:
+        return None
+    # Slurm gives a condition the next state that it finds, and drops all conditions in between.
+    mark = _OPEN * any(part.endswith(_FAILED) for part in after)
+    return joint.join(part if part.endswith(_FAILED) else part + mark for part in dict.fromkeys(after))
 
 
 def _conditions(part: str, waiter: str, name: str, move: Move, may_add: bool) -> list[str]:
@@ -97,6 +102,6 @@ def _conditions(part: str, waiter: str, name: str, move: Move, may_add: bool) ->
 
 
 def _awaited(dependency: str, present: Collection[str]) -> str:
-    named = (part.partition(":")[2] for part in dependency.replace("?", ",").split(","))
+    named = (part.partition(":")[2] for part in dependency.replace(_OPEN, "").replace("?", ",").split(","))
     names = arrays.folded(target for target in named if target in present)
     return f"job {', '.join(names)}" if names else "what is left of its dependency"

@@ -27,6 +27,11 @@ def wrappers(cluster, **scripts):
     return f"#!/bin/bash\nexport PATH={folder}:$PATH\n"
 
 
+def behind(cluster, **scripts):
+    """The environment of a command that finds `wrappers` first."""
+    return {"PATH": f"{wrappers(cluster, **scripts).split('PATH=')[1].split(':')[0]}:{cluster.venv}/bin:/usr/bin"}
+
+
 def warned(job, *options):
     job.wait_for("counting")
     job.signal("USR1", *options)

@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 from tests.cluster.flavors import EXTREMES, in_ci_on
-from tests.cluster.jobs import refusal, status, tell, wrappers
+from tests.cluster.jobs import behind, refusal, status, tell
+from tests.rig.cluster import VERSIONS
 from tests.rig.wait import until
 
 # Each task has a folder, in which a file tells it to finish or to crash.
@@ -26,7 +27,6 @@ def states(job):
 
 
 def reach(job, *wanted):
-    until(lambda: tell(job.cluster, "status", job.id, check=False).returncode == 0, 60, "a run")
     until(lambda: states(job) == list(wanted), 120, lambda: tell(job.cluster, "status", job.id).stdout)
 
 
@@ -41,11 +41,6 @@ def waiter(cluster, dependency, *options):
 
 def is_doomed(job):
     return job.record()["Reason"] == "DependencyNeverSatisfied"
-
-
-def behind(cluster, **scripts):
-    """The environment of a command that finds `wrappers` first."""
-    return {"PATH": f"{wrappers(cluster, **scripts).split('PATH=')[1].split(':')[0]}:{cluster.venv}/bin:/usr/bin"}
 
 
 def test_an_array_is_stopped_and_resumed_in_its_place(any_cluster):
@@ -187,9 +182,8 @@ def test_tasks_that_cannot_be_requeued_leave_held_jobs_for_the_arrays_dependent(
 @in_ci_on(EXTREMES[0])
 def test_a_task_that_starts_just_before_its_hold_is_stopped_too(any_cluster):
     cluster = any_cluster
-    cluster.run("scontrol", "update", "PartitionName=main", "State=DOWN", user="root")
-    array = cluster.start(TASK, "--array=0-1%1", agent=QUICK)
-    late = f"""[ -e ~/raced ] || {{ touch ~/raced; real update JobId={array.id} Partition=high
+    array = cluster.start(TASK, "--array=0-1%1", "--begin=now+1hour", agent=QUICK)
+    late = f"""[ -e ~/raced ] || {{ touch ~/raced; real update JobId={array.id} StartTime=now
         until squeue -h -t running | grep -q .; do sleep 0.1; done; }}; real "$@" """
     late = f'[ "$1" = uhold ] || exec /usr/bin/scontrol "$@"\n{late}'
     tell(cluster, "stop", array.id, env=behind(cluster, scontrol=late))
@@ -245,8 +239,22 @@ def test_a_dependent_of_two_failed_jobs_starts_only_once_both_have_succeeded(any
     for job in jobs:
         assert job.ending()[0] == "FAILED"
     for job in jobs:
-        until(lambda job=job: f"afterok:{job.id}(failed)" in after.record()["Dependency"], 60, lambda: after.record())
+        until(lambda: is_doomed(after), 90, after.record)
         (job.dir / "fixed").touch()
         again = cluster.job(tell(cluster, "resume", job.id).stdout.split()[-1], job.dir)
         assert again.ending()[0] == "COMPLETED"
     assert after.ending()[0] == "COMPLETED"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flavor", VERSIONS)
+@pytest.mark.parametrize("options", ["--gpus=2 --ntasks-per-gpu=2", "-n1 : -n2"])
+def test_a_held_job_keeps_its_tasks_and_its_parts(start_cluster, flavor, options):
+    cluster = start_cluster(flavor)
+    job = cluster.start(f"echo tasks: $SLURM_NTASKS $SLURM_HET_SIZE\n{TASK}", *options.split(), agent=QUICK)
+    for count in (1, 2):
+        job.wait_for("training from", count)
+        for command in ("stop", "resume", "stop", "resume"):
+            tell(cluster, command, job.id)
+    seen = re.findall("tasks: .*", job.wait_for("training from", 3))
+    assert len(seen) >= 3 and len({*seen}) == 1 and job.log.count("training from 0 ") == 1

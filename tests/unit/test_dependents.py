@@ -17,7 +17,7 @@ from host_agent.scheduler.dependents import Move, repointed
         ("12_3", "afterok:12_*(unfulfilled)?afterok:3(unfulfilled)", None),
         ("12_3", "afterok:12_4(unfulfilled)", None),
         ("12", "singleton(unfulfilled)", "singleton,afterany:50"),
-        ("12", "afterok:3(failed),afterok:12(failed)", "afterok:3(failed),afterok:50"),
+        ("12", "afterok:3(failed),afterok:12(failed)", "afterok:3(failed),afterok:50(unfulfilled)"),
         ("12", "(null)", None),
     ],
 )
@@ -36,7 +36,11 @@ def test_a_task_waits_only_for_the_one_that_corresponds_to_it(waiter, state, exp
 
 @pytest.mark.parametrize(
     ("left", "expected"),
-    [(["12_1", "50_3"], "afterok:12_1,afterok:50_3"), ([], ""), (None, "afterok:12_*(failed),afterok:50_3")],
+    [
+        (["12_1", "50_3"], "afterok:12_1,afterok:50_3"),
+        ([], ""),
+        (None, "afterok:12_*(failed),afterok:50_3(unfulfilled)"),
+    ],
 )
 def test_an_array_that_has_failed_gives_way_to_its_unfinished_tasks(left, expected):
     move = Move({"12_3": "50_3"}, in_place_of=lambda array, has_failed: left)
