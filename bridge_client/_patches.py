@@ -73,27 +73,25 @@ PATCHES = {
     "TensorBoard's folder": "A trial's has the time in its name.",
 }
 
-# These do not pass through this module, and so stand apart.
-OTHERS = {
-    "log setter": "A property of our own callback. Lightning assigns it before the ranks meet or any hook runs, "
-    "and a warning in that time would kill the process.",
-    "signal handlers": "`Listener` notes a warning, calls the earlier handler, and puts it back at the end. "
-    "That handler's `sys.exit` gives way to the save, and submitit's handler waits for it.",
-    "exit status": "`_health.exit_record` wraps `sys.exit`, `exit` and `quit`, since nothing else shows the status "
-    "that a pipe hides. The exit comes after the fit, so this lasts as long as the process.",
-    "uncaught exception": "The bundle wraps `sys.exit` and registers for Python's exit, to write down the exception "
-    "that ends any Python of the job. That needs no fit, so it lasts as long as the process.",
-    "script's files": "`_staging.snapshot` sets a profile function for the rest of a periodic save that the script's "
-    "own code makes, since nothing else shows that it reaches for a file which is not written yet.",
-    "health": "`_health` has `faulthandler` answer SIGURG while a loop is open, and registers for Python's exit. "
-    "Under `--recover` it also enables `faulthandler`, and its thread lasts as long as the process.",
-    "trainer's class": "Hugging Face has no entry point, so `huggingface.hooks` wraps the Trainer's `__init__`, "
-    "`train` and loops for as long as the process lasts. The wrappers keep nothing of a trainer.",
-    "wandb.init": "`_session.wandb_runs` gives it the id of an earlier launch, and lets that run's config change. A "
-    "script may call it before any fit, so this lasts as long as the process.",
-    "random start": "`start` seeds modules as they are imported, and NumPy's new generators. It belongs to the "
-    "command and not to a fit, so it lasts as long as the process.",
-}
+# These do not pass through this module:
+# - Log setter: A property of our own callback. Lightning assigns it before the ranks meet or any hook runs, and a
+#   warning in that time would kill the process.
+# - Signal handlers: `Listener` notes a warning, calls the earlier handler, and puts it back at the end. That handler's
+#   `sys.exit` gives way to the save, and submitit's handler waits for it.
+# - Exit status: `_health.exit_record` wraps `sys.exit`, `exit` and `quit`, since nothing else shows the status that a
+#   pipe hides. The exit comes after the fit, so this lasts as long as the process.
+# - Uncaught exception: The bundle wraps `sys.exit` and registers for Python's exit, to write down the exception that
+#   ends any Python of the job. That needs no fit, so it lasts as long as the process.
+# - Script's files: `_staging.snapshot` sets a profile function for the rest of a periodic save that the script's own
+#   code makes, since nothing else shows that it reaches for a file which is not written yet.
+# - Health: `_health` has `faulthandler` answer SIGURG while a loop is open, and registers for Python's exit. Under
+#   `--recover` it also enables `faulthandler`, and its thread lasts as long as the process.
+# - Trainer's class: Hugging Face has no entry point, so `huggingface.hooks` wraps the Trainer's `__init__`, `train` and
+#   loops for as long as the process lasts. The wrappers keep nothing of a trainer.
+# - wandb.init: `_session.wandb_runs` gives it the id of an earlier launch, and lets that run's config change. A script
+#   may call it before any fit, so this lasts as long as the process.
+# - Random start: `start` seeds modules as they are imported, and NumPy's new generators. It belongs to the command and
+#   not to a fit, so it lasts as long as the process.
 
 
 def _listed(name: str) -> None:

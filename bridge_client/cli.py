@@ -20,6 +20,7 @@ from bridge_client._storage import mounts
 from bridge_client._transport import calls
 
 YES, NO, USAGE, NO_AGENT = 0, 1, 2, 69
+_ONCE = "bridge-requeue once NAME -- COMMAND"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,7 +41,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         description="With no action, ask the agent to continue this job in another attempt.",
         epilog="Example, in a shell loop:\n"
         "  if bridge-requeue due; then save state.bin; bridge-requeue --checkpoint state.bin --step 7; exit 75; fi\n\n"
-        "Exit status: 0 accepted, or due; 1 refused, or not due; 2 usage; 69 no agent.",
+        "Exit status: 0 accepted, or due; 1 refused, or not due; 2 usage; 69 no agent.\n\n"
+        f"{_ONCE}\n  runs COMMAND, unless it has already ended with status 0 in this run, with the same arguments.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
@@ -77,7 +79,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parse(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["once"]:
+        return _once(words[1:])
+    options = _parse(words)
     if options.action == "status":
         return _status(options.stage, options.json)
     try:
@@ -102,6 +107,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         return NO_AGENT if isinstance(error, Unreachable) else NO
     say("requeue accepted; exit now" if reply.accepted else f"no requeue: {reply.message}")
     return YES if reply.accepted else NO
+
+
+def _once(words: list[str]) -> int:
+    from bridge_client import once
+
+    if words[:1] in (["-h"], ["--help"]):
+        _parse(words[:1])
+    if len(words) < 3 or words[1] != "--" or not words[0].strip():
+        _Parser().error(f"once needs a name, then `--`, then a command: {_ONCE}")
+    try:
+        name = environment.stage_name(words[0])
+    except ValueError as error:
+        _Parser().error(str(error))
+    try:
+        if environment.agent_present():
+            require_agent()
+        return once.run(name, words[2:])
+    except BridgeError as error:
+        say(f"once {name} was not run, since nothing tells whether it is done: {error}")
+        return NO_AGENT
 
 
 def _save_due(stage: str) -> int:
@@ -129,7 +154,6 @@ def _status(stage: str, as_json: bool) -> int:
         status = calls.get_status(stage=stage, list_checkpoints=True)
         newest = next((found for found in status.checkpoints if _is_good(found.path, found.fingerprint)), None)
         report.update(
-            grpc="built in",
             through=environment.mailbox() or environment.socket_path(),
             run=status.run_id,
             attempt=status.attempt,

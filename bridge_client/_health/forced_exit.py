@@ -1,6 +1,9 @@
 """Ends a process that has nothing left to do but hangs: after its exception, at its exit, or alone in a collective.
 
 It goes with the status that it would have had, so the batch script around it carries on as if it had not hung.
+
+Only here does `scontrol suspend` count as waiting: it ends an idle process if it outlasts the limit, and a busy one
+after 6 hours.
 """
 
 from __future__ import annotations

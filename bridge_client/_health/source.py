@@ -1,4 +1,9 @@
-"""Reads from the program's source what it has left to do. Where that is not sure, the answer is always no."""
+"""Reads from the program's source what it has left to do. Where that is not sure, the answer is always no.
+
+From outside, each hang looks like an honest wait: `finally: destroy_process_group()` after an exception like `except
+OSError: sleep(300)`; a last line in `barrier()` like one with an evaluation after it; a round that never ends like work
+after the loop; native code that hangs at exit after a return like that after `raise SystemExit(3)`.
+"""
 
 from __future__ import annotations
 

@@ -187,9 +187,9 @@ def _kept(value: Any) -> Any:
 
 
 def _values(frame: FrameType, wanted: tuple[str, ...]) -> dict[str, Any]:
-    # Before Python 3.13, reading a function's variables fills the very dict that its own `locals()` returned.
+    # Before Python 3.13, reading a function's variables fills the very dict that its `locals()` or `vars()` returned.
     in_function = _is_function(frame.f_code)
-    if not wanted or (in_function and "locals" in frame.f_code.co_names):
+    if not wanted or (in_function and {"locals", "vars"} & {*frame.f_code.co_names}):
         return {}
     variables = frame.f_locals
     found = {name: variables[name] for name in wanted if name in variables}

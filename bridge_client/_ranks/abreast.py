@@ -16,7 +16,7 @@ _TICKS = 5
 
 class Abreast:
     def __init__(self, group: Group) -> None:
-        self._group, self._kv = group, group._kv
+        self._group, self._kv = group, group.kv
         self._points = self._gate = 0
         self._next, self._began = 1, time.monotonic()
 

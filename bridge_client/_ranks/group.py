@@ -46,8 +46,8 @@ class Group:
         self.size = size
         # How often a rank's thread may look for news.
         self.tick = max(_TICK_SECONDS, size / STEADY_LOOKS)
-        self._kv = None if store is None else KVStore.agreed(store, rank, size)
-        if store is not None and self._kv is None:
+        self.kv = None if store is None else KVStore.agreed(store, rank, size)
+        if store is not None and self.kv is None:
             raise BridgeError(_SILENT)
         self._rounds: Counter[str] = Counter()
         self._old_rounds: defaultdict[str, list[str]] = defaultdict(list)
@@ -71,7 +71,7 @@ class Group:
     def beside(self) -> Group:
         """The same ranks, for another thread of each. It does not hear that a rank's loop has failed."""
         other = Group()
-        other.rank, other.size, other._kv = self.rank, self.size, self._kv and self._kv.beside()
+        other.rank, other.size, other.kv = self.rank, self.size, self.kv and self.kv.beside()
         return other
 
     # What all ranks call
@@ -81,7 +81,7 @@ class Group:
 
         Each thread needs a channel of its own.
         """
-        if (kv := self._kv) is None:
+        if (kv := self.kv) is None:
             return then([value])
         key = self._next_round(channel)
         if self.rank != on:
@@ -101,7 +101,7 @@ class Group:
 
     def on(self, rank: int, work: Callable[[], T]) -> T:
         """Run `work` on one rank, and give its result to all. That rank waits for no other."""
-        if (kv := self._kv) is None:
+        if (kv := self.kv) is None:
             return work()
         key = self._next_round("m")
         result: T = self._tell(kv, key, work) if rank == self.rank else self._answer(kv, key)
@@ -112,8 +112,8 @@ class Group:
         try:
             value = work()
         except BaseException as error:
-            if self._kv is not None:
-                self._tell_error(self._kv, self._next_round("m"), error)
+            if self.kv is not None:
+                self._tell_error(self.kv, self._next_round("m"), error)
             raise
         return self.collect(value, then)
 
@@ -128,7 +128,7 @@ class Group:
 
     def share(self, items: Callable[[], list[T]], work: Callable[[T], Any], then: Callable[[dict[T, Any]], R]) -> R:
         """Rank 0 lists the items, the ranks `work` on them in turn, and rank 0 has the results by item."""
-        kv, listed, key = self._kv, list[T](), f"share{self._rounds['m']}"
+        kv, listed, key = self.kv, list[T](), f"share{self._rounds['m']}"
 
         def deal() -> int:
             listed.extend(items())
@@ -150,7 +150,7 @@ class Group:
 
     def bytes_to_first(self, value: bytes | None) -> list[bytes]:
         """On rank 0, those of all ranks, which may be megabytes. Elsewhere, or where a rank has none, nothing."""
-        if (kv := self._kv) is None:
+        if (kv := self.kv) is None:
             return [value] if value else []
         key, found = f"bytes{self._rounds['m']}", [value or b""]
 
@@ -162,7 +162,7 @@ class Group:
 
     def any_rank(self, topic: str, mine: bool, patience: Callable[[], float]) -> bool:
         """Whether any rank says yes. Not all may be asked, so one that does never waits, and the others briefly."""
-        if (kv := self._kv) is None:
+        if (kv := self.kv) is None:
             return mine
         # A yes outweighs the noes of all.
         kv.count(topic, self.size + 1 if mine else 1)
@@ -174,7 +174,7 @@ class Group:
 
     def meet(self, topic: str, patience: float) -> bool:
         """Whether all ranks have come. Some may never: all get the same answer, also one that comes too late."""
-        if (kv := self._kv) is None or kv.count(f"{topic}/come", 1) == self.size:
+        if (kv := self.kv) is None or kv.count(f"{topic}/come", 1) == self.size:
             return self.settle(topic, True)
         for _ in kv.waiting(self.size, patience):
             if kv.peek(f"{topic}/met") is not None or kv.peek("stop"):
@@ -184,10 +184,10 @@ class Group:
     def leave(self) -> None:
         """The store lives in rank 0's process, which must outlast the others' last read."""
         self._has_left = True
-        if self._kv is not None and self.rank == 0:
-            self._await_all(self._kv, "left")
-        elif self._kv is not None:
-            self._kv.count("leftn", 1)
+        if self.kv is not None and self.rank == 0:
+            self._await_all(self.kv, "left")
+        elif self.kv is not None:
+            self.kv.count("leftn", 1)
 
     # What one rank does alone
 
@@ -199,7 +199,7 @@ class Group:
     def slip_away(self) -> None:
         """As `leave`, where the others may never do so: rank 0 stays until they have had time for a last look."""
         has_left, self._has_left = self._has_left, True
-        if (kv := self._kv) is None or has_left:
+        if (kv := self.kv) is None or has_left:
             return
         with contextlib.suppress(RuntimeError):
             if self.rank > 0:
@@ -210,27 +210,27 @@ class Group:
                     return
 
     def post(self, key: str, value: Any) -> None:
-        if self._kv is not None:
-            self._kv.post(key, value)
+        if self.kv is not None:
+            self.kv.post(key, value)
 
     def announce(self, key: str, value: Any) -> None:
         """Post it, as news."""
-        if self._kv is not None:
-            self._kv.post(key, value)
-            self._kv.count("news", 1)
+        if self.kv is not None:
+            self.kv.post(key, value)
+            self.kv.count("news", 1)
 
     def has_news(self) -> bool:
         """Whether anything was announced since the last call."""
-        before, self._news = self._news, 0 if self._kv is None else self._kv.count("news")
+        before, self._news = self._news, 0 if self.kv is None else self.kv.count("news")
         return self._news != before
 
     def peek(self, key: str) -> Any:
         """What any rank posted under `key`, or None."""
-        return None if self._kv is None else self._kv.peek(key)
+        return None if self.kv is None else self.kv.peek(key)
 
     def settle(self, topic: str, met: bool) -> bool:
         """Decide a meeting, unless it has been decided. Returns what holds."""
-        return self._kv is None or bool(self._kv.settle(f"{topic}/met", met))
+        return self.kv is None or bool(self.kv.settle(f"{topic}/met", met))
 
     def fail(self, error: BaseException, points: int = 0) -> None:
         """Have the others raise as soon as they wait for this rank, or pass more safe points than it has."""
@@ -242,8 +242,8 @@ class Group:
 
     def abandon(self) -> None:
         """End any wait in another thread."""
-        if self._kv is not None:
-            self._kv.is_abandoned = True
+        if self.kv is not None:
+            self.kv.is_abandoned = True
 
     # A round has its answer under its key: a list with the result, or an error's text.
 

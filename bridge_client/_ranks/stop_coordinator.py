@@ -119,7 +119,7 @@ class StopCoordinator:
         """Slurm and torchrun send SIGTERM when a rank has died, and then no stop can be agreed."""
         return self._listener.seen == SIGTERM and self._target == math.inf and self._kind_of_stop != _ORDERLY
 
-    def training_begins(self, step: int) -> None:
+    def training_begins(self, step: int | None) -> None:
         """The wait after the next safe point is not measured: start-up and compilation fall into it."""
         self.first_step = step
         self._first_training_point = self.points + 1

@@ -138,7 +138,8 @@ class Connection:
         self._cleanup.callback(atexit.unregister, self._left_open)
         return True
 
-    def training_begins(self, step: int) -> None:
+    def training_begins(self, step: int | None) -> None:
+        """None takes that back, where the agent has not heard of it yet."""
         if self._stops is not None:
             self._stops.training_begins(step)
 

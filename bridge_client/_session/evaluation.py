@@ -114,9 +114,9 @@ class Evaluation(Session):
         if is_a_safe_point and self.save_is_due() and self._adapter.step > self._saved_at:
             self._keep(is_periodic=True)
 
-    def close(self, done: bool = True) -> None:
+    def close(self) -> None:
         with self._cleanup:
-            super().close(done)
+            super().close()
 
     def abort(self, error: BaseException) -> None:
         with self._cleanup:
@@ -209,6 +209,8 @@ class Evaluation(Session):
 
     def _finish(self) -> None:
         seconds = time.monotonic() - self._since
+        # Most are short, and need leave nothing in the ledger.
+        self._agent.training_begins(None)
         if self._is_finished or not (self.is_active and self._adapter.can_be_handed_back):
             return
         is_long = seconds >= _LONG_SECONDS and self._search.affords_a_save(seconds)

@@ -20,6 +20,7 @@ LONG_SECONDS = 300.0
 MAX_BYTES = 1 << 30
 _SHARE_OF_TIME = 0.005
 # A loop that is shorter than this need not introduce itself to the agent, and only asks now and then for a stop.
+# If every fit called, a search would pay about twice as much for each.
 SILENT_SECONDS = 5.0
 _ASK_SECONDS = 1.5
 

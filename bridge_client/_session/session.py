@@ -257,14 +257,14 @@ class Session:
         self.group.wait()
         self._interrupt()
 
-    def close(self, done: bool = True) -> None:
-        """`done` says that the loop ran to its end."""
+    def close(self) -> None:
+        """The loop ran to its end."""
         self._await_the_background()
         self._background.close()
         if self._agent.signal_seen:
             # The agent passes the warning on to the next loop.
             self._speak_up()
-        self._agent.close(self.group, done)
+        self._agent.close(self.group)
 
     def abort(self, error: BaseException) -> None:
         """Close on this rank alone. The others get an error when they next wait for it."""

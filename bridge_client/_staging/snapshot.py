@@ -2,6 +2,9 @@
 
 Each framework saves in its own way, but all hand their tensors to `torch.save` or to safetensors. For the length of a
 save, those two only copy what goes into the checkpoint. The files are the same as ever, once `write` has run.
+
+PyTorch's `async_save` does not fit: it writes only its own format, and its collectives would run beside training's or
+need a second process group. Its stagers move tensors to the CPU, which a resume would show.
 """
 
 from __future__ import annotations

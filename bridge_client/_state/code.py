@@ -89,7 +89,9 @@ def of_training(actors: Iterable[object]) -> str:
 @functools.lru_cache(maxsize=256)
 def _methods(kind: type) -> str:
     methods = {name: getattr(inspect.unwrap(one), "__code__", None) for name, one in _functions(kind)}
-    return digest({name: _body(one) for name, one in sorted(methods.items()) if not _AFTER_TRAINING.match(name)})
+    return digest(
+        {name: without_lines(one) for name, one in sorted(methods.items()) if not _AFTER_TRAINING.match(name)}
+    )
 
 
 def _functions(kind: type) -> Iterator[tuple[str, Any]]:
@@ -97,10 +99,10 @@ def _functions(kind: type) -> Iterator[tuple[str, Any]]:
     return ((name, one) for name, one in members if inspect.isfunction(one))
 
 
-def _body(value: Any) -> Any:
-    """Without the lines' numbers, which move with any edit above."""
+def without_lines(value: Any) -> Any:
+    """A function's code without the lines' numbers, which move with any edit above."""
     if isinstance(value, types.CodeType):
-        return value.co_code, value.co_names, list(map(_body, value.co_consts))
+        return value.co_code, value.co_names, list(map(without_lines, value.co_consts))
     return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 

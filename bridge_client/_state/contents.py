@@ -16,8 +16,10 @@ from bridge_client._state import digests
 from bridge_client._state.architecture import saved_tensors
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A prime, so that no tensor's own rows line up with these.
+_WIDTH = 2039
 # A sum on the CPU first makes a copy that is up to eight times as large.
-_PIECE = 1 << 22
+_PIECE = _WIDTH << 11
 # Of one array in a batch. The GPU may be waiting.
 _MOST_NUMBERS = 1 << 16
 _MAX_DEPTH = 6
@@ -25,6 +27,10 @@ _MAX_DEPTH = 6
 
 def checksum(tensor: Any) -> str:
     """Of all of this rank's part, worked out where that lies. One that cannot be read is like no other."""
+    return secrets.token_hex(8) if (found := checksum_if_readable(tensor)) is None else found
+
+
+def checksum_if_readable(tensor: Any) -> str | None:
     if torch.nn.parameter.is_lazy(tensor):
         return ""
     local = digests.local_part(tensor)
@@ -33,10 +39,18 @@ def checksum(tensor: Any) -> str:
         return digest(checksum(local.indices()), checksum(local.values()))
     is_dense = type(local) is torch.Tensor and not local.is_quantized
     if not is_dense or local.is_meta or local.is_conj() or local.element_size() not in _INTEGERS:
-        return secrets.token_hex(8)
+        return None
     bits = local.reshape(-1).view(_INTEGERS[local.element_size()])
-    # A sum alone would not tell where each number is.
-    return digest(str(local.dtype), digests.of_array(local), [int(one.sum()) for one in bits.split(_PIECE)])
+    if len(bits) <= digests.WHOLE_ELEMENTS:
+        return digest(str(local.dtype), digests.of_array(local))
+    return digest(str(local.dtype), tuple(local.shape), list(map(_of_rows_and_columns, bits.split(_PIECE))))
+
+
+def _of_rows_and_columns(bits: Any) -> str:
+    """One sum would not tell where each number is, and ranks may each mark as many entries of a large table."""
+    table = torch.nn.functional.pad(bits, (0, -len(bits) % _WIDTH)).view(-1, _WIDTH)
+    # Those of the columns may overflow, which spares a second such copy.
+    return digests.of_array(torch.cat([table.sum(1), table.sum(0, dtype=table.dtype).long()]))
 
 
 def checksums(model: Any) -> dict[str, str]:

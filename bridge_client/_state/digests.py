@@ -22,7 +22,7 @@ from bridge_client._startup import start
 from bridge_client._state import names
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
-_WHOLE_ELEMENTS = 1 << 17
+WHOLE_ELEMENTS = 1 << 17
 _ITEMS = 32
 _MAX_OBJECTS = 2000
 _MAX_DEPTH = 8
@@ -51,7 +51,7 @@ def of_array(array: Any) -> str:
         if array.layout != torch.strided or array.is_meta or array.is_quantized:
             return str(shape)
         array = array.detach()
-    if math.prod(shape) > _WHOLE_ELEMENTS:
+    if math.prod(shape) > WHOLE_ELEMENTS:
         side = max(2, int(1024 ** (1 / len(shape))))
         array = array[tuple(slice(None, None, max(1, size // side)) for size in shape)]
     if isinstance(array, torch.Tensor):
@@ -134,7 +134,7 @@ class Digester:
         kind, home = type(value), type(value).__module__ or ""
         if isinstance(value, (list, tuple, collections.deque)):
             # A subset's indices may differ from another's in one place.
-            if 0 < len(value) <= _WHOLE_ELEMENTS and {*map(type, value)} == {int}:
+            if 0 < len(value) <= WHOLE_ELEMENTS and {*map(type, value)} == {int}:
                 return hash(tuple(value))
             return len(value), [self.of(value[at]) for at in spread(len(value))]
         if isinstance(value, dict):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from bridge_client._protocol.fingerprints import digest
-from bridge_client._state import digests, generators
+from bridge_client._state import contents, digests, generators
 from bridge_client._state.architecture import saved_tensors
 from bridge_client._state.attributes import MAX_HELPERS, is_a_source, is_the_users, leaves, put_tensor
 from bridge_client._state.names import extends_lightning
@@ -111,19 +111,24 @@ def put(present: Any, saved: Any) -> bool:
 
 def signature(one: Any) -> Any:
     """A teacher is large and stays as it is. A generator or an optimizer always counts as changed."""
-    is_module = isinstance(one, torch.nn.Module)
-    if not (is_module or tensors(one)):
+    if not (isinstance(one, torch.nn.Module) or tensors(one)):
         return object()
-    found = [*one.parameters(), *one.buffers()] if is_module else tensors(one)
+    # Of an embedding or a memory bank, training may change only a few numbers.
+    return list(map(contents.checksum_if_readable, _some_tensors(one)))
+
+
+def _some_tensors(one: Any) -> list[Any]:
+    found = [*one.parameters(), *one.buffers()] if isinstance(one, torch.nn.Module) else tensors(one)
     ready = [digests.local_part(tensor) for tensor in found if not torch.nn.parameter.is_lazy(tensor)]
-    # Of a plain tensor, such as a memory bank, training may change only a few numbers.
-    return list(map(digests.sample if is_module else digests.of_array, ready[:: len(ready) // _SAMPLED + 1]))
+    return ready[:: len(ready) // _SAMPLED + 1]
 
 
 def digest_of(one: Any) -> str:
     """The same in each process."""
     if isinstance(one, torch.nn.Module) or tensors(one):
-        return digest(signature(one))
+        return digest(
+            list(map(digests.sample if isinstance(one, torch.nn.Module) else digests.of_array, _some_tensors(one)))
+        )
     return digests.of(state_of(one) if has_a_state(one) else one)
 
 

@@ -5,7 +5,6 @@ A hook may gather its results in a global list as well as in an attribute, and r
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import functools
 import inspect
@@ -17,7 +16,7 @@ from typing import Any
 import torch
 
 from bridge_client._protocol.fingerprints import digest
-from bridge_client._state import code, digests
+from bridge_client._state import code, digests, reach
 from bridge_client._state.attributes import MAX_HELPERS, is_a_source, is_the_users
 from bridge_client._state.held import Items
 
@@ -91,7 +90,7 @@ class Named:
         names, of_the_module = _names(body)
         self.names.update(name.lstrip("_") for name in names)
         label = function.__qualname__
-        self.code[label] = digest(self.code.get(label), code._body(body))
+        self.code[label] = digest(self.code.get(label), code.without_lines(body))
         for name, cell in zip(body.co_freevars, function.__closure__ or ()):
             self._variable(name, cell, "cell_contents", path)
         for name in of_the_module:
@@ -113,10 +112,7 @@ class Named:
 def _read(home: Any, name: str) -> Any:
     if type(home) is not CellType:
         return (home if type(home) is dict else vars(home)).get(name, _ABSENT)
-    # It may be empty.
-    with contextlib.suppress(ValueError):
-        return home.cell_contents
-    return _ABSENT
+    return dict(reach.in_cells([(name, home)])).get(name, _ABSENT)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -69,9 +69,11 @@ class Written:
                 self._opened[os.path.abspath(place)] = False
             return save(place)
 
-        plain, name = builtins.open, "written files"
-        of_torch = _patches.method(name, torch.serialization, "_open_zipfile_writer", saves)
-        with _patches.attribute(name, builtins, "open", opens), _patches.attribute(name, io, "open", opens), of_torch:
+        plain = builtins.open
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(_patches.method("written files", torch.serialization, "_open_zipfile_writer", saves))
+            for module in (builtins, io):
+                patches.enter_context(_patches.attribute("written files", module, "open", opens))
             yield
 
     def batches_begin(self, held: Iterable[object]) -> None:

@@ -35,7 +35,7 @@ class Link:
             # An agent that knows of no revisions would not refuse the call.
             raise BridgeError(OTHER_RELEASE)
         fields = {"stage": self._stage, "claim": self._claim, "identity": identity, "activity": "ACTIVITY_STARTING"}
-        status = self._insist(_START_SECONDS, calls.get_status, list_checkpoints=True, **fingerprint, **fields)
+        status = _insist(_START_SECONDS, calls.get_status, list_checkpoints=True, **fingerprint, **fields)
         flags = {name: getattr(status, name) for name in ("stage_taken", "stage_in_doubt", "other_command", "stop_due")}
         match = Match(**calls.as_dict(status.match)) if status.HasField("match") else None
         self._stage = match.stage if match else self._stage
@@ -77,7 +77,7 @@ class Link:
     def request(self, checkpoint: dict[str, Any], terminated: bool) -> Requeue:
         """`terminated` says that a SIGTERM came, of which a silent agent may know nothing."""
         try:
-            reply = self._insist(_REQUEST_SECONDS, calls.request_requeue, self._stage, checkpoint, self._claim)
+            reply = _insist(_REQUEST_SECONDS, calls.request_requeue, self._stage, checkpoint, self._claim)
         except Unreachable as error:
             if not terminated:
                 calls.leave_request(
@@ -92,14 +92,6 @@ class Link:
             )
         return Requeue(reply.accepted, reply.message)
 
-    def _insist(self, seconds: float, call: Any, *arguments: Any, **fields: Any) -> Any:
-        deadline = time.monotonic() + seconds - letters.DEADLINE_SECONDS
-        while time.monotonic() < deadline:
-            with contextlib.suppress(Unreachable):
-                return call(*arguments, **fields)
-            time.sleep(0.5)
-        return call(*arguments, **fields)
-
     def _warn(self, error: BridgeError) -> None:
         if not self._warned:
             self._warned = True
@@ -107,3 +99,19 @@ class Link:
                 f"warning: {error}; training goes on, and a warning signal still gets a checkpoint. "
                 "See the agent's lines in the log"
             )
+
+
+def once(name: str, key: str, activity: str) -> bool:
+    """Whether that command has succeeded in this run. Raises where the agent is silent."""
+    return bool(
+        _insist(_START_SECONDS, calls.get_status, stage=name, once=key, activity=f"ACTIVITY_{activity}").is_done
+    )
+
+
+def _insist(seconds: float, call: Any, *arguments: Any, **fields: Any) -> Any:
+    deadline = time.monotonic() + seconds - letters.DEADLINE_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(Unreachable):
+            return call(*arguments, **fields)
+        time.sleep(0.5)
+    return call(*arguments, **fields)

@@ -82,6 +82,7 @@ class GetStatusRequest(Message):
     best: str
     fit_in_format_2: Fingerprint
     save_error: str
+    once: str
 
 
 class Status(Message):
@@ -101,6 +102,7 @@ class Status(Message):
     save_in: float
     task_terminated: bool
     abandoned: list[Checkpoint]
+    is_done: bool
 
 
 class RecordCheckpointRequest(Message):

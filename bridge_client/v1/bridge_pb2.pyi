@@ -172,7 +172,7 @@ class Match(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., changes: _Optional[_Iterable[str]] = ..., unmarked: bool = ..., run_had_finished: bool = ..., left_behind: bool = ..., repeats_start: bool = ..., saved_stages: _Optional[int] = ..., final_bytes: _Optional[int] = ..., awaited: _Optional[_Iterable[str]] = ..., then_draws: _Optional[str] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
-    __slots__ = ("caller", "stage", "activity", "signal_seen", "signal_is_warning", "claim", "first_step", "save_seconds", "list_checkpoints", "identity", "fit", "next_batch", "waits", "can_save", "save_taken", "last_step", "best", "fit_in_format_2", "save_error")
+    __slots__ = ("caller", "stage", "activity", "signal_seen", "signal_is_warning", "claim", "first_step", "save_seconds", "list_checkpoints", "identity", "fit", "next_batch", "waits", "can_save", "save_taken", "last_step", "best", "fit_in_format_2", "save_error", "once")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
@@ -192,6 +192,7 @@ class GetStatusRequest(_message.Message):
     BEST_FIELD_NUMBER: _ClassVar[int]
     FIT_IN_FORMAT_2_FIELD_NUMBER: _ClassVar[int]
     SAVE_ERROR_FIELD_NUMBER: _ClassVar[int]
+    ONCE_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     stage: str
     activity: Activity
@@ -211,10 +212,11 @@ class GetStatusRequest(_message.Message):
     best: str
     fit_in_format_2: Fingerprint
     save_error: str
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., signal_seen: _Optional[int] = ..., signal_is_warning: bool = ..., claim: _Optional[str] = ..., first_step: _Optional[int] = ..., save_seconds: _Optional[float] = ..., list_checkpoints: bool = ..., identity: _Optional[str] = ..., fit: _Optional[_Union[Fingerprint, _Mapping]] = ..., next_batch: _Optional[str] = ..., waits: _Optional[_Iterable[float]] = ..., can_save: bool = ..., save_taken: bool = ..., last_step: _Optional[int] = ..., best: _Optional[str] = ..., fit_in_format_2: _Optional[_Union[Fingerprint, _Mapping]] = ..., save_error: _Optional[str] = ...) -> None: ...
+    once: str
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., stage: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., signal_seen: _Optional[int] = ..., signal_is_warning: bool = ..., claim: _Optional[str] = ..., first_step: _Optional[int] = ..., save_seconds: _Optional[float] = ..., list_checkpoints: bool = ..., identity: _Optional[str] = ..., fit: _Optional[_Union[Fingerprint, _Mapping]] = ..., next_batch: _Optional[str] = ..., waits: _Optional[_Iterable[float]] = ..., can_save: bool = ..., save_taken: bool = ..., last_step: _Optional[int] = ..., best: _Optional[str] = ..., fit_in_format_2: _Optional[_Union[Fingerprint, _Mapping]] = ..., save_error: _Optional[str] = ..., once: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("run_id", "attempt", "job_id", "stop_due", "stop_reason", "cancelled", "undecided", "seconds_left", "checkpoints", "stage_taken", "stage_in_doubt", "other_command", "match", "save_in", "task_terminated", "abandoned")
+    __slots__ = ("run_id", "attempt", "job_id", "stop_due", "stop_reason", "cancelled", "undecided", "seconds_left", "checkpoints", "stage_taken", "stage_in_doubt", "other_command", "match", "save_in", "task_terminated", "abandoned", "is_done")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
@@ -231,6 +233,7 @@ class Status(_message.Message):
     SAVE_IN_FIELD_NUMBER: _ClassVar[int]
     TASK_TERMINATED_FIELD_NUMBER: _ClassVar[int]
     ABANDONED_FIELD_NUMBER: _ClassVar[int]
+    IS_DONE_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     attempt: int
     job_id: str
@@ -247,7 +250,8 @@ class Status(_message.Message):
     save_in: float
     task_terminated: bool
     abandoned: _containers.RepeatedCompositeFieldContainer[Checkpoint]
-    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., job_id: _Optional[str] = ..., stop_due: bool = ..., stop_reason: _Optional[str] = ..., cancelled: bool = ..., undecided: bool = ..., seconds_left: _Optional[float] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., stage_taken: bool = ..., stage_in_doubt: bool = ..., other_command: bool = ..., match: _Optional[_Union[Match, _Mapping]] = ..., save_in: _Optional[float] = ..., task_terminated: bool = ..., abandoned: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ...) -> None: ...
+    is_done: bool
+    def __init__(self, run_id: _Optional[str] = ..., attempt: _Optional[int] = ..., job_id: _Optional[str] = ..., stop_due: bool = ..., stop_reason: _Optional[str] = ..., cancelled: bool = ..., undecided: bool = ..., seconds_left: _Optional[float] = ..., checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., stage_taken: bool = ..., stage_in_doubt: bool = ..., other_command: bool = ..., match: _Optional[_Union[Match, _Mapping]] = ..., save_in: _Optional[float] = ..., task_terminated: bool = ..., abandoned: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ..., is_done: bool = ...) -> None: ...
 
 class RecordCheckpointRequest(_message.Message):
     __slots__ = ("caller", "stage", "checkpoint")

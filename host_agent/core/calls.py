@@ -88,6 +88,19 @@ class RequeueRequest(NamedTuple):
     step: int | None = None
 
 
+class Once(NamedTuple):
+    """A command of `bridge-requeue once` is about to begin, or has ended."""
+
+    name: str
+    key: str
+    begins: bool
+    has_succeeded: bool
+
+
+class OnceReply(NamedTuple):
+    is_done: bool
+
+
 class Access(enum.Enum):
     GRANTED = "the caller may use its stage"
     OTHER_COMMAND = "it may, though the stage's owner had another identity before"
@@ -122,5 +135,5 @@ class RequeueReply(NamedTuple):
     refusal: Outcome | None = None
 
 
-Call = Union[Poll, SignalSeen, Stats, BatchDigest, Saved, SaveFailed, RequeueRequest]
-Reply = Union[Status, Recorded, RequeueReply]
+Call = Union[Poll, SignalSeen, Stats, BatchDigest, Saved, SaveFailed, RequeueRequest, Once]
+Reply = Union[OnceReply, Status, Recorded, RequeueReply]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from bridge_client._protocol.fingerprints import OWN, is_an_evaluation
+from bridge_client._protocol.fingerprints import OWN
 from host_agent.core import (
     alerts,
     calls,
@@ -64,9 +64,7 @@ def stats(turn: Turn, told: calls.Stats) -> None:
     state, stage, trained = turn.state, told.stage, turn.state.run.attempts[-1].training
     if not stages.owns(state, stage, told.claim):
         return
-    # Most evaluations are short, and leave nothing in the ledger.
-    is_news = stage not in trained and (state.run.newest(stage) or not is_an_evaluation(stage))
-    if told.first_step is not None and is_news and len(trained) < stages.MAX_STAGES:
+    if told.first_step is not None and stage not in trained and len(trained) < stages.MAX_STAGES:
         turn.write(records.Training(turn.time, stage, told.first_step, end_is_noted=True))
     if told.unrecorded_save is not None:
         seconds = timing.awake(state, turn.now, told.unrecorded_save)

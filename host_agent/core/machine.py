@@ -15,6 +15,7 @@ from host_agent.core import (
     ending,
     hangs,
     loops,
+    once,
     own_saves,
     policy,
     records,
@@ -122,10 +123,10 @@ def _warnings(state: State) -> Iterator[str]:
 def _launched(turn: Turn, answer: e.Answer) -> None:
     if answer.error:
         return ending.finish(turn, GiveUp(Outcome.NOT_STARTED, answer.status or errors.OWN_FAILURE, answer.error))
-    client_by = turn.now + unprotected.patience(turn.state)
+    unprotected.wait_anew(turn)
     # A grace time that began between two launches was announced to no task.
     poll_in = _AFTER_RELAUNCH_SECONDS if turn.state.launches[1:] else turn.state.setup.poll_seconds
-    turn.change(poll_at=turn.now + poll_in, client_by=client_by)
+    turn.change(poll_at=turn.now + poll_in)
     turn.change_launch(began_at=turn.now)
     turn.change_watchdog(since=turn.now)
     turn.enter(Phase.RUNNING)
@@ -227,6 +228,7 @@ _EVENTS: dict[object, tuple[Callable[[Turn, Any], None], tuple[Phase, ...]]] = {
     **dict.fromkeys(
         (calls.Poll, calls.Hello, calls.Heartbeat, calls.Saving, calls.Goodbye), (clients.poll, _UNDECIDED)
     ),
+    calls.Once: (once.called, _UNDECIDED),
     calls.SignalSeen: (clients.signal_seen, _UNDECIDED),
     calls.Stats: (clients.stats, _UNDECIDED),
     calls.BatchDigest: (clients.batch_digest, _UNDECIDED),

@@ -27,7 +27,7 @@ def decide(state: State) -> Conclusion | Recovery:
     settings, cause, launch = state.setup.settings, state.cause, state.launch
     status, asked, listed = launch.status, launch.asked is not Asked.NO, settings.requeue_on_exit
     left_undone = _left_undone(state)
-    if _finished(state) and not left_undone:
+    if status == 0 and zero_means_done(state) and not left_undone:
         trouble = state.run.trouble()
         return Conclusion(Outcome.FINISHED, 0, "the command exited with status 0" + f", but {trouble}" * bool(trouble))
     if cause is Cause.CANCELLED:
@@ -81,7 +81,7 @@ def decide(state: State) -> Conclusion | Recovery:
             "the running loop has no stage of its own, and so no checkpoint; "
             "give each loop its own name with stage= or REQUEUE_BRIDGE_STAGE",
         )
-    elif state.run.last_checkpoint() or launch.notified or save_cut_off or died_of_warning:
+    elif state.run.last_checkpoint() or state.run.done or launch.notified or save_cut_off or died_of_warning:
         how = (
             "the program goes on from its own save" if launch.own.end_for else "the workload stopped without a request"
         )
@@ -93,9 +93,10 @@ def decide(state: State) -> Conclusion | Recovery:
     return within_limits(state, why, answered=asked or status in listed or (launch.notified and status is not None))
 
 
-def _finished(state: State) -> bool:
+def zero_means_done(state: State) -> bool:
+    """Of an exit status."""
     launch, loops = state.launch, state.launch.loops
-    if launch.status != 0 or launch.asked is not Asked.NO:
+    if launch.asked is not Asked.NO:
         return False
     if state.cause is None:
         return True
@@ -118,7 +119,8 @@ def _left_undone(state: State) -> GiveUp | None:
     unheard_of = not (run.attempts[-1].client or settings.notify_signal or settings.requeue_on_exit)
     if launch.step_error and (waiting or unheard_of or launch.loops.state is LoopState.BROKEN):
         return GiveUp(Outcome.FAILED, errors.HIDDEN_FAILURE, f"a step failed ({launch.step_error}); {remedy}")
-    if name := next((name or "main" for name in waiting if not run.is_superseded(name)), None):
+    begun = launch.claims.by_stage
+    if name := next((name or "main" for name in waiting if not run.is_superseded(name, begun)), None):
         why = (
             f"an earlier attempt was stopped in stage {name}, and nothing took that up; see why the script left it out"
         )

@@ -246,6 +246,14 @@ class Best(Record):
 
 
 @dataclass(frozen=True)
+class Once(Record):
+    """A command of `bridge-requeue once` has succeeded. The key is a digest, since its words may hold a secret."""
+
+    name: str
+    key: str
+
+
+@dataclass(frozen=True)
 class Stop(Record):
     reason: str
     maybe_grace: bool = False

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from bridge_client._protocol.fingerprints import LOOP
+from bridge_client._protocol.fingerprints import AFRESH, LOOP, is_an_evaluation
 from host_agent.core import records as r
 from host_agent.core.job import Cause, Job, Site
 from host_agent.core.records import Checkpoint, Fit, Outcome, Progress
@@ -152,10 +152,13 @@ class Run:
     saves: list[float] = field(default_factory=list)
     # The names of the variables that change between attempts while the fit stays the same.
     drifting: set[str] = field(default_factory=set)
+    # The keys of the commands of `once` that have succeeded.
+    done: set[str] = field(default_factory=set)
 
     def after(self, entries: Iterable[r.Record | Attempt]) -> Run:
         """An `Attempt` begins one, and records are the latest one's. Copies once, so that a replay stays linear."""
-        run = Run(self.id, list(self.attempts), dict(self.stages), dict(self.fits), list(self.saves), {*self.drifting})
+        parts = list(self.attempts), dict(self.stages), dict(self.fits), list(self.saves)
+        run = Run(self.id, *parts, {*self.drifting}, {*self.done})
         fits = dict(self.attempts[-1].fits) if self.attempts else {}
         for entry in entries:
             if isinstance(entry, Attempt):
@@ -204,6 +207,9 @@ class Run:
             )
         if isinstance(record, r.Rewind):
             self.stages[record.stage] = self.stage(record.stage).after_rewind(record)
+        if isinstance(record, r.Once):
+            self.done.add(record.key)
+            return attempt._replace(progressed=True)
         if isinstance(record, r.Unsaved):
             return attempt._replace(save_error=record.why)
         if isinstance(record, r.Training):
@@ -249,7 +255,7 @@ class Run:
         if isinstance(record, r.OwnSave):
             advanced = not any(map(record.repeats, self.own_saves))
         # Work that starts over in every attempt would otherwise be requeued to the cap.
-        counts = fit.counts if fit else Progress.STEPS
+        counts = fit.counts if fit else Progress.END if saved and saved.note == AFRESH else Progress.STEPS
         progressed = (ended and counts is not Progress.NOTHING) or (advanced and counts is Progress.STEPS)
         step = stage.step if record.step is None else record.step
         if saved is None:
@@ -328,9 +334,13 @@ class Run:
         return bool(saved_in) and any(one.outcome is Outcome.FINISHED for one in self.attempts[saved_in - 1 :])
 
     def last_checkpoint(self) -> Checkpoint | None:
-        """The newest of the stage that saved last."""
+        """The newest of the stage that saved last. Once an evaluation has finished, the model is what matters."""
         saved = (self.newest(attempt.checkpoint.stage) for attempt in reversed(self.attempts) if attempt.checkpoint)
-        return next(filter(None, saved), None)
+        last = next(filter(None, saved), None)
+        if not (last and last.final and is_an_evaluation(last.stage)):
+            return last
+        models = (one.newest for name, one in self.stages.items() if one.newest and not is_an_evaluation(name))
+        return max(models, key=lambda one: one.time, default=last)
 
     def trouble(self) -> str:
         """What its owner must know of the saves, if anything."""
@@ -375,10 +385,19 @@ class Run:
         cut_off = (name for name, stage in self.stages.items() if since < stage.cut_off_in < len(self.attempts))
         return [name for name in cut_off if not self.is_finished(name)]
 
-    def is_superseded(self, name: str) -> bool:
-        """Whether later work stands in for a stage that was cut off. Work that merely comes after it does not."""
+    def is_superseded(self, name: str, begun: Iterable[str]) -> bool:
+        """Whether later work stands in for a stage that was cut off. Work that merely comes after it does not.
+
+        `begun` are the stages of this launch.
+        """
         cut_off_in, fit = self.stage(name).cut_off_in, self.fits.get(name)
-        later = [other for other, stage in self.stages.items() if stage.begun_in > cut_off_in]
+        if is_an_evaluation(name):
+            # With other weights or data it has another name, and a short one leaves no record.
+            others = filter(is_an_evaluation, (*self.stages, *begun))
+            return any(not 0 < self.stage(other).begun_in <= cut_off_in for other in others)
+        later = [
+            other for other, one in self.stages.items() if one.begun_in > cut_off_in and not is_an_evaluation(other)
+        ]
         # A search may drop a trial, and a user who has submitted the run again may have changed it.
         is_trial = "trial" in name.lower() or bool(fit and "trial" in fit.hints)
         if is_trial or any(one.end and one.end.final for one in self.attempts[cut_off_in - 1 : -1]):

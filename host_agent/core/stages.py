@@ -7,7 +7,6 @@ brings none, as those of earlier releases did, is known by its identity.
 from __future__ import annotations
 
 import dataclasses
-import itertools
 
 from bridge_client._protocol.fingerprints import digest, is_an_evaluation, kind_of
 from bridge_client._protocol.match import Match
@@ -50,7 +49,7 @@ def admit(turn: Turn, call: Poll) -> tuple[Access, Match | None]:
 def _admit_evaluation(turn: Turn, call: Hello) -> tuple[Access, Match]:
     """Its client knows what it is. Of those that nothing tells apart, each has the stage of its place in the launch."""
     taken = turn.state.launch.claims.by_stage
-    names = (call.stage + f"-{number}" * (number > 1) for number in itertools.count(1))
+    names = (call.stage + f"-{number}" * (number > 1) for number in range(1, len(taken) + 2))
     stage = next(name for name in names if taken.get(name, call.claim) == call.claim)
     turn.change_claims(by_stage={**taken, stage: call.claim})
     return Access.GRANTED, _with_the_search(turn.state, Match(stage))

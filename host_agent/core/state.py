@@ -136,7 +136,7 @@ class Throughput(NamedTuple):
 
 
 class Loops(NamedTuple):
-    """A loop is known by its claim; evaluations make none, and share ""."""
+    """A loop is known by its claim; an evaluation that cannot be followed makes none, and has ""."""
 
     open: frozenset[str] = frozenset()
     state: LoopState = LoopState.OPEN
@@ -256,6 +256,8 @@ class Launch(NamedTuple):
     own: Own = Own()
     # By claim.
     throughputs: Mapping[str, Throughput] = {}
+    # The keys of the commands of `once` that are running; None until the script has come to one.
+    once: frozenset[str] | None = None
     began_at: float = 0.0
     asked: Asked = Asked.NO
     notified: bool = False
@@ -323,6 +325,7 @@ class State(NamedTuple):
     poll_at: float = math.inf
     retry_at: float = math.inf
     retry_until: float = 0.0
+    client_awaited_since: float = 0.0
     client_by: float = math.inf
     slurm_kills_at: float = math.inf
     is_unprotected: bool = False

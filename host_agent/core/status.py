@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from bridge_client._protocol.fingerprints import is_an_evaluation
 from bridge_client._protocol.work import Work
 from host_agent.core import events as e
 from host_agent.core import own_pace, periodic, timing
@@ -111,11 +112,13 @@ def _doing(state: State, work: Work | None) -> str:
     if state.phase is not Phase.RUNNING:
         return "stopping"
     if loops.open - {""}:
-        return "training" if work is None else _DOING.get(work, "training")
+        stages = (name for name, claim in state.launch.claims.by_stage.items() if claim in loops.open)
+        usual = "evaluating" if all(map(is_an_evaluation, stages)) else "training"
+        return usual if work is None else _DOING.get(work, usual)
     if loops.open:
         return "evaluating"
     if state.is_unprotected:
         return "unprotected"
     if own_pace.is_in_charge(state):
         return "saving" if state.launch.own.is_writing else "training" if state.launch.own.saved_at else "running"
-    return "running" if loops.has_called else "starting"
+    return "running" if loops.has_called or state.launch.once is not None else "starting"

@@ -35,7 +35,9 @@ def suspended(turn: Turn, event: e.Suspended) -> None:
         suspensions=(*launch.suspensions[-_SUSPENSIONS:], (turn.now, event.seconds)),
         grace_from=launch.grace_from and launch.grace_from + event.seconds,
     )
-    turn.change(client_by=state.client_by + event.seconds)
+    turn.change(
+        client_by=state.client_by + event.seconds, client_awaited_since=state.client_awaited_since + event.seconds
+    )
     hangs.suspended(turn, event.seconds)
     if state.cause and state.job.end:
         # Until Slurm says so itself: by the old end, a save under way would be cut off at once.

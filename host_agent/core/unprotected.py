@@ -8,8 +8,7 @@ from host_agent.core import events as e
 from host_agent.core.state import State, Turn
 from host_agent.settings import format_duration
 
-# A run that has had a loop before is only slow to start.
-_FIRST_SECONDS, _KNOWN_SECONDS = 60.0, 300.0
+_PATIENCE_SECONDS = 60.0
 _REMEDIES = (
     "  A loop of your own needs three lines (docs/own-loop.md):",
     "      from bridge_client import Resumable",
@@ -29,14 +28,17 @@ _IN_SHORT = (
 )
 
 
-def patience(state: State) -> float:
-    usual = _KNOWN_SECONDS if _was_protected(state) else _FIRST_SECONDS
-    return min(usual, (state.job.deadline - state.job.start) / 4, _deadline(state))
+def wait_anew(turn: Turn) -> None:
+    """As a launch begins, and around a command of `once`. A run that has had a loop before is only slow to start."""
+    state = turn.state
+    patience = min(_PATIENCE_SECONDS, (state.job.deadline - state.job.start) / 4, state.setup.settings.start_within)
+    is_excused = _was_protected(state) or state.launch.once
+    turn.change(client_by=math.inf if is_excused else turn.now + patience, client_awaited_since=turn.now)
 
 
 def look(turn: Turn, _: e.Timer) -> None:
-    state, waited = turn.state, turn.now - turn.state.launch.began_at
-    if _is_looked_after(state):
+    state, waited = turn.state, turn.now - turn.state.client_awaited_since
+    if _is_looked_after(state) or _was_protected(state):
         return turn.change(client_by=math.inf)
     within = format_duration(round(waited))
     if state.setup.settings.checkpoints:
@@ -45,15 +47,15 @@ def look(turn: Turn, _: e.Timer) -> None:
     else:
         why = f"no client has connected in {within}, so a stop or a crash would lose all its work"
         _warn(turn, f"warning: this job is NOT protected: {why}")
-    is_over = waited >= _deadline(state) - 0.001
-    turn.change(client_by=math.inf if is_over else state.launch.began_at + _deadline(state))
+    is_over = waited >= (most := state.setup.settings.start_within) - 0.001
+    turn.change(client_by=math.inf if is_over else state.client_awaited_since + most)
     turn.change_launch(is_given_up=is_over)
 
 
 def finished(turn: Turn) -> None:
     """A short trial is over before the timer, and the week-long run is submitted next."""
     state = turn.state
-    if _was_protected(state) or _is_looked_after(state):
+    if _was_protected(state) or _is_looked_after(state) or state.run.done:
         return
     if state.setup.settings.checkpoints:
         turn.say(f"note: this job was NOT protected: {remedy(state)}")
@@ -84,7 +86,8 @@ def remedy(state: State, then: str = "") -> str:
 
 def too_late(state: State) -> str:
     lacking = _no_checkpoint(state) if state.setup.settings.checkpoints else "no client connected"
-    return f"{lacking} within {format_duration(_deadline(state))}; if it only needs longer, raise --start-within"
+    limit = format_duration(state.setup.settings.start_within)
+    return f"{lacking} within {limit}; if it only needs longer, raise --start-within"
 
 
 def _no_checkpoint(state: State) -> str:
@@ -92,10 +95,6 @@ def _no_checkpoint(state: State) -> str:
     if doubt:
         return f"--checkpoints {pattern} has no match that is whole ({doubt})"
     return f"nothing new matches --checkpoints {pattern}"
-
-
-def _deadline(state: State) -> float:
-    return math.inf if _was_protected(state) else state.setup.settings.start_within
 
 
 def _was_protected(state: State) -> bool:

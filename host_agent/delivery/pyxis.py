@@ -3,6 +3,9 @@
 pyxis names such a container after the job and the step, and a requeued job has the same numbers again: so what is
 left of one fails a later attempt on that node. pyxis saves and removes it when the node's last task has exited, in a
 child of Slurm's daemon, which under proctrack/linuxproc gets every signal that is meant for the step.
+
+After scancel, or a preemption without grace, Slurm starts no step, so only the first node is cleaned. A container on a
+node that the job does not come back to stays, and harms no other job.
 """
 
 from __future__ import annotations

@@ -19,7 +19,7 @@ FORMAT = 1
 _FILE = re.compile(r"attempt-(\d+)\.jsonl")
 _OF_LOOPS = (r.Client, r.Training, r.Done, r.Claim, r.Rival, r.Fit, r.Checkpoint, r.Batch, r.Best, r.Request)
 _OF_THE_AGENT = (r.Start, r.OwnSave, r.Stop, r.Rewind, r.Unsaved, r.Failure, r.Relaunch, r.Decision, r.End)
-_TYPES: dict[str, type[r.Record]] = {kind.__name__.lower(): kind for kind in (*_OF_LOOPS, *_OF_THE_AGENT)}
+_TYPES: dict[str, type[r.Record]] = {kind.__name__.lower(): kind for kind in (*_OF_LOOPS, *_OF_THE_AGENT, r.Once)}
 _ENUMS = {"outcome": r.Outcome, "counts": r.Progress, "fault": r.Fault}
 
 

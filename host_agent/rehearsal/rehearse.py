@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bridge_client._protocol import traces
+from bridge_client._protocol.fingerprints import is_an_evaluation
 from host_agent import errors, log
 from host_agent.core.records import seconds
 from host_agent.ledger import jsonl, places
@@ -39,7 +40,7 @@ def rehearse(settings: Settings, command: Sequence[str], stop_after: float, fini
         stops = stop_after and (count == 1 or not (finish or is_traced))
         role = traces.UNDISTURBED if count == 1 else traces.RESUMED
         asked = str(traces.Request(role, compare)) if compare and count <= 2 else ""
-        with _stopper(settings, state_dir, run_id, stop_after) if stops else contextlib.nullcontext():
+        with _stopper(settings, state_dir, run_id, stop_after, bool(compare)) if stops else contextlib.nullcontext():
             before = scheduler.job().restarts
             status = run_attempt(dataclasses.replace(settings, compare=asked), scheduler, command)
         goes_on = scheduler.job().restarts > before
@@ -72,22 +73,30 @@ def _compare(state_dir: Path, run_id: str, steps: int) -> Comparison:
 
 
 @contextlib.contextmanager
-def _stopper(settings: Settings, state_dir: Path, run_id: str, stop_after: float) -> Iterator[None]:
+def _stopper(settings: Settings, state_dir: Path, run_id: str, stop_after: float, compares: bool) -> Iterator[None]:
     """Sends the agent its warning signal once the workload has trained for a while."""
     over = threading.Event()
     earlier = len(jsonl.load(state_dir, run_id).attempts)
 
-    def ready() -> bool:
-        begun = jsonl.load(state_dir, run_id).attempts[earlier:]
+    def time_left() -> float | None:
+        """None until the workload is at work."""
+        run = jsonl.load(state_dir, run_id)
+        begun, now = run.attempts[earlier:], time.time()
+        records = [record for one in begun for record in (*one.training.values(), one.checkpoint) if record]
         # A loop announces itself long before it trains; a shell script's first call is all there is.
-        called = any(one.training or one.checkpoint or (one.client and not one.client.loop) for one in begun)
-        is_overdue = any(one.client and time.time() > seconds(one.client.time) + _CLIENT_SECONDS for one in begun)
-        return called or is_overdue or bool(begun and settings.notify_signal)
+        called = (
+            not one.client.loop or now > seconds(one.client.time) + _CLIENT_SECONDS for one in begun if one.client
+        )
+        if any(called) or not all(is_an_evaluation(one.stage) for one in records) or (begun and settings.notify_signal):
+            return stop_after
+        # A short evaluation may come before the training that is to be tried.
+        is_long = (run.stage(one.stage).cut_off_in and now > seconds(one.time) + stop_after for one in records)
+        return 0.0 if any(is_long) and not compares else None
 
     def stop() -> None:
-        while not ready() and not over.wait(0.1):
+        while (left := time_left()) is None and not over.wait(0.1):
             pass
-        if not over.wait(stop_after):
+        if not over.wait(left):
             os.kill(os.getpid(), settings.warning_signal)
 
     thread = threading.Thread(target=stop, daemon=True)

@@ -1,4 +1,8 @@
-"""Reads how the workload's training processes have ended, which a script's own status may hide."""
+"""Reads how the workload's training processes have ended, which a script's own status may hide.
+
+If a script hides both its status and srun's lines, two failures go unseen: a first attempt that fails before it makes a
+loop, and `raise SystemExit(1)` outside training. `sys.exit(1)` is seen.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,9 @@
 A rank that raises or exits says so in its report. One that is killed cannot, but its launcher says so in the log.
 Any Python also leaves the exception that has ended it. That may be a helper's, which the script has tolerated, so it
 only explains a failure that something else shows.
+
+A Python that leaves by `os._exit`, or a plain `multiprocessing.Process`, leaves no exception, so the log's last
+traceback stands in. A tolerated helper can be named by mistake if the script exits with 1 within a minute.
 """
 
 from __future__ import annotations

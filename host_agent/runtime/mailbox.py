@@ -2,6 +2,8 @@
 
 Their calls go to the same server as the others'. Their notes are copied beside the socket, and each copy stays locked
 while its process lives, so the rest of the agent never touches this disk, which may be stuck.
+
+Where locks do not reach across nodes, a killed loop is noticed only when the script ends, or at the hang limit.
 """
 
 from __future__ import annotations

@@ -25,6 +25,7 @@ _MAX_TEXT_BYTES = {
     "note": 4096,
     "fingerprint": 128,
     "claim": 64,
+    "once": 64,
     "identity": 64,
     "stage": MAX_STAGE_BYTES,
     "next_batch": 64,
@@ -62,6 +63,9 @@ def check(request: Request, token: str, job_ids: Sequence[str]) -> None:
 
 def events(request: Request) -> list[calls.Call]:
     """The machine takes them in this order, and the caller gets the last reply. It also sets the records' times."""
+    if isinstance(request, pb.GetStatusRequest) and request.once:
+        begins, has_succeeded = (request.activity == one for one in (pb.ACTIVITY_STARTING, pb.ACTIVITY_DONE))
+        return [calls.Once(request.stage, request.once, begins, has_succeeded)]
     if isinstance(request, pb.GetStatusRequest):
         return _status_events(request)
     checkpoint = records.Checkpoint("", request.stage, **{"path": "", **_set_fields(request.checkpoint)})
@@ -73,6 +77,8 @@ def events(request: Request) -> list[calls.Call]:
 
 def response(reply: calls.Reply, written: bool) -> Any:
     """`written` says that the call's records have reached the disk."""
+    if isinstance(reply, calls.OnceReply):
+        return pb.Status(is_done=reply.is_done)
     if isinstance(reply, calls.Recorded):
         return pb.RecordCheckpointResponse(written=written, goes_back=reply.goes_back)
     if isinstance(reply, calls.RequeueReply):

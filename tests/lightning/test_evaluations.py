@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import shutil
 import time
@@ -15,10 +16,11 @@ from torch.utils.data import DataLoader
 from bridge_client import Interrupted
 from bridge_client._ranks.stop_coordinator import StopCoordinator
 from bridge_client._session import evaluation
-from tests.lightning.fits import Killed, alone
+from tests.lightning.fits import PLAIN, Killed, alone
+from tests.rig.agent import run
 from tests.workloads import evaluations, noting
 from tests.workloads.evaluations import CASES, Net, Rows, Writer, evaluate, loader
-from tests.workloads.models import pl
+from tests.workloads.models import Fit, pl
 from tests.workloads.noting import noted, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -258,3 +260,30 @@ def test_what_is_restored_can_be_trained_with(agent):
     _, module = test()
     module.total += 1
     assert not module.total.is_inference() and torch.isfinite(module.total)
+
+
+def test_one_that_starts_afresh_in_each_attempt_makes_no_progress(start_agent):
+    agent, seeds = start_agent("--max-stalled-attempts=2").join(), iter(range(9))
+    for _ in range(3):
+        module = functools.partial(Net, next(seeds))
+        assert noting.until_stopped(lambda: evaluate("predict", loader(), module), 3)[0] is None  # noqa: B023
+        agent.exit(75)
+        if agent.attempt < 4:
+            agent.join()
+    assert agent.wait() == 124 and agent.records("end")[-1]["outcome"] == "stalled"
+
+
+@pytest.mark.parametrize(("then", "status"), [(None, 124), (other_scale, 0), (one_other_weight, 0)])
+def test_a_script_that_leaves_out_one_that_was_stopped_has_not_finished(agent, then, status):
+    attempt(agent, CASES["predict"], 3)
+    if then:
+        evaluate("predict", loader(), then)
+    assert agent.finish() == status
+
+
+def test_the_runs_checkpoint_is_still_its_model(agent, all_are_long):
+    Fit(PLAIN, agent.folder, 0).run()
+    evaluate(*CASES["predict"])
+    assert agent.finish() == 0 and "predict~" in agent.records("checkpoint")[-1]["path"]
+    [row] = json.loads(run("bridge-agent", "history", "--json", cwd=agent.folder).stdout)
+    assert row["checkpoint"].endswith("main/attempt-0001-step-00000010-final.ckpt")

@@ -82,13 +82,18 @@ FAULTS = {
     "no time kept for the requeue": ("core/timing", "deadline - RESERVE_SECONDS, Timer", "deadline, Timer", "overrun"),
     "exit 0 taken at its word": (
         "core/policy",
-        " or launch.asked is not Asked.NO:\n        return False\n    if state.cause is None:",
-        ":\n        return False\n    if True:",
+        "if launch.asked is not Asked.NO:\n        return False\n    if state.cause is None:",
+        "if True:",
         "false finish",
     ),
     "a crash behind a pipe": ("core/policy", "if death := launch.deaths.unhandled:", "if False:", "false finish"),
     "a step that never began": ("core/policy", "if launch.step_error and ", "if False and ", "false finish"),
-    "a stage that nothing took up": ("core/policy", "if not run.is_superseded(name)", "if False", "false finish"),
+    "a stage that nothing took up": (
+        "core/policy",
+        "if not run.is_superseded(name, begun)",
+        "if False",
+        "false finish",
+    ),
     "a handler's exit taken for the end": (
         "core/loops",
         "    if event.signal:\n",

@@ -110,7 +110,7 @@ def test_the_core_imports_nothing_that_could_do_anything():
     for module in [*modules, "host_agent.settings", "host_agent.errors", "bridge_client._protocol.match"]:
         assert {name.partition(".")[0] for name in imports(module) if name not in MODULES} <= PURE, module
     for module in ("bridge_client._protocol.fingerprints", "bridge_client._protocol.work"):
-        assert set(imports(module)) <= {"__future__", "collections.abc", "enum", "hashlib"}
+        assert set(imports(module)) <= {"__future__", "collections.abc", "enum", "hashlib", "re"}
 
 
 def test_each_change_of_the_state_names_a_field():

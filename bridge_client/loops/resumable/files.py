@@ -20,6 +20,7 @@ import torch
 
 from bridge_client._protocol.fingerprints import digest
 from bridge_client._ranks.group import Group
+from bridge_client._state import contents
 from bridge_client._state.pickling import storage_to_here
 from bridge_client._storage import shares
 from bridge_client.loops.resumable import trees
@@ -52,7 +53,7 @@ def write(folder: str, group: Group, take: Callable[[], Mapping[str, Any]], para
     def gather() -> None:
         states.update(trees.mapped(dict(take()), set_aside))
         if group.size > 1:
-            sums.update((path, digest(path, trees.checksum(one))) for path, one in trees.tensors(states).items())
+            sums.update((path, digest(path, contents.checksum(one))) for path, one in trees.tensors(states).items())
 
     def save() -> bool:
         os.makedirs(f"{folder}/ranks" if group.rank else folder, exist_ok=True)

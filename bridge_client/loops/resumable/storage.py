@@ -12,7 +12,7 @@ from bridge_client import _patches
 from bridge_client._protocol.errors import BridgeError
 from bridge_client._protocol.fingerprints import digest
 from bridge_client._ranks.group import Group
-from bridge_client._state import digests, optimizers, shards
+from bridge_client._state import contents, digests, optimizers, shards
 from bridge_client._state.architecture import saved_tensors
 from bridge_client._storage import shares
 from bridge_client.loops.resumable import files, trees
@@ -87,7 +87,7 @@ def checksum(parts: Parts) -> str:
     """Changes with any number that `load_heavy` sets."""
     states = (one for optimizer in parts.optimizers.values() for one in optimizer.state.values())
     tensors = (*saved_tensors(parts.model).values(), *trees.tensors(list(states)).values())
-    return digest(list(map(trees.checksum, tensors)))
+    return digest(list(map(contents.checksum, tensors)))
 
 
 def samples(parts: Parts) -> dict[str, str]:
