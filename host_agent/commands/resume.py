@@ -22,8 +22,8 @@ from host_agent.ledger import identity, logs, places
 from host_agent.scheduler import Refused, SchedulerError, arrays, dependents
 from host_agent.scheduler.submission import Submission
 
-# In place of Slurm's wait after a requeue. Nodes refuse a job that starts in the second of its requeue.
-_START_SECONDS = 2
+# Nodes refuse a job that starts in the second of its requeue.
+_AFTER_A_REQUEUE_SECONDS = 2.0
 
 
 def resume(runs: Runs, wanted: str, start: str | None, show: Show) -> None:
@@ -217,8 +217,11 @@ def _release(runs: Runs, now: Selection, ended: Sequence[Task], held: Sequence[T
     try:
         successors = {job: task.target for task in alive for job in task.jobs}
         dependents.carry_over(runs.slurm, dependents.Move(successors, in_place_of=in_place_of))
-        # One that never started keeps its own --begin.
-        runs.slurm.start_after(_START_SECONDS, *(task.target for task in held if task.view))
+        # In place of Slurm's wait after a requeue. A job that never started keeps its own --begin.
+        requeued = [task.job for task in held if task.view and task.job]
+        since = time.time() - max((job.queued_at for job in requeued), default=0.0)
+        time.sleep(max(0.0, _AFTER_A_REQUEUE_SECONDS - max(0.0, since)))
+        runs.slurm.start_after(0, *(job.target for job in requeued))
         runs.slurm.release(*(task.target for task in held), *submitted)
     except SchedulerError as error:
         raise AgentError(f"the job stays held ({error}); give the command again, or ask who has held it") from None

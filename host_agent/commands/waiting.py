@@ -80,7 +80,7 @@ def _what(task: Task) -> str:
     if view.last.decision or status.doing == "ending":
         return "the job to end"
     if view.last.has_asked or status.doing == "hung":
-        return "the script to exit, which has " + ("saved" if view.last.has_asked else "hung")
+        return "the script to exit after its save" if view.last.has_asked else "the end of a script that hangs"
     if isinstance(last := view.run.last_checkpoint(), records.OwnSave):
         return "the program's next save" + f", {format_duration(last.interval or 0)} after its last" * bool(
             last.interval

@@ -110,7 +110,7 @@ class Cluster:
         self._update(targets, f"Dependency={dependency}")
 
     def start_after(self, seconds: int, *targets: str) -> None:
-        self._update(targets, f"StartTime=now+{seconds}")
+        self._update(targets, "StartTime=now" + f"+{seconds}" * bool(seconds))
 
     def hold(self, *targets: str) -> None:
         for name, tasks in arrays.folded(targets).items():
@@ -126,7 +126,7 @@ class Cluster:
                 self.start_after(600, *tasks)
             self._run("scontrol", "release", name)
             if loses_tasks:
-                self._update(tasks, "StartTime=now")
+                self.start_after(0, *tasks)
 
     def bring_back_held(self, *targets: str) -> None:
         """Jobs that have ended."""

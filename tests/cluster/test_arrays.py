@@ -258,3 +258,40 @@ def test_a_held_job_keeps_its_tasks_and_its_parts(start_cluster, flavor, options
             tell(cluster, command, job.id)
     seen = re.findall("tasks: .*", job.wait_for("training from", 3))
     assert len(seen) >= 3 and len({*seen}) == 1 and job.log.count("training from 0 ") == 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flavor", EXTREMES)
+def test_tasks_that_nothing_tells_of_are_counted_and_keep_the_dependent_waiting(start_cluster, flavor):
+    cluster = start_cluster(flavor)
+    array = cluster.start(TASK, "--array=0,1,5,20%1", agent=QUICK)
+    after = waiter(cluster, f"afterok:{array.id}")
+    reach(array, "training", *["queued"] * 3)
+    cluster.run("scancel", f"{array.id}_5")
+    array.cancel()
+    until(lambda: is_doomed(after), 90, after.record)
+    assert "1 forgotten by Slurm" in tell(cluster, "status", array.id).stdout
+    order(array, "finish", 0, 1, 20)
+    done = tell(cluster, "resume", array.id, check=False)
+    assert done.returncode == 1 and "1 more of its tasks" in done.stderr and "cannot start" in done.stderr
+    reach(array, *["finished"] * 3)
+    until(lambda: is_doomed(after), 90, after.record)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flavor", EXTREMES)
+def test_a_stopped_task_that_is_submitted_by_hand_still_counts_for_its_array(start_cluster, flavor):
+    cluster = start_cluster(flavor)
+    array = cluster.start(TASK, "--array=0-1", agent=QUICK)
+    after = waiter(cluster, f"afterok:{array.id}")
+    order(array, "finish", 0)
+    reach(array, "finished", "training")
+    tell(cluster, "stop", array.id)
+    run = status(cluster, f"{array.id}_1")["run"]
+    by_hand = cluster.start(TASK, "--array=1", cwd=array.dir, env={"REQUEUE_BRIDGE_RUN_ID": run})
+    cluster.job(f"{by_hand.id}_1", array.dir).wait_for(f"`bridge-agent resume {array.id}`")
+    order(array, "finish", 1)
+    reach(array, "finished", "finished")
+    until(lambda: is_doomed(after), 90, after.record)
+    tell(cluster, "resume", array.id)
+    assert after.ending()[0] == "COMPLETED"
