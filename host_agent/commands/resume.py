@@ -71,7 +71,7 @@ def _locked(chosen: Selection) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for folder in sorted({task.view.place.state_dir for task in chosen.tasks if task.view})[:1]:
             with contextlib.suppress(OSError):
-                lock = stack.enter_context(open(folder / "runs" / places.RESUME_LOCK, "w", opener=privacy.opener))
+                lock = stack.enter_context(open(folder / places.RESUME_LOCK, "w", opener=privacy.opener))
                 fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 

@@ -17,8 +17,8 @@ from host_agent.errors import AgentError
 from host_agent.ownership import is_own
 
 DEFAULT_STATE_DIR = ".requeue-bridge"
-# Among the runs' folders. Earlier releases had a `resume.lock` in each.
-RESUME_LOCK = ".resume.lock"
+# One for all runs, since an array has many. Earlier releases had a `resume.lock` in each.
+RESUME_LOCK = "jobs/.resume.lock"
 # A state folder of such a name is ours as a whole. Any other may also be the user's: `--state-dir .` is allowed.
 _ALL_OURS = re.compile(rf"{re.escape(DEFAULT_STATE_DIR)}(-\d+)?")
 # For each folder in the state folder: its mode, which those in it have too, and what we put into those.

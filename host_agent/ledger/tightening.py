@@ -68,12 +68,12 @@ def _sweep(state_dir: Path) -> None:
     """With `--state-dir .`, the user may have folders of the same names. And another user's run may have begun here."""
     runs, jobs, saves = (state_dir / name for name in ("runs", "jobs", "checkpoints"))
     with contextlib.suppress(OSError):
-        names = set(os.listdir(runs)) - {_UNFINISHED, places.RESUME_LOCK}
+        names = set(os.listdir(runs)) - {_UNFINISHED}
         ours = {name for name in names if _is_a_run(runs / name)}
         if names == ours and all(places.holds_only_ours(runs / name) for name in ours):
             (runs / _UNFINISHED).touch(0o600)
             privacy.tighten(runs)
-        starts = list(jobs.iterdir())
+        starts = [path for path in jobs.iterdir() if path != state_dir / places.RESUME_LOCK]
         marked = list(filter(_is_a_job, starts))
         if len(marked) == len(starts):
             privacy.tighten(jobs)
