@@ -93,8 +93,10 @@ def _conditions(part: str, waiter: str, name: str, move: Move, may_add: bool) ->
         new = move.successors.get(old)
         return [f"afterok:{new}"] if new and (has_failed or new != old) else [part]
     kind = kind.replace("corr", "ok")
-    if may_add and kind == "afterok" and (others := move.in_place_of(array, has_failed)) is not None:
-        return [f"{kind}:{other}" for other in others]
+    if kind == "afterok" and (others := move.in_place_of(array, has_failed)) is not None:
+        if may_add or len(others) == 1:
+            return [f"{kind}:{other}" for other in others]
+        log.say(f"warning: array {array} has failed for job {waiter}, whose `?` cannot name each task; submit it again")
     if not may_add:
         return [part]
     moved = (new for old, new in move.successors.items() if arrays.array_of(old) == array != arrays.array_of(new))

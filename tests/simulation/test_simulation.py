@@ -70,7 +70,7 @@ FAULTS = {
         " or ",
         "revived|doubled",
     ),
-    "a stop that is forgotten": ("core/policy", "    if state.is_stopped:\n", "    if False:\n", "revived"),
+    "a stop that is forgotten": ("core/ending", "elif held and state.is_stopped:", "elif False:", "revived"),
     "a stop that gives up its place": ("core/ending", "if turn.state.setup.site.can_hold:", "if False:", "lost"),
     "a release that is turned away": ("core/run", " or own.end.held or ", " or ", "lost"),
     "a second follow-up": ("core/ending", "elif held:", "elif held and cause is None:", "endless|lost|doubled"),

@@ -49,3 +49,10 @@ def test_an_array_that_has_failed_gives_way_to_its_unfinished_tasks(left, expect
 
 def test_tasks_are_named_together_but_never_by_their_arrays_id():
     assert [*arrays.folded(["12_2", "7", "12_0", "12_1", "13_4", "12_9", "8"])] == ["12_[0-2,9]", "7", "13_4", "8"]
+
+
+def test_one_of_several_alternatives_gives_way_only_to_a_single_task():
+    def repaired(*left):
+        return repointed("afterok:12_*(failed)?afterok:3(unfulfilled)", "99", "", Move({}, None, lambda *_: left))
+
+    assert (repaired("50_3"), repaired("50_3", "50_4")) == ("afterok:50_3?afterok:3", None)
