@@ -1,4 +1,8 @@
-"""What a stop costs as the ranks grow. `python -m benchmarks.scale [RANKS...]`"""
+"""What a stop costs as the ranks grow. `python -m benchmarks.scale [RANKS...]`
+
+The targets: ten times the ranks cost at most twelve times the bytes, and a stop of 16,000 ranks stays under 50 MB. The
+bytes vary with the time, since ranks poll while they wait.
+"""
 
 import json
 import sys

@@ -1,4 +1,7 @@
-"""What a periodic save costs the training, and what it costs to check every byte of a checkpoint."""
+"""What a periodic save costs the training, and what it costs to check every byte of a checkpoint.
+
+A virtual machine is slow at the first touch of a page, which lengthens every first save and every write.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,10 @@
-"""What the client costs the training."""
+"""What the client costs the training.
+
+The target for a step is 1 % of one of 10 ms. With the callback off, two stock fits show the noise, which can exceed the
+standard error. Accelerate fetches a batch ahead, so with no workers each step also reads the generators from before
+that fetch. In the search, saves and calls count twice, since the clock that paces them also runs during the stock
+turns.
+"""
 
 import json
 import math

@@ -104,7 +104,7 @@ def of_the_agent(function: Any) -> Any:
                 str,
                 "COMMAND",
                 None,
-                "Run this with sh when the run finishes, gives up, recovers or hangs. It gets JSON on standard input.",
+                "Run this with sh when the run finishes, gives up or has trouble. It gets JSON on standard input.",
             ),
             option("warning-signal", parse_signal, "SIGNAL", "USR1", "The signal that asks for a stop."),
             option("min-margin", duration, "DURATION", "0s", "Stop at least this long before the time limit."),

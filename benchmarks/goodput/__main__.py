@@ -1,4 +1,7 @@
-"""Prints each system's goodput. It fails if we needed a person, or ended with other weights than an undisturbed run."""
+"""Prints each system's goodput. It fails if we needed a person, or ended with other weights than an undisturbed run.
+
+The targets: to lose no more than the best peer, and at most half as much as any that saves only between steps.
+"""
 
 import argparse
 import statistics

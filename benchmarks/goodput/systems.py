@@ -1,4 +1,9 @@
-"""Each system's batch script. None runs in a container, where Lightning's own requeue would find no `scontrol`."""
+"""Each system's batch script. None runs in a container, where Lightning's own requeue would find no `scontrol`.
+
+Under `save_on_exception`, the surviving rank saves in the middle of the failed step. We choose not to: that checkpoint
+lacks the dead rank's random state and place in the data, and holds half a step. Rank 0 always survives here, which is
+that peer's best case.
+"""
 
 import math
 from typing import NamedTuple

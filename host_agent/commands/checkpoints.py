@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from bridge_client._protocol import checkpoints
+from bridge_client._protocol.fingerprints import is_an_evaluation
 from host_agent.commands import disk
 from host_agent.commands.tables import Row, format_bytes, table
 from host_agent.core import records
@@ -33,7 +34,7 @@ def chosen(state_dir: Path, run: Run, wanted: str) -> tuple[str, records.Checkpo
     keys = {one: key for (_, key), one in _there(state_dir, run).items()}
     wanted, there, last = wanted.strip(), [*keys], run.last_checkpoint()
     if wanted.isdecimal() and len(wanted) < 19:
-        found = [one for one in there if one.step == int(wanted)]
+        found = [one for one in there if one.step == int(wanted) and not is_an_evaluation(one.stage)]
         found = [one for one in found if last and one.stage == last.stage] or found
     else:
         found = [one for one in there if _real(wanted) in (_real(one.path), _real(f"{one.path}/checkpoint-{one.step}"))]

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from bridge_client._protocol.fingerprints import is_an_evaluation
 from bridge_client._protocol.text import printable
 from host_agent import ledger
 from host_agent.commands import disk, goodput
@@ -71,7 +72,7 @@ def _results(state_dir: Path, run: Run, spent: dict[goodput.Use, float]) -> Row:
         {"stage": name or "main", "final_model": one.newest.path if run.is_finished(name) and one.newest else None}
         | {"best_checkpoint": one.best or None}
         for name, one in run.stages.items()
-        if run.is_finished(name) or one.best
+        if (run.is_finished(name) or one.best) and not is_an_evaluation(name)
     ]
     return {
         "checkpoint": last and own_files.shown(state_dir, run, last),

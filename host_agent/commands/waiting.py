@@ -85,7 +85,7 @@ def _what(task: Task) -> str:
         return "the program's next save" + f", {format_duration(last.interval or 0)} after its last" * bool(
             last.interval
         )
-    if status.doing == "saving":
+    if status.doing == "saving" or status.is_saving:
         return "the save to be written"
     if status.doing == "stopping" and status.stage is None and not view.last.checkpoint:
         return "the script to save or to exit"

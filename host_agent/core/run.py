@@ -373,7 +373,8 @@ class Run:
     def restarts_unasked(self, job: Job, site: Site) -> bool:
         """Whether Slurm starts the job once more after the last attempt, as newer versions do after a grace time."""
         own = [one for one in self.since_restart(past_holds=True) if one.job == job.target]
-        # A grace time may begin after the agent's last look, and then only the job's record tells.
+        # A grace time may begin after the agent's last look, and then only the job's record tells. So a user's first
+        # `scontrol requeue` soon after a preemption may be taken for Slurm's own restart; a second one works.
         struck = [one for one in own if one.start and r.seconds(one.start.time) <= (job.preempted_at or 0)]
         unseen = struck and not (struck[-1].stop and struck[-1].stop.reason == Cause.REQUEUED.value)
         return bool(unseen or any(one.maybe_grace for one in own)) and job.requeueable and site.restarts_after_grace

@@ -33,6 +33,8 @@ class RunStatus:
     stop_at: float | None = None
     save_every: float | None = None
     save_every_why: str | None = None
+    # Also where it is `doing` a stop.
+    is_saving: bool = False
 
 
 def beat(turn: Turn, event: e.Beat) -> None:
@@ -100,6 +102,7 @@ def of(state: State, now: float) -> RunStatus:
         stop_at if stop_at < math.inf else None,
         period.seconds if period and period.seconds < math.inf else None,
         period.why if period else None,
+        bool(launch.saves.under_way),
     )
 
 

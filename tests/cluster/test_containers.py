@@ -45,6 +45,7 @@ def test_the_two_node_example_ends_with_the_weights_of_an_undisturbed_run(cluste
     assert undisturbed_result(cluster) in job.log
 
 
+@pytest.mark.full
 def test_so_it_does_when_its_owner_saves_stops_and_resumes_it(cluster, runtime):
     (folder := cluster.folder()).joinpath("pace").write_text("2")
     train = 'python3 "$EXAMPLES/train.py" --steps=100 --step-seconds="$(cat pace)"'

@@ -1,4 +1,4 @@
-"""The batch scripts of docs/live-runs.md and docs/experiments.md."""
+"""The batch scripts of docs/live-runs.md and docs/pipelines.md."""
 
 import json
 import os

@@ -1,6 +1,9 @@
 """One seed's experiment: a script of several fits that is stopped, skips some of them, and is edited in between.
 
 Each checkpoint's path says whose it is, so the model sees whether the real core ever gives a fit another's.
+
+It leaves out what no fingerprint can tell, and members that differ only in a limit or a size when the script is edited
+or skips an unfinished one.
 """
 
 import random

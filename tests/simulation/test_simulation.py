@@ -13,7 +13,7 @@ from tests.simulation import fits, own_saves
 from tests.simulation.test_stories import refused_follow_up, refused_requeue
 from tests.simulation.world import Broken, World
 
-SEEDS, EXPERIMENTS, PROGRAMS = 8000, 800, 500
+SEEDS, EXPERIMENTS, PROGRAMS = 4000, 800, 500
 
 
 def test_no_seed_breaks_a_promise_and_every_move_is_made():

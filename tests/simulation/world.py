@@ -1,4 +1,9 @@
-"""One seed's run: what is drawn for it, what befalls it, and the promises that are checked."""
+"""One seed's run: what is drawn for it, what befalls it, and the promises that are checked.
+
+A job may be lost where no agent could help it: the first node dies and Slurm does not requeue, a command fails in the
+last attempt, or the job is struck between the agent's last look and its exit. The driver is not modelled; tests/cluster
+is the check on the model's rules.
+"""
 
 import collections
 import math
