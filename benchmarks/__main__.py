@@ -9,7 +9,7 @@ from benchmarks import host, on_slurm, storage, training
 ALL = (
     *(on_slurm.requeue, on_slurm.relaunch, on_slurm.agent_costs, on_slurm.sweep),
     *(training.step_overhead, training.calls, training.deep_resume, training.search),
-    *(training.own_loop, training.workers, training.places),
+    *(training.own_loop, training.workers, training.places, training.predictions),
     *(storage.stalls, storage.checksums),
     *(host.stop_latency, host.command, host.long_ledger, host.many_runs, host.batch_script),
 )

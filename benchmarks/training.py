@@ -114,3 +114,19 @@ def search(folder):
     kept = list(folder.rglob("*.ckpt"))
     megabytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 2**20
     yield Figure(f"{name}: on disk", f"{megabytes:.0f} MiB", f"{len(kept)} checkpoints", "1 GiB", megabytes <= 1024)
+
+
+def predictions(folder):
+    stock, ours, long_stock, long_ours = map(statistics.median, result(folder, "predictions.py"))
+    batch = (long_stock - stock) * 1000
+    added = (long_ours - ours) * 1000 - batch
+    yield Figure(
+        "Time added to a `predict()`", f"{1000 * (ours - stock):.0f} ms", f"stock: {1000 * stock:.0f} ms", "none", True
+    )
+    yield Figure(
+        "Time added to a batch of it",
+        f"{added:.0f} µs",
+        f"stock: {batch:.0f} µs",
+        f"{STEP_MICROSECONDS} µs",
+        added <= STEP_MICROSECONDS,
+    )

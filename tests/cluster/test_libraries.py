@@ -1,5 +1,7 @@
 """Other people's training code on two nodes, in a container, through a preemption."""
 
+import pytest
+
 from tests.cluster.jobs import nothing_is_left
 from tests.rig import tools
 from tests.rig.libraries import Outcome
@@ -17,6 +19,7 @@ def sweep(cluster, runtime):
     return f'export PROBE_LOG="$PWD/batches.jsonl" PROBE_GATE="$PWD/gate"\nsrun {container} python3 {script}', env
 
 
+@pytest.mark.full
 def test_a_hydra_sweep_is_preempted_in_its_second_fit(cluster, runtime):
     body, env = sweep(cluster, runtime)
     nodes = ("-N2", "--ntasks-per-node=1")

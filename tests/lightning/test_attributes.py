@@ -154,6 +154,7 @@ class KeepsThingsInLists(pl.Callback):
         self.meters, self.bag = {"steps": Meter()}, types.SimpleNamespace(steps=0)
         self.means, self.draws = [torch.nn.Linear(1, 1)], {"noise": random.Random(0)}
         self.losses, self.visits = torch.zeros(500_000), numpy.zeros(500_000)
+        self.table = torch.nn.Embedding.from_pretrained(torch.zeros(1000, 4))
         self.flags, self.scaler = [0] * 5000, torch.amp.GradScaler("cpu")
 
     def on_train_batch_end(self, trainer, module, *_):
@@ -161,12 +162,18 @@ class KeepsThingsInLists(pl.Callback):
         self.meters["steps"].count += 1
         self.bag.steps += self.draws["noise"].random()
         self.means[0].bias.data += 1
-        self.losses[at] = self.visits[at] = self.flags[at] = 1
+        self.losses[at] = self.visits[at] = self.flags[at] = self.table.weight[at + 1] = 1
         self.scaler.set_growth_interval(self.scaler.get_growth_interval() + 1)
 
     def result(self, module):
         sums = self.losses.sum().item(), self.visits.sum(), sum(self.flags), self.scaler.get_growth_interval()
-        return self.meters["steps"].count, self.bag.steps, self.means[0].bias.item(), sums
+        return (
+            self.meters["steps"].count,
+            self.bag.steps,
+            self.means[0].bias.item(),
+            sums,
+            self.table.weight.sum().item(),
+        )
 
 
 class SavesOnlySome(AveragesAndSaves):
