@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
+import shutil
 import signal
+import stat
 import subprocess
 from collections.abc import Sequence
 
@@ -33,6 +37,8 @@ def run(name: str, command: Sequence[str]) -> int:
     key = digest(name, list(command), os.getcwd(), environment.task(), _step_size())
     if link.once(name, key, "STARTING"):
         say(f"once {name}: done already, so it is skipped")
+        if _output_is_an_empty_file():
+            say(f"warning: once {name}: if a `>` follows it, that has emptied its file; put both in `bash -c '...'`")
         return 0
     status, signals = _run(command)
     # Much code exits with 0 when it is told to stop.
@@ -45,6 +51,22 @@ def run(name: str, command: Sequence[str]) -> int:
     if status == 0 and not is_recorded:
         say(f"warning: once {name}: a later attempt runs it again: {why}")
     return status
+
+
+def _output_is_an_empty_file() -> bool:
+    with contextlib.suppress(OSError):
+        return stat.S_ISREG((output := os.fstat(1)).st_mode) and not output.st_size
+    return False
+
+
+def _start(command: Sequence[str]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(command, close_fds=False)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # A script with no `#!` line, which a shell would run too.
+    return subprocess.Popen(["sh", shutil.which(command[0]) or command[0], *command[1:]], close_fds=False)
 
 
 def _step_size() -> str:
@@ -66,7 +88,7 @@ def _run(command: Sequence[str]) -> tuple[int, list[int]]:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, pass_on)
     try:
-        children.append(subprocess.Popen(command, close_fds=False))
+        children.append(_start(command))
     except OSError as error:
         say(f"cannot run {command[0]!r}: {error.strerror}; check its name and PATH, or use `bash -c` for shell code")
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN, signals

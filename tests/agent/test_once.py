@@ -48,6 +48,14 @@ def test_it_stands_in_for_the_command_also_with_no_agent(agent, tmp_path):
         assert done.returncode == 127 and "bash -c" in done.stderr
 
 
+def test_a_script_needs_no_first_line_and_a_redirection_that_empties_its_output_is_named(agent, tmp_path):
+    (script := tmp_path / "prepare").write_text("echo data")
+    script.chmod(0o755)
+    line = f"bridge-requeue once x -- {script} > {tmp_path}/out"
+    assert not run("sh", "-c", line, env=agent.environ).stderr and (tmp_path / "out").read_text() == "data\n"
+    assert "has emptied its file" in run("sh", "-c", line, env=agent.environ).stderr
+
+
 @pytest.mark.parametrize("words", [[], ["x"], ["x", "ls"], ["x", "ls", "-l"], ["--", "ls"], ["x" * 81, "--", "ls"]])
 def test_a_wrong_command_line_names_its_fault(words):
     done = run("bridge-requeue", "once", *words)
