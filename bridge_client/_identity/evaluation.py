@@ -6,8 +6,12 @@ are compared one by one.
 
 from __future__ import annotations
 
+import ast
+import contextlib
+import functools
 import linecache
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,7 +23,7 @@ from bridge_client._identity.model import chosen_seed
 from bridge_client._identity.values import PLAIN, bounded, spelled, steady
 from bridge_client._protocol import environment
 from bridge_client._protocol.fingerprints import FILE, OF_AN_EVALUATION, SEED, digest, exact, forms
-from bridge_client._state import code, contents, names
+from bridge_client._state import code, contents, digests, names
 from bridge_client._state.attributes import is_a_source
 from bridge_client._state.held import Items
 from bridge_client._state.named import Named
@@ -27,7 +31,9 @@ from bridge_client._state.transient import is_transient
 
 Traits = dict[str, str]
 _COUNTS = (environment.ATTEMPT, environment.LAUNCH, "SLURM_RESTART_COUNT")
-_SCRIPT = "the script"
+# What may lie between such a count and a value that is worked out from it.
+_OPERATIONS = (ast.Compare, ast.BoolOp, ast.UnaryOp, ast.BinOp, ast.IfExp, ast.Tuple)
+_READERS = ("int", "str", "bool", "get", "getenv")
 
 
 def of_the_call(ranks: int) -> Traits:
@@ -58,9 +64,6 @@ def settings(owners: Mapping[str, tuple[object, dict[str, Any]]], named: Named, 
             if id(value) in known or id(value) in sections or not (is_read or (is_a_librarys and name[0] != "_")):
                 continue
             sections.update([id(value)] * (hyperparameters.fields_of(value) is not None))
-            if type(value) is bool and label == _SCRIPT and named.files.get(name):
-                # It often says whether this is a resume. If it is a choice, the file or the command makes that.
-                value = digest(linecache.getlines(named.files[name]))
             found.update((f"{leaf} of {label}", one) for leaf, one in _leaves(name, value, is_read))
     return found
 
@@ -68,13 +71,17 @@ def settings(owners: Mapping[str, tuple[object, dict[str, Any]]], named: Named, 
 def spell(values: Mapping[str, Any]) -> Traits:
     counts = {name: os.environ.get(name, "0") for name in _COUNTS}
 
-    def trait(value: Any) -> str:
+    def trait(name: str, value: Any) -> str:
         if issubclass(type(value), (torch.Tensor, torch.nn.Module)):
             return digest(contents.checksums(value) if isinstance(value, torch.nn.Module) else contents.checksum(value))
-        same = (name for name in counts if type(value) in (int, str) and str(value) == counts[name])
-        return "\n".join([spelled(value), *(f"{name} a" for name in same)])
+        same = [count for count in counts if type(value) in (int, str) and str(value) == counts[count]]
+        # The value alone excuses nothing: a flag or a fold's number may be what tells two evaluations apart.
+        excuses = ["a-flag"] if type(value) is bool else same
+        is_excused = excuses and _last_word(name.partition(" of ")[0]) in of_the_attempt
+        return "\n".join([spelled(value), *(f"{one} a" for one in excuses if is_excused)])
 
-    return bounded({name: trait(value) for name, value in values.items()})
+    of_the_attempt = _names_of_the_attempt(tuple(code.paths()))
+    return bounded({name: trait(name, value) for name, value in values.items()})
 
 
 def differing(then: Traits, now: Traits) -> list[str]:
@@ -83,6 +90,44 @@ def differing(then: Traits, now: Traits) -> list[str]:
         return exact(one) == exact(other) or any(shared)
 
     return [name for name in {**then, **now} if not is_alike(then.get(name, ""), now.get(name, ""))]
+
+
+@functools.lru_cache(maxsize=1)
+def _names_of_the_attempt(paths: tuple[str, ...]) -> set[str]:
+    """Those to which the user's code gives a value that it works out from the attempt's number."""
+    found, given = {"attempt", *map(_last_word, _COUNTS)}, []
+    for text in ("".join(linecache.getlines(path)) for path in paths):
+        if re.search("|".join(found), text, re.IGNORECASE):
+            with contextlib.suppress(SyntaxError, RecursionError):
+                given += [one for node in ast.walk(ast.parse(text)) for one in _assignments(node)]
+    while more := {name for name, sources in given if sources & found} - found:
+        found |= more
+    return found
+
+
+def _assignments(node: ast.AST) -> Iterator[tuple[str, set[str]]]:
+    if isinstance(node, ast.keyword):
+        yield _last_word(node.arg or ""), _words(node.value)
+    elif isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            pairs = zip(getattr(target, "elts", [target]), getattr(node.value, "elts", [node.value]))
+            yield from ((name, _words(value)) for place, value in pairs for name in _words(place))
+
+
+def _words(node: ast.AST) -> set[str]:
+    """The variables, attributes and keys that a simple expression reads."""
+    if isinstance(node, ast.Call):
+        return {word for one in node.args for word in _words(one)} if _words(node.func) & {*_READERS} else set()
+    if isinstance(node, _OPERATIONS):
+        return {word for one in ast.iter_child_nodes(node) for word in _words(one)}
+    if isinstance(node, ast.Subscript):
+        return _words(node.slice)
+    word = getattr(node, "id", None) or getattr(node, "attr", None) or getattr(node, "value", None)
+    return {_last_word(word)} if isinstance(word, str) and word.isidentifier() else set()
+
+
+def _last_word(name: str) -> str:
+    return re.split("[. ]", name)[-1].strip("_'").lower()
 
 
 def _is_seen_through(kind: type) -> bool:
@@ -95,9 +140,19 @@ def _leaves(name: str, value: Any, is_read: bool) -> Iterator[tuple[str, Any]]:
     """A library changes its texts and caches as it trains or saves, so of its objects only the numbers count."""
     for leaf, one in () if is_a_source(value) else hyperparameters.leaves({name: value}):
         is_a_number = type(one) in (bool, int, float)
-        if one is None or "cache" in leaf or not (is_read or (is_a_number and not names.means_nothing(leaf, one))):
+        is_a_cache = "cache" in leaf and not (is_read and is_a_number)
+        if one is None or is_a_cache or not (is_read or (is_a_number and not names.means_nothing(leaf, one))):
             continue
         # Nobody has typed so many digits.
         is_measured = type(one) is float and float(f"{one:.8g}") != one
         if not (is_measured and is_transient(leaf, one, None, (0, float("inf")))):
             yield leaf, one if isinstance(one, PLAIN) or not is_a_source(one) else None
+        yield from _fitted(leaf, one)
+
+
+def _fitted(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The arrays in a library's object, such as a scaler. The user's objects and models are looked into anyway."""
+    is_skipped = isinstance(value, (torch.nn.Module, type)) or digests.is_plain(value) or code.is_own(type(value))
+    for field, one in () if is_skipped else getattr(value, "__dict__", {}).items():
+        if field[0] != "_" and digests.is_array(one):
+            yield f"{name}.{field}", one

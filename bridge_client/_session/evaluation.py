@@ -16,7 +16,7 @@ import os
 import pickle
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Callable, NamedTuple, NoReturn
 
 import torch
 
@@ -59,13 +59,14 @@ class _Entry(NamedTuple):
 class Evaluation(Session):
     _adapter: EvaluationAdapter
     _batches: Batches
+    # Absent where it was unfit from the start.
+    _state: EvaluationState
 
     def __init__(self, adapter: EvaluationAdapter, stage: str | None, signals: Iterable[str | int | None]) -> None:
         super().__init__(adapter, stage, signals, Catalog(keep=2))
         self._written = Written()
         self._cleanup = contextlib.ExitStack()
         self._random: generators.Snapshot = {}
-        self._state: EvaluationState | None = None
         self._traits: identity.Traits = {}
         self._unfit = ""
         self._appended: Appended | None = None
@@ -142,7 +143,6 @@ class Evaluation(Session):
 
     def _resume(self) -> None:
         adapter, group, state, kind = self._adapter, self.group, self._state, self._adapter.kind
-        assert state is not None
         if (found := self._catalog.newest_good(group, may_be_gone=True)) is None:
             return
         saved: dict[str, Any] = {}
@@ -168,7 +168,6 @@ class Evaluation(Session):
 
     def _take_up(self, found: Checkpoint, saved: dict[str, Any], entries: list[_Entry]) -> None:
         adapter, group, state, kind = self._adapter, self.group, self._state, self._adapter.kind
-        assert state is not None
         adapter.step = self._saved_at = len(self._batches.digests) - 1
         self._appended = Appended(_appended_to(found.path, group.rank), saved["mark"])
         self._digests_saved, self._is_finished, self._seconds = adapter.step + 1, found.final, saved["seconds"]
@@ -240,7 +239,6 @@ class Evaluation(Session):
 
     def _capture(self) -> bytes:
         adapter, group, state, packed = self._adapter, self.group, self._state, []
-        assert state is not None
         folder = self._catalog.folder(group).path
         appended = self._appended = self._appended or Appended(_appended_to(f"{folder}/", group.rank))
 
@@ -258,7 +256,7 @@ class Evaluation(Session):
             saved.update(mark=appended.mark, sketch=self._batches.sketch, seconds=seconds)
             packed.append(RankState.of(group.size, {_STATE: saved}, traits=self._traits).packed())
 
-        if why := _agreed(group, capture, passes=OSError):
+        if why := _agreed(group, capture, passes=(OSError,)):
             raise Unfit(why)
         return packed[0]
 
@@ -288,7 +286,7 @@ def _appended_to(checkpoint: str, rank: int) -> str:
     return f"{os.path.dirname(checkpoint)}/outputs-{rank}"
 
 
-def _agreed(group: Group, work: Any, passes: Any = ()) -> str:
+def _agreed(group: Group, work: Callable[[], None], passes: tuple[type[Exception], ...] = ()) -> str:
     """Do it on each rank, and give all the first reason why it has failed. Errors that it `passes` are raised."""
 
     def tried() -> str | None:

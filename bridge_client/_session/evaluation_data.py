@@ -6,6 +6,7 @@ that takes long, it compares some, and skips the others by their indices.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import math
 import time
@@ -42,7 +43,8 @@ class Batches:
         # Of the data sets, where their batches can be skipped.
         self.sketch = ""
         if loaders and all(map(can_leave_out, loaders)):
-            self.sketch = digests.of([loader.dataset for loader in loaders])
+            with contextlib.suppress(Exception):
+                self.sketch = digests.of([loader.dataset for loader in loaders])
 
     def fetch(self) -> None:
         self.in_hand = item = next(self._stream, END)

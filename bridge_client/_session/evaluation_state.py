@@ -5,13 +5,20 @@ It is kept whole or not at all. A part that was lost would silently leave out th
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
 from typing import Any
 
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader, Dataset, Sampler
+
 from bridge_client._identity import evaluation as identity
 from bridge_client._protocol.errors import BridgeError
+from bridge_client._protocol.fingerprints import digest
 from bridge_client._session.adapter import EvaluationAdapter
-from bridge_client._state import code, contents, digests, generators, held
+from bridge_client._state import code, contents, digests, generators, held, names
 from bridge_client._state.architecture import saved_tensors
 from bridge_client._state.attribute_state import OF_ANY_MODULE, AttributeState, Owner
 from bridge_client._state.attributes import Attributes, is_a_source, put_tensor
@@ -48,17 +55,29 @@ class EvaluationState:
         values = {**identity.settings(fields, named, known), **adapter.settings(), "the working directory": os.getcwd()}
         self._texts = {name: os.fspath(one) for name, one in values.items() if isinstance(one, (str, os.PathLike))}
         self._texts.update(adapter.log_folders())
-        modes = [layer.training for layer in model.modules()]
-        self.settings = identity.spell({**values, "the layers in training mode": digests.of(modes)})
+        layers = [(type(layer).__name__, layer.training) for layer in model.modules()]
+        self.settings = identity.spell({**values, "the layers' classes and modes": digest(layers)})
         self.weights = contents.checksums(model)
         every = {f"{name} of {label}": one for label, (_, own) in fields.items() for name, one in own.items()}
         known.update(id(one) for one, _ in fields.values())
         self._foreign = {name: one for name, one in every.items() if id(one) not in known and _is_foreign(one)}
         self._foreign_at_first = {name: digests.of(one) for name, one in self._foreign.items()}
+        self._known = known
+        # Of a large value, the attributes' own check looks at some parts. Results may be filled in anywhere.
+        self._named_values = {
+            (label, name): (one, self._content(one))
+            for label, (owner, own) in fields.items()
+            for name, one in own.items()
+            if type(one) not in digests.SCALARS and (type(owner) is held.Items or name.lstrip("_") in named.names)
+        }
         written.batches_begin([*every.values(), *(one for name, one in self._texts.items() if " of " in name)])
 
     def capture(self, paths: set[str]) -> dict[str, Any]:
         """`paths` are those that it has written to."""
+        changed: dict[str, list[str]] = {}
+        for (label, name), (value, content) in self._named_values.items():
+            changed.setdefault(label, []).extend([name] * (self._content(value) != content))
+        self._attributes.will_be_put_back({"attributes": changed})
         attributes, model = self._attributes.capture(final=False), self._adapter.model
         foreign = {name: one for name, one in self._foreign.items() if digests.of(one) != self._foreign_at_first[name]}
         states = attributes["states"]
@@ -101,15 +120,48 @@ class EvaluationState:
 
     def restore(self, saved: dict[str, Any]) -> None:
         tensors = saved_tensors(self._adapter.model)
-        for name, one in saved["tensors"].items():
-            put_tensor(tensors[name], one)
-        if lost := self._attributes.restore(saved["attributes"], goes_on=True):
+        with _InPlace():
+            for name, one in saved["tensors"].items():
+                put_tensor(tensors[name], one)
+            lost = self._attributes.restore(saved["attributes"], goes_on=True)
+        if lost:
             raise BridgeError(f"{', '.join(lost)} could not be restored")
         self._named.write_back()
         for name, fields in saved["foreign"].items():
             vars(self._foreign[name]).update(fields)
         self._adapter.restore(saved["framework"])
         generators.put(saved["random"])
+
+    def _content(self, value: Any) -> object:
+        return contents.in_this_process(value, lambda one: id(one) in self._known or _is_watched_otherwise(one))
+
+
+class _InPlace(TorchFunctionMode):
+    """A tensor that a hook has made in inference mode can be filled only in that mode."""
+
+    def __torch_function__(self, function: Any, kinds: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        fills = function in (torch.Tensor.__setitem__, torch.Tensor.copy_) and arguments[0].is_inference()
+        with torch.inference_mode() if fills else contextlib.nullcontext():
+            return function(*arguments, **(keywords or {}))
+
+
+def _is_watched_otherwise(value: Any) -> bool:
+    """Or not at all, since it belongs to the process, as a logger or a pool of threads does."""
+    kind = type(value)
+    home = str(kind.__module__).partition(".")[0]
+    if home != "queue" and (home in (*digests.LIVE, "bridge_client", "weakref") or names.extends_lightning(kind)):
+        return not issubclass(kind, dict)
+    if issubclass(kind, io.IOBase):
+        return not issubclass(kind, (io.StringIO, io.BytesIO))
+    if digests.is_plain(value) or issubclass(kind, (dict, list, tuple)):
+        return False
+    is_data = isinstance(value, (Dataset, DataLoader, Sampler))
+    return (
+        is_data
+        or home in ("torch", "transformers", "accelerate")
+        or code.is_a_librarys(kind)
+        or held.has_a_state(value)
+    )
 
 
 def _is_foreign(value: Any) -> bool:

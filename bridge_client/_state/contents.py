@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
+import pickle
 import secrets
+import types
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Callable
 
 import torch
+from torch.utils.data import Dataset
 
 from bridge_client._protocol.fingerprints import digest
 from bridge_client._startup import start
 from bridge_client._state import digests
 from bridge_client._state.architecture import saved_tensors
+from bridge_client._state.attributes import closer_signature
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # A prime, so that no tensor's own rows line up with these.
@@ -23,6 +29,11 @@ _PIECE = _WIDTH << 11
 # Of one array in a batch. The GPU may be waiting.
 _MOST_NUMBERS = 1 << 16
 _MAX_DEPTH = 6
+# Of one value, without its arrays. Each evaluation reads them as it begins.
+_MOST_BYTES = 16 << 20
+_CODE = (type, types.FunctionType, types.MethodType, types.BuiltinMethodType, types.ModuleType)
+# A batch may point back at these.
+_NO_CONTENT = (*_CODE, torch.nn.Module, Dataset)
 
 
 def checksum(tensor: Any) -> str:
@@ -57,8 +68,55 @@ def checksums(model: Any) -> dict[str, str]:
     return {name: checksum(tensor) for name, tensor in saved_tensors(model).items()}
 
 
+def in_this_process(value: Any, is_apart: Callable[[Any], bool]) -> object:
+    """Changes when any part of the value does, outside those that are `is_apart`. None for one that is too large."""
+    try:
+        _Reader(summed := _Summed(), is_apart).dump(value)
+    except Exception:
+        return None
+    return summed.crc
+
+
+class _Summed:
+    crc = size = 0
+
+    def write(self, data: Any) -> None:
+        self.crc, self.size = zlib.crc32(data, self.crc), self.size + memoryview(data).nbytes
+        if self.size > _MOST_BYTES:
+            raise OverflowError
+
+
+class _Reader(pickle.Pickler):
+    """Pickle walks containers at native speed, and sees into most native classes."""
+
+    def __init__(self, file: _Summed, is_apart: Callable[[Any], bool]) -> None:
+        super().__init__(file, 5)
+        self._is_apart = is_apart
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is str or value is list:
+            return NotImplemented
+        if issubclass(type(value), torch.Tensor):
+            return str, (checksum_if_readable(value),)
+        if type(value).__name__ == "ndarray" and not value.dtype.hasobject:
+            return str, (closer_signature(value),)
+        if issubclass(type(value), _CODE) or self._is_apart(value):
+            return str, (id(value),)
+        try:
+            parts = _reduced(value)
+        except Exception:
+            # A database shows no more of what it would lose than this.
+            parts = [getattr(value, "in_transaction", None), *gc.get_referents(value)]
+        # As a state, which unlike the arguments may lead back to the value.
+        return list, (), parts
+
+
 def of_batch(batch: Any) -> str:
-    return digest(_content(batch, 0))
+    """One that cannot be read is like no other."""
+    try:
+        return digest(_content(batch, 0))
+    except Exception:
+        return secrets.token_hex(8)
 
 
 def _content(value: Any, depth: int) -> Any:
@@ -75,12 +133,23 @@ def _content(value: Any, depth: int) -> Any:
         flat = flat[:: len(flat) // _MOST_NUMBERS | 1]
         is_text = not isinstance(value, torch.Tensor) and value.dtype.kind in "OUS"
         return tuple(value.shape), _content(flat.tolist(), depth + 1) if is_text else digests.of_array(flat)
-    if depth > _MAX_DEPTH or isinstance(value, (type, torch.nn.Module)):
+    if depth > _MAX_DEPTH or isinstance(value, _NO_CONTENT):
         return None
-    if isinstance(value, (list, tuple, Mapping)):
-        return [_content(one, depth + 1) for one in (value.items() if isinstance(value, Mapping) else value)]
-    if hasattr(type(value), "to_numpy"):
-        return _content(value.to_numpy(), depth + 1)
-    if hasattr(type(value), "tobytes"):
-        return zlib.crc32(value.tobytes())
-    return type(value).__name__, _content(getattr(value, "__dict__", None), depth + 1)
+    if isinstance(value, Mapping):
+        return [(_content(key, depth + 1), _content(one, depth + 1)) for key, one in value.items()]
+    if isinstance(value, (list, tuple, set, frozenset)):
+        found = [_content(one, depth + 1) for one in value]
+        return found if isinstance(value, (list, tuple)) else sorted(map(ascii, found))
+    # Any class may have a method of such a name, with another meaning.
+    with contextlib.suppress(Exception):
+        if hasattr(type(value), "to_numpy"):
+            return _content(value.to_numpy(), depth + 1)
+        if hasattr(type(value), "tobytes"):
+            return zlib.crc32(value.tobytes())
+    # Slots and native classes show their content only to pickle.
+    return type(value).__name__, _content(getattr(value, "__dict__", None) or _reduced(value), depth + 1)
+
+
+def _reduced(value: Any) -> list[Any]:
+    _, *parts = value.__reduce_ex__(4)
+    return [list(part) if isinstance(part, Iterator) else part for part in parts]

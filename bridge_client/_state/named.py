@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import dis
 import functools
-import inspect
 import itertools
+import os
 from collections.abc import Container, Iterable
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -30,9 +30,8 @@ class Named:
     def __init__(self, roots: Iterable[object], idle: Container[str]) -> None:
         # Of attributes and keys, without leading underscores.
         self.names: set[str] = set()
-        # By function, a digest of its code; and by variable, the file that names it.
+        # By function, a digest of its code.
         self.code: dict[str, str] = {}
-        self.files: dict[str, str] = {}
         self._variables = Items()
         self._homes: dict[str, tuple[Any, str]] = {}
         self._idle, self._found, seen = idle, list(roots), set()
@@ -64,10 +63,12 @@ class Named:
         elif issubclass(kind, type):
             for base in filter(code.is_own, value.__mro__):
                 self._class(base)
-        elif inspect.ismethod(value):
-            self._found += value.__func__, value.__self__
+        elif kind in (MethodType, BuiltinMethodType):
+            self._found.append(getattr(value, "__func__", None))
+            self._bound(getattr(value, "__name__", "a method"), {"object": value.__self__})
         elif kind is functools.partial:
-            self._found += value.func, *value.args, *value.keywords.values()
+            self._found.append(value.func)
+            self._bound("a partial", {**dict(enumerate(value.args)), **value.keywords})
         elif kind in (list, tuple, dict):
             self._found += itertools.islice(value.values() if kind is dict else value, MAX_HELPERS)
         elif issubclass(kind, torch.nn.Module):
@@ -83,30 +84,39 @@ class Named:
             if type(inner) is FunctionType:
                 self._found += [inner] * (name != "__init__" and name not in self._idle)
             elif not name.startswith("__") and digests.is_plain(member):
-                self._variable(name, kind, name, "")
+                self._variable(name, kind, name)
 
     def _function(self, function: FunctionType) -> None:
-        body, path = function.__code__, function.__code__.co_filename
+        body = function.__code__
         names, of_the_module = _names(body)
         self.names.update(name.lstrip("_") for name in names)
         label = function.__qualname__
         self.code[label] = digest(self.code.get(label), code.without_lines(body))
         for name, cell in zip(body.co_freevars, function.__closure__ or ()):
-            self._variable(name, cell, "cell_contents", path)
+            self._variable(name, cell, "cell_contents")
+        given = zip(reversed(body.co_varnames[: body.co_argcount]), reversed(function.__defaults__ or ()))
+        self._bound(function.__name__, {**dict(given), **(function.__kwdefaults__ or {})})
         for name in of_the_module:
-            self._variable(name, function.__globals__, name, path)
+            self._variable(name, function.__globals__, name)
             if type(module := function.__globals__.get(name)) is ModuleType and code.is_own_module(module):
                 for inner in sorted(names & vars(module).keys()):
-                    self._variable(f"{name}.{inner}", vars(module), inner, str(module.__file__))
+                    self._variable(f"{name}.{inner}", vars(module), inner)
 
-    def _variable(self, label: str, home: Any, name: str, path: str) -> None:
+    def _bound(self, holder: str, values: dict[Any, Any]) -> None:
+        """No name leads to these, so they can change only in place."""
+        for key, value in values.items():
+            if value is None or issubclass(type(value), torch.nn.Module):
+                self._found.append(value)
+            else:
+                self._variable(f"{holder}'s {key}", {"": value}, "")
+
+    def _variable(self, label: str, home: Any, name: str) -> None:
         value = _read(home, name)
         self._found.append(value)
-        if issubclass(type(value), (type, FunctionType, ModuleType)):
+        if issubclass(type(value), (type, FunctionType, ModuleType)) or value is os.environ:
             return
         while (known := self._homes.setdefault(label, (home, name)))[0] is not home or known[1] != name:
             label += "'"
-        self.files[label] = path
 
 
 def _read(home: Any, name: str) -> Any:

@@ -11,11 +11,13 @@ import contextlib
 import functools
 import gc
 import io
+import itertools
 import os
 import stat
 import sys
 import time
 import traceback
+import types
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
@@ -25,7 +27,7 @@ import torch
 
 from bridge_client import _patches
 from bridge_client._protocol import environment
-from bridge_client._state import code
+from bridge_client._state import code, digests, names
 
 _HEAD_BYTES = 64 << 10
 # Of text, in one save.
@@ -34,6 +36,8 @@ _MAX_COPIED_BYTES = 256 << 20
 _TICK_NS = 10_000_000
 # What these open for a script is a log or a cache.
 _HOUSEKEEPERS = ("logging", "importlib", "tempfile")
+_MAX_WRAPPERS, _MAX_HELD = 4, 32
+_NO_WRAPPERS = (*digests.SCALARS, io.IOBase, type, types.FunctionType, types.ModuleType, torch.nn.Module, torch.Tensor)
 
 
 class Entry(NamedTuple):
@@ -57,31 +61,24 @@ class Written:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        @functools.wraps(io.open)
-        def opens(*arguments: Any, **keywords: Any) -> Any:
-            file = plain(*arguments, **keywords)
-            if file.writable() and _is_for_the_script():
-                self._hold(file)
-            return file
-
         def saves(save: Callable[..., Any], place: Any) -> Any:
             if isinstance(place, (str, os.PathLike)) and _is_for_the_script():
                 self._opened[os.path.abspath(place)] = False
             return save(place)
 
-        plain = builtins.open
         with contextlib.ExitStack() as patches:
             patches.enter_context(_patches.method("written files", torch.serialization, "_open_zipfile_writer", saves))
             for module in (builtins, io):
-                patches.enter_context(_patches.attribute("written files", module, "open", opens))
+                # The script may have replaced one by a function that calls the other.
+                patches.enter_context(_patches.attribute("written files", module, "open", self._noting(module.open)))
             yield
 
     def batches_begin(self, held: Iterable[object]) -> None:
         """`held` are the script's values, among which may be open files, and folders that native code writes to."""
         for value in held:
-            if issubclass(type(value), io.IOBase):
-                self._hold(value)
-            elif isinstance(value, (str, os.PathLike)) and len(str(value)) < 4096 and os.path.isdir(value):
+            for file in _files_behind(value):
+                self._hold(file)
+            if isinstance(value, (str, os.PathLike)) and len(str(value)) < 4096 and os.path.isdir(value):
                 self._folders.add(os.path.abspath(value))
         self._flush()
         self._began = time.time_ns() - _TICK_NS
@@ -131,9 +128,19 @@ class Written:
                 handle.seek(0, os.SEEK_END)
         return longer
 
+    def _noting(self, plain: Callable[..., Any]) -> Callable[..., Any]:
+        def opens(*arguments: Any, **keywords: Any) -> Any:
+            file = plain(*arguments, **keywords)
+            if isinstance(file, io.IOBase) and file.writable() and _is_for_the_script():
+                self._hold(file)
+            return file
+
+        # Like the built-in one, and unlike a function, it does not become a method in a class that keeps it.
+        return functools.update_wrapper(functools.partial(opens), plain)
+
     def _hold(self, file: Any) -> None:
         with contextlib.suppress(AttributeError, TypeError, ValueError):
-            if file.writable():
+            if file.writable() and file not in (sys.stdout, sys.stderr):
                 # Text that is compressed cannot be cut and joined.
                 is_text = type(getattr(file, "buffer", None)) in (io.BufferedWriter, io.BufferedRandom)
                 self._opened[os.path.abspath(os.fsdecode(file.name))] = is_text
@@ -162,6 +169,25 @@ class Written:
                 found.get(one.fileno()) for one in gc.get_objects() if type(one) is io.FileIO and not one.closed
             )
         return {*found.values()} - logs
+
+
+def _files_behind(value: object) -> Iterator[Any]:
+    """The script may keep only a writer, such as `csv`'s, around a file that it has opened before the call."""
+    level = [value]
+    for _ in range(_MAX_WRAPPERS):
+        yield from (one for one in level if issubclass(type(one), io.IOBase))
+        wrappers = (one for one in level if not (issubclass(type(one), _NO_WRAPPERS) or _is_a_log(one)))
+        level = [inner for one in wrappers for inner in itertools.islice(_referents(one), _MAX_HELD)]
+
+
+def _referents(value: Any) -> Iterable[Any]:
+    is_a_container = type(value) in (list, tuple, dict)
+    return (value.values() if type(value) is dict else value) if is_a_container else gc.get_referents(value)
+
+
+def _is_a_log(value: object) -> bool:
+    home = str(type(value).__module__)
+    return home.partition(".")[0] in (*digests.LIVE, "bridge_client") or names.is_lightnings(home)
 
 
 def _is_for_the_script() -> bool:

@@ -1,10 +1,15 @@
 """predict(), test() and validate() stop, save and resume, and never get the results of other weights or data."""
 
+import builtins
 import contextlib
+import csv
+import datetime
 import functools
+import io
 import json
 import os
 import shutil
+import sqlite3
 import time
 from pathlib import Path
 
@@ -16,6 +21,7 @@ from torch.utils.data import DataLoader
 from bridge_client import Interrupted
 from bridge_client._ranks.stop_coordinator import StopCoordinator
 from bridge_client._session import evaluation
+from bridge_client._state import contents
 from tests.lightning.fits import PLAIN, Killed, alone
 from tests.rig.agent import run
 from tests.workloads import evaluations, noting
@@ -147,6 +153,83 @@ def test_what_belongs_to_the_attempt_or_to_training_does_not(agent):
 
     case = "predict", loader(), module
     assert in_pieces(agent, case, 4) == undisturbed(*case)
+
+
+class Setting(Net):
+    def predict_step(self, rows, index):
+        return self(rows) + getattr(self.setting, "loc", self.setting)
+
+
+@pytest.mark.parametrize("values", [(False, True), (1, 2), [torch.distributions.Normal(at, 1) for at in (0, 1)]])
+def test_a_setting_counts_though_it_goes_with_the_attempts(agent, values):
+    def module(value):
+        (made := Setting()).setting = value
+        return made
+
+    first, second = (("predict", loader(), functools.partial(module, one)) for one in values)
+    attempt(agent, first, 3)
+    assert attempt(agent, second) == undisturbed(*second)
+
+
+def test_a_flag_counts_unless_it_is_worked_out_from_the_attempt(agent, monkeypatch):
+    class Warned(Net):
+        def __init__(self):
+            super().__init__()
+            self.is_the_first_try = os.environ.get("REQUEUE_BRIDGE_ATTEMPT") == "1"
+
+        def predict_step(self, rows, index):
+            return self(rows) * bool(self.is_the_first_try or rows.numel()) + evaluations.THRESHOLD
+
+    case = "predict", loader(), Warned
+    monkeypatch.setattr(evaluations, "THRESHOLD", False)
+    attempt(agent, case, 3)
+    assert len(attempt(agent, case, 1)[1]) == 1 and len(attempt(agent, case)[1]) == 3
+    monkeypatch.setattr(evaluations, "THRESHOLD", True)
+    assert attempt(agent, case) == undisturbed(*case)
+
+
+def test_a_batch_is_told_by_its_content_whatever_its_class():
+    class Slotted:
+        __slots__ = ("rows",)
+
+        def __init__(self, rows):
+            self.rows = rows
+
+        def to_numpy(self, dtype):
+            raise NotImplementedError
+
+    for make in (Slotted, lambda day: datetime.date(2020, 1, day), lambda one: {one}):
+        assert contents.of_batch(make(1)) == contents.of_batch(make(1)) != contents.of_batch(make(2))
+    assert contents.of_batch(unreadable := (one for one in ())) != contents.of_batch(unreadable)
+
+
+def test_a_script_may_replace_open(agent, monkeypatch):
+    monkeypatch.setattr(builtins, "open", lambda *arguments, **keywords: io.open(*arguments, **keywords))  # noqa: SIM115, UP020
+    assert in_pieces(agent, CASES["open file"], 4) == undisturbed(*CASES["open file"])
+
+
+def test_a_file_that_only_its_writer_leads_to_keeps_its_lines(agent):
+    def write():
+        with open("table", "w") as file:
+            rows, module = csv.writer(file), Net()
+            module.net.register_forward_hook(lambda layer, given, scores: rows.writerow(given[0][0].tolist()) and None)
+            return evaluate("predict", loader(), lambda: module)
+
+    noting.in_pieces(write, 4, agent.next_attempt)
+    assert Path("table").read_text().split() == [f"{at}.0" for at in range(0, 14, 2)]
+
+
+@pytest.mark.parametrize("kind", ["text", "database"])
+def test_what_a_native_object_gathers_is_never_silently_lost(agent, capsys, kind):
+    def module():
+        made, text, database = Net(), io.StringIO(), sqlite3.connect(":memory:")
+        database.execute("create table seen (text)")
+        add = text.write if kind == "text" else functools.partial(database.execute, "insert into seen values (?)")
+        made.net.register_forward_hook(lambda *_: add("x") and None)
+        return made
+
+    attempt(agent, ("predict", loader(), module), 3)
+    assert "which cannot be copied" in capsys.readouterr().err
 
 
 def test_each_of_two_alike_gets_its_own(agent, all_are_long):

@@ -137,6 +137,36 @@ def hooked():
     return module
 
 
+def bound():
+    """No variable of the hooks' leads to what they gather in."""
+    module, by_partial, by_method = Net(), [], []
+    add = by_method.append
+
+    def hook(found, layer, rows, scores, by_default=[]):  # noqa: B006
+        for keep in (found.append, add, by_default.append):
+            keep(scores.sum().item())
+        GATHERED[:] = by_default
+
+    module.net.register_forward_hook(functools.partial(hook, by_partial))
+    # Code of no module's, into which a resume does not look.
+    module.on_predict_end = eval("lambda: all_.extend(a + b)", {"all_": GATHERED, "a": by_partial, "b": by_method})
+    return module
+
+
+class Fills(Net):
+    """A few places of large tables, one of which is made in inference mode."""
+
+    def on_predict_start(self):
+        self.table, self.lists = torch.zeros(3000, 100), {key: [] for key in range(300)}
+
+    def predict_step(self, rows, index):
+        self.table[index + 1, 1] = self(rows).sum()
+        self.lists[200 + index].append(index)
+
+    def on_predict_end(self):
+        GATHERED.extend([self.table.sum().item(), *filter(None, self.lists.values())])
+
+
 AUGMENTED = functools.partial(Rows, augments=True)
 CASES = {
     "predict": ("predict", loader()),
@@ -150,5 +180,7 @@ CASES = {
     "draws": ("predict", loader(), Draws),
     "globals": ("predict", loader(), Gathers),
     "forward hook": ("predict", loader(), hooked),
+    "bound to hooks": ("predict", loader(), bound),
+    "filled in": ("predict", loader(), Fills),
     "open file": ("predict", loader(), Net, [Table]),
 }
