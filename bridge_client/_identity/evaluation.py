@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import itertools
 import linecache
 import os
 import re
@@ -31,6 +32,8 @@ from bridge_client._state.transient import is_transient
 
 Traits = dict[str, str]
 _COUNTS = (environment.ATTEMPT, environment.LAUNCH, "SLURM_RESTART_COUNT")
+# Of a table with more entries than any configuration has, so many are compared.
+_MOST_SETTINGS, _ROWS = 1000, 5000
 # What may lie between such a count and a value that is worked out from it.
 _OPERATIONS = (ast.Compare, ast.BoolOp, ast.UnaryOp, ast.BinOp, ast.IfExp, ast.Tuple)
 _READERS = ("int", "str", "bool", "get", "getenv")
@@ -138,6 +141,11 @@ def _is_seen_through(kind: type) -> bool:
 
 def _leaves(name: str, value: Any, is_read: bool) -> Iterator[tuple[str, Any]]:
     """A library changes its texts and caches as it trains or saves, so of its objects only the numbers count."""
+    if type(value) in (dict, list, tuple) and len(value) > _MOST_SETTINGS and digests.is_plain(value):
+        # It is data, which would take long to spell.
+        rows = itertools.islice(value.items() if type(value) is dict else value, 0, None, len(value) // _ROWS + 1)
+        yield from [(name, digest(len(value), contents.of_batch(list(rows))))] if is_read else []
+        return
     for leaf, one in () if is_a_source(value) else hyperparameters.leaves({name: value}):
         is_a_number = type(one) in (bool, int, float)
         is_a_cache = "cache" in leaf and not (is_read and is_a_number)

@@ -19,6 +19,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from bridge_client import Interrupted
+from bridge_client._identity import evaluation as identity
 from bridge_client._ranks.stop_coordinator import StopCoordinator
 from bridge_client._session import evaluation
 from bridge_client._state import contents
@@ -169,6 +170,11 @@ def test_a_setting_counts_though_it_goes_with_the_attempts(agent, values):
     first, second = (("predict", loader(), functools.partial(module, one)) for one in values)
     attempt(agent, first, 3)
     assert attempt(agent, second) == undisturbed(*second)
+
+
+def test_so_does_one_entry_of_a_table():
+    one, other = ([at == changed for at in range(2000)] for changed in (7, 8))
+    assert dict(identity._leaves("table", one, True)) != dict(identity._leaves("table", other, True))
 
 
 def test_a_flag_counts_unless_it_is_worked_out_from_the_attempt(agent, monkeypatch):
