@@ -11,31 +11,28 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import glob
 import os
-import pickle
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, Callable, NamedTuple, NoReturn
+from typing import Any, Callable, NoReturn
 
 import torch
 
 from bridge_client._identity import evaluation as identity
-from bridge_client._protocol import environment
 from bridge_client._protocol.checkpoints import Checkpoint
 from bridge_client._protocol.errors import BridgeError
-from bridge_client._protocol.fingerprints import AFRESH, OF_AN_EVALUATION, digest
+from bridge_client._protocol.fingerprints import AFRESH, digest
 from bridge_client._protocol.work import Work
 from bridge_client._ranks.abreast import Abreast
 from bridge_client._ranks.group import Group, RankFailed
+from bridge_client._session import evaluation_files as stored
 from bridge_client._session.adapter import EvaluationAdapter
 from bridge_client._session.evaluation_data import END, Batches
 from bridge_client._session.evaluation_state import EvaluationState, Unfit
 from bridge_client._session.session import Session
 from bridge_client._state import generators
 from bridge_client._state.best_effort import say_once
-from bridge_client._state.parts import RankState, read_rank
-from bridge_client._state.pickling import Pickler, Unpickler, loads
+from bridge_client._state.pickling import Pickler
 from bridge_client._state.written import Written
 from bridge_client._storage.appended import Appended
 from bridge_client._storage.catalog import Catalog
@@ -45,15 +42,6 @@ from bridge_client._storage.places import default_place
 _LONG_SECONDS = 1.0
 # For loading the earlier batches: a share of the time that they took and of the attempt, within bounds.
 _SHARE, _LEAST_SECONDS, _MOST_SECONDS = 0.05, 1.0, 30.0
-_STATE = "evaluation"
-
-
-class _Entry(NamedTuple):
-    """What one save appends."""
-
-    digests: list[str]
-    outputs: Any
-    files: dict[str, Any]
 
 
 class Evaluation(Session):
@@ -146,12 +134,12 @@ class Evaluation(Session):
         if (found := self._catalog.newest_good(group, may_be_gone=True)) is None:
             return
         saved: dict[str, Any] = {}
-        entries: list[_Entry] = []
+        entries: list[stored.Entry] = []
 
         def read() -> None:
             with torch.inference_mode(False):
-                saved.update(_read(found.path, group.rank))
-                entries.extend(self._entries(found.path, group.rank, saved["mark"]))
+                saved.update(stored.state(found.path, group.rank))
+                entries.extend(stored.entries(found.path, group.rank, saved["mark"]))
             if why := state.objection(saved, [one.files for one in entries]):
                 raise Unfit(why)
 
@@ -166,17 +154,17 @@ class Evaluation(Session):
             return group.say(f"warning: this {kind}() starts afresh, and not from {found.path}, since {why}")
         self._take_up(found, saved, entries)
 
-    def _take_up(self, found: Checkpoint, saved: dict[str, Any], entries: list[_Entry]) -> None:
+    def _take_up(self, found: Checkpoint, saved: dict[str, Any], entries: list[stored.Entry]) -> None:
         adapter, group, state, kind = self._adapter, self.group, self._state, self._adapter.kind
         adapter.step = self._saved_at = len(self._batches.digests) - 1
-        self._appended = Appended(_appended_to(found.path, group.rank), saved["mark"])
+        self._appended = stored.appended(os.path.dirname(found.path), group.rank, saved["mark"])
         self._digests_saved, self._is_finished, self._seconds = adapter.step + 1, found.final, saved["seconds"]
         first = group.on(0, lambda: saved["mark"])
 
         def restore() -> None:
             # What is made in inference mode could not be changed after the evaluation.
             with torch.inference_mode(False):
-                own = self._entries(found.path, 0, first) if adapter.shares_outputs and group.rank else entries
+                own = stored.entries(found.path, 0, first) if adapter.shares_outputs and group.rank else entries
                 self._outputs_saved = adapter.put_outputs([one.outputs for one in own])
                 state.restore(saved)
             longer = self._written.put_back([one.files for one in entries])
@@ -189,9 +177,6 @@ class Evaluation(Session):
             group.say(f"this {kind}() had finished, so it is not computed again; loaded {found.path}")
         else:
             group.say(f"resumed {kind}() at batch {found.step} from {found.path}")
-
-    def _entries(self, checkpoint: str, rank: int, mark: Any) -> list[_Entry]:
-        return Appended(_appended_to(checkpoint, rank), mark).read(lambda file: _Entry(*Unpickler(file).load()))
 
     def _on_the_way_back(self) -> None:
         self.heartbeat.beat(Work.STARTING)
@@ -240,7 +225,7 @@ class Evaluation(Session):
     def _capture(self) -> bytes:
         adapter, group, state, packed = self._adapter, self.group, self._state, []
         folder = self._catalog.folder(group).path
-        appended = self._appended = self._appended or Appended(_appended_to(f"{folder}/", group.rank))
+        appended = self._appended = self._appended or stored.appended(folder, group.rank)
 
         def capture() -> None:
             files = self._written.news()
@@ -254,7 +239,7 @@ class Evaluation(Session):
             self._written.note(files)
             seconds = self._seconds + time.monotonic() - self._since
             saved.update(mark=appended.mark, sketch=self._batches.sketch, seconds=seconds)
-            packed.append(RankState.of(group.size, {_STATE: saved}, traits=self._traits).packed())
+            packed.append(stored.packed(saved, group.size, self._traits))
 
         if why := _agreed(group, capture, passes=(OSError,)):
             raise Unfit(why)
@@ -262,28 +247,12 @@ class Evaluation(Session):
 
     def _follows_another(self) -> str:
         """If the attempt before has left one unfinished that is nearly this, each attempt may do the same."""
-        kind, attempt = self._adapter.kind, int(os.environ[environment.ATTEMPT]) - 1
-        folders = glob.glob(f"{glob.escape(default_place(kind + OF_AN_EVALUATION))}*/")
-        for folder in folders if attempt else ():
-            newest = max(glob.glob(f"{glob.escape(folder)}*.ckpt"), default="")
-            if f"/attempt-{attempt:04}-" in newest and "-final" not in os.path.basename(newest):
-                with contextlib.suppress(OSError, BridgeError, pickle.UnpicklingError):
-                    changed = identity.differing(RankState.unpacked(read_rank(newest, 0)).facts["traits"], self._traits)
-                    self.group.say(
-                        f"this {kind}() has started afresh; the unfinished one of {newest} differs in "
-                        + ", ".join(changed[:6] or ["another rank's weights or data"])
-                    )
-                    return AFRESH
+        kind = self._adapter.kind
+        for path, traits in stored.left_unfinished(kind):
+            changed = ", ".join(identity.differing(traits, self._traits)[:6]) or "another rank's weights or data"
+            self.group.say(f"this {kind}() has started afresh; the unfinished one of {path} differs in {changed}")
+            return AFRESH
         return ""
-
-
-def _read(checkpoint: str, rank: int) -> dict[str, Any]:
-    saved: dict[str, Any] = loads(RankState.unpacked(read_rank(checkpoint, rank)).parts[_STATE])
-    return saved
-
-
-def _appended_to(checkpoint: str, rank: int) -> str:
-    return f"{os.path.dirname(checkpoint)}/outputs-{rank}"
 
 
 def _agreed(group: Group, work: Callable[[], None], passes: tuple[type[Exception], ...] = ()) -> str:
