@@ -198,7 +198,8 @@ class Evaluation(Session):
         if self._is_finished or not (self.is_active and self._adapter.can_be_handed_back):
             return
         is_long = seconds >= _LONG_SECONDS and self._search.affords_a_save(seconds)
-        if self.group.on(0, lambda: is_long or bool(self._saved_at)):
+        # A warning in the last batch must cost no more than one in any other.
+        if self.group.any(self._agent.signal_seen or self._saved_at or (is_long and self.group.rank == 0)):
             self._speak_up()
             self._keep(final=True)
 

@@ -254,6 +254,12 @@ def test_each_of_two_alike_gets_its_own(agent, all_are_long):
     assert twice() == expected and expected[0] != expected[1] and len(noted("TEST_COMPUTED")) == 4
 
 
+def test_one_that_is_warned_in_its_last_batch_is_handed_back(agent):
+    result, _ = noting.until_stopped(lambda: evaluate(*CASES["predict"]), 7)
+    agent.next_attempt()
+    assert attempt(agent, CASES["predict"]) == (result, [])
+
+
 def test_a_short_one_leaves_nothing(agent, monkeypatch):
     monkeypatch.setattr(evaluation, "_LONG_SECONDS", 600)
     evaluate(*CASES["test"])
