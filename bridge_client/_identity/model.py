@@ -6,7 +6,6 @@ import abc
 import glob
 import os
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from bridge_client._identity.values import spelled
 from bridge_client._protocol import checkpoints, environment, fingerprints
 from bridge_client._protocol.fingerprints import OF_THE_MODEL, digest
 from bridge_client._startup import start
-from bridge_client._state import code, digests
+from bridge_client._state import digests
 from bridge_client._state.best_effort import BestEffort
 
 _TRAINED = 64
@@ -67,10 +66,6 @@ class ModelFingerprint(Fingerprint, abc.ABC):
     def _circumstances(self, call: CallSite) -> None:
         """Calls `_add_start`, and fills in `_sizes`."""
 
-    @abc.abstractmethod
-    def _actors(self) -> Iterable[object]:
-        """The objects whose code trains the model."""
-
     def _read(self, call: CallSite) -> None:
         self._format_2 = Format2(call)
         own = super()._read
@@ -82,9 +77,6 @@ class ModelFingerprint(Fingerprint, abc.ABC):
             lambda: self._circumstances(call),
         ):
             self._best_effort.run(TRAIT, part)
-
-    def _code(self) -> str:
-        return code.of_training(self._actors())
 
     def _add_place(self, call: CallSite) -> None:
         if call.site:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import inspect
 import os
 import pickle
 import secrets
@@ -17,7 +18,7 @@ from torch.utils.data import Dataset
 
 from bridge_client._protocol.fingerprints import digest
 from bridge_client._startup import start
-from bridge_client._state import digests
+from bridge_client._state import code, digests
 from bridge_client._state.architecture import saved_tensors
 from bridge_client._state.attributes import closer_signature
 
@@ -101,14 +102,24 @@ class _Reader(pickle.Pickler):
         if type(value).__name__ == "ndarray" and not value.dtype.hasobject:
             return str, (closer_signature(value),)
         if issubclass(type(value), _CODE) or self._is_apart(value):
-            return str, (id(value),)
+            return str, ([id(value), *_native_numbers(value)],)
         try:
             parts = _reduced(value)
         except Exception:
-            # A database shows no more of what it would lose than this.
-            parts = [getattr(value, "in_transaction", None), *gc.get_referents(value)]
+            # A database shows no more of what it would lose than this. One that shows nothing may have changed.
+            held = [one for one in gc.get_referents(value) if not isinstance(one, type)]
+            parts = [getattr(value, "in_transaction", None), *(held or [secrets.token_hex(8)])]
         # As a state, which unlike the arguments may lead back to the value.
         return list, (), parts
+
+
+def _native_numbers(value: Any) -> Iterator[object]:
+    """Those that a library's native object shows of itself, such as the size of an index. No Python code runs."""
+    kinds = filter(code.is_a_librarys, type(value).__mro__)
+    for member in (one for kind in kinds for one in vars(kind).values()):
+        if inspect.isgetsetdescriptor(member) or (isinstance(member, property) and inspect.isbuiltin(member.fget)):
+            with contextlib.suppress(Exception):
+                yield number if isinstance(number := member.__get__(value), (int, float)) else None
 
 
 def of_batch(batch: Any) -> str:

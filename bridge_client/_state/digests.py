@@ -141,7 +141,7 @@ class Digester:
             return len(value), self._of_fields(dict(itertools.islice(value.items(), _ITEMS)))
         if isinstance(value, (set, frozenset)):
             return len(value)
-        if home.startswith("pandas") and hasattr(value, "to_numpy"):
+        if home.startswith("pandas") and hasattr(value, "to_numpy") and hasattr(value, "__len__"):
             return len(value), of_array(getattr(value, "iloc", value)[spread(len(value))].to_numpy())
         if isinstance(value, torch.nn.Module) or names.extends_lightning(kind) or home.partition(".")[0] in LIVE:
             return kind.__name__

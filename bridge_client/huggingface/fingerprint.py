@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from bridge_client._identity import hyperparameters
 from bridge_client._identity.call_site import CallSite
 from bridge_client._identity.model import ModelFingerprint, length
 from bridge_client._protocol.fingerprints import digest
-from bridge_client._state import digests
+from bridge_client._state import code, digests
 from bridge_client._state.best_effort import BestEffort
 
 # The groups of `TrainingArguments` that say how training is run, watched and saved, and not what is trained.
@@ -94,9 +94,9 @@ class TrainerFingerprint(ModelFingerprint):
         if hasattr(trial := given.get("trial"), "params"):
             self._add_trial(trial)
 
-    def _actors(self) -> Iterable[object]:
-        trainer = self._trainer
-        return *self._module.modules(), trainer, trainer.data_collator, *trainer.callback_handler.callbacks
+    def _code(self) -> str:
+        trainer, callbacks = self._trainer, self._trainer.callback_handler.callbacks
+        return code.of_training([*self._module.modules(), trainer, trainer.data_collator, *callbacks])
 
 
 def _chosen(settings: Any) -> dict[str, Any]:

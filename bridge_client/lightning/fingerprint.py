@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from bridge_client._identity.call_site import CallSite
 from bridge_client._identity.model import ModelFingerprint, length
 from bridge_client._protocol.fingerprints import OF_A_DATA_MODULE, digest
 from bridge_client._session import search
-from bridge_client._state import digests
+from bridge_client._state import code, digests
 from bridge_client._state.best_effort import BestEffort
 from bridge_client._state.names import is_lightnings
 from bridge_client.lightning.internals import Internals
@@ -70,8 +69,8 @@ class TrainerFingerprint(ModelFingerprint):
         )
         self._add_start(call.ckpt_path)
 
-    def _actors(self) -> Iterable[object]:
-        return *self._module.modules(), *self._trainer.callbacks, self._trainer.datamodule
+    def _code(self) -> str:
+        return code.of_training([*self._module.modules(), *self._trainer.callbacks, self._trainer.datamodule])
 
 
 def limits(trainer: Any) -> list[Any]:

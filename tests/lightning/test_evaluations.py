@@ -5,6 +5,7 @@ import contextlib
 import csv
 import datetime
 import functools
+import hashlib
 import io
 import json
 import os
@@ -225,13 +226,17 @@ def test_a_file_that_only_its_writer_leads_to_keeps_its_lines(agent):
     assert Path("table").read_text().split() == [f"{at}.0" for at in range(0, 14, 2)]
 
 
-@pytest.mark.parametrize("kind", ["text", "database"])
+@pytest.mark.parametrize("kind", ["text", "database", "hash"])
 def test_what_a_native_object_gathers_is_never_silently_lost(agent, capsys, kind):
     def module():
         made, text, database = Net(), io.StringIO(), sqlite3.connect(":memory:")
         database.execute("create table seen (text)")
-        add = text.write if kind == "text" else functools.partial(database.execute, "insert into seen values (?)")
-        made.net.register_forward_hook(lambda *_: add("x") and None)
+        add, item = {
+            "text": (text.write, "x"),
+            "database": (functools.partial(database.execute, "insert into seen values (?)"), "x"),
+            "hash": (hashlib.sha256().update, b"x"),
+        }[kind]
+        made.net.register_forward_hook(lambda *_: add(item) and None)
         return made
 
     attempt(agent, ("predict", loader(), module), 3)

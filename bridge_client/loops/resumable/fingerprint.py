@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from bridge_client._identity import hyperparameters
 from bridge_client._identity.call_site import CallSite
-from bridge_client._identity.fingerprint import Fingerprint
 from bridge_client._identity.model import ModelFingerprint, length
 from bridge_client._protocol.fingerprints import OF_THE_MODEL
 from bridge_client._state import digests
@@ -42,9 +41,3 @@ class LoopFingerprint(ModelFingerprint):
     def _circumstances(self, call: CallSite) -> None:
         sizes = (getattr(loader.batch_sampler, "batch_size", None) for loader in self._loaders.values())
         self._sizes["batch_size"] = next(filter(None, sizes), None)
-
-    def _actors(self) -> Iterable[object]:
-        return ()
-
-    def _code(self) -> str:
-        return Fingerprint._code(self)
