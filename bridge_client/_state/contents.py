@@ -141,8 +141,10 @@ def _content(value: Any, depth: int) -> Any:
     if digests.is_array(value):
         flat = value.reshape(-1)
         # An odd stride does not stay in one column, and so many numbers reach every sample.
-        flat = flat[:: len(flat) // _MOST_NUMBERS | 1]
-        is_text = not isinstance(value, torch.Tensor) and value.dtype.kind in "OUS"
+        flat = flat[:: count // _MOST_NUMBERS | 1] if (count := flat.shape[0]) > _MOST_NUMBERS else flat
+        if isinstance(value, torch.Tensor):
+            return tuple(value.shape), count and zlib.crc32(digests.bytes_of(flat.detach()))
+        is_text = value.dtype.kind in "OUS"
         return tuple(value.shape), _content(flat.tolist(), depth + 1) if is_text else digests.of_array(flat)
     if depth > _MAX_DEPTH or isinstance(value, _NO_CONTENT):
         return None
