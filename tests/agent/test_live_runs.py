@@ -106,14 +106,14 @@ def test_a_run_that_hangs_cannot_save_but_can_be_stopped(start):
     assert "it did not save" in tell("stop", "week").stderr and agent.wait() == 124
 
 
-@pytest.mark.parametrize(("command", "awaited"), [("save", "the save to be written"), ("stop", "the loop to save")])
-def test_a_command_says_what_it_waits_for_and_for_how_long(start, command, awaited):
+@pytest.mark.parametrize("command", ["save", "stop"])
+def test_a_command_says_what_it_waits_for_and_for_how_long(start, command):
     start("--save-every=off")
     status_once(lambda row: row["step"])
     Path("stuck").touch()
     with open("said", "w") as said:
         waiting = subprocess.Popen([BIN / "bridge-agent", command, "week"], stderr=said, env={"PATH": str(BIN)})
-    line = rf"waiting for {awaited}.*; it last got on \S+ ago at step \d+ \(\d+s so far\)"
+    line = r"waiting for the save to be written; it last got on \S+ ago at step \d+ \(\d+s so far\)"
     until(lambda: re.search(line, Path("said").read_text()), 60, Path("said").read_text)
     Path("stuck").unlink()
     assert waiting.wait(60) == 0
