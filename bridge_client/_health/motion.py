@@ -8,7 +8,6 @@ import ctypes
 import os
 import re
 import socket
-import sys
 import threading
 import time
 import traceback
@@ -49,7 +48,7 @@ class Motion:
         return bool(self._changes) and self._changes[-1]
 
     def look(self) -> None:
-        frames, threads = sys._current_frames(), [one for one in threading.enumerate() if not one.daemon]
+        frames, threads = source.of_other_threads(), [one for one in threading.enumerate() if not one.daemon]
         stacks = [_places(frames.get(thread.ident or 0)) for thread in threads]
         before, self._before = self._before, (now := (stacks, bytes_moved(), _cpu_wanted(threads)))
         if before is not None:

@@ -11,7 +11,6 @@ import math
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 from typing import Callable
@@ -167,7 +166,7 @@ class Health:
         return max(_UNUSUAL * (self._longest.get(self._works, 0) + 1), collectives.ranks() / _RANKS_A_SECOND)
 
     def _sample(self) -> None:
-        frames, now = sys._current_frames().values(), time.time()
+        frames, now = source.of_other_threads().values(), time.time()
         for heartbeat in self._loops:
             if source.has_left_its_loop(heartbeat.places, frames):
                 heartbeat.places = []

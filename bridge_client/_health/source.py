@@ -12,6 +12,8 @@ import dis
 import functools
 import os
 import re
+import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterable
@@ -129,3 +131,10 @@ def _ends_with(outer: ast.AST, inner: ast.AST) -> bool:
     if isinstance(outer, ast.If):
         return inner in (*outer.body[-1:], *outer.orelse[-1:])
     return isinstance(outer, (ast.Module, ast.FunctionDef)) and inner is outer.body[-1]
+
+
+def of_other_threads() -> dict[int, FrameType]:
+    """Their innermost frames. With the caller's own, a cycle would keep all that those hold alive after they end."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames

@@ -1,11 +1,15 @@
 """Whether a process at its exit counts as busy, when others take nearly all of its core."""
 
+import gc
 import os
 import subprocess
 import sys
+import threading
+import weakref
 
 import pytest
 
+from bridge_client._health.motion import Motion
 from tests.rig import tools
 from tests.rig.agent import run
 
@@ -52,3 +56,18 @@ def test_a_thread_that_waits_for_a_core_is_at_work(work, is_busy):
         finally:
             rival.kill()
     assert done.returncode == 10 + is_busy, done.stderr
+
+
+def test_a_look_keeps_nothing_of_another_thread_alive():
+    def look_from_a_thread(held):
+        (thread := threading.Thread(target=Motion(1).look)).start()
+        thread.join()
+
+    gc.disable()
+    try:
+        look_from_a_thread(held := threading.Event())
+        left = weakref.ref(held)
+        del held
+        assert left() is None
+    finally:
+        gc.enable()
