@@ -1,6 +1,5 @@
 """Figures from the real cluster."""
 
-import json
 import os
 import re
 import shutil
@@ -80,10 +79,8 @@ def sweep(_):
 def relaunch(_):
     """The second of two nodes raises, and is later killed."""
     with Cluster() as cluster:
-        shutil.copy(tools.CHECKOUT / "benchmarks/workloads/night.py", folder := cluster.folder())
-        plan = {"faults": {20: "crash", 40: "kill"}, "steps": 60, "step_seconds": 0.1}
-        (folder / "plan.json").write_text(json.dumps(plan))
-        body = f"srun {cluster.container('apptainer', 'plain')} python3 night.py"
+        shutil.copy(tools.CHECKOUT / "benchmarks/workloads/relaunch.py", folder := cluster.folder())
+        body = f"srun {cluster.container('apptainer', 'plain')} python3 relaunch.py"
         job = cluster.start(body, "-N2", "--ntasks-per-node=1", agent="--recover", cwd=folder)
         assert job.ending() == ("COMPLETED", 0, 0), job.log
         times = [float(line.split()[1]) for line in (folder / "steps").read_text().splitlines()]
