@@ -9,8 +9,9 @@ WORKERS ?= 8
 # What reaches into Lightning's loops, checkpoints and loggers, and so depends on its version. Of the sweeps,
 # one that stops each configuration at every batch, and one that kills it, pass through all of that.
 # Workers, generators and samplers are PyTorch's, so one configuration of them is enough.
-ON_OLDEST := $(patsubst %,tests/lightning/test_%.py,callback exact finished format_1 patches periodic ranks storage) \
+ON_OLDEST := $(patsubst %,tests/lightning/test_%.py,callback evaluations exact finished format_1 patches periodic ranks storage) \
 	-k 'not (stopped_at_every_batch and not one_run or chain_of_stops or save_at_every_step \
+	or test_evaluations and not in_pieces \
 	or one_run and (workers and not augmenting or generator or sampler or place))'
 QUICK := tests/simulation tests/unit \
 	$(patsubst %,tests/agent/test_%.py,alerts bad_clients bridge commands history imports loops stages) \
