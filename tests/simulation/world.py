@@ -13,7 +13,8 @@ from types import SimpleNamespace
 from host_agent.core import events as e
 from host_agent.core import timing
 from host_agent.core.job import Cause
-from host_agent.core.records import GOING_ON, Failure, Fault, Outcome, Successor, time_of
+from host_agent.core.policy import STOPPED
+from host_agent.core.records import GOING_ON, End, Failure, Fault, Outcome, Successor, time_of
 from host_agent.core.run import Run
 from host_agent.core.state import LAUNCHED, Phase
 from host_agent.settings import Settings
@@ -100,10 +101,14 @@ class World:
 
     def _resume(self):
         """The user comes back to a stopped job, with `bridge-agent resume` or with `scontrol release`."""
-        last, job = self.run.last, self.slurm.jobs[-1]
+        job = self.slurm.jobs[-1]
+        is_held = job.state == "PENDING" and job.held
+        if "stop" in self.happened and is_held and job.target == self.run.last.job and not self.run.last.end:
+            # The agent has died after the hold, so the command that waits for it notes the stop.
+            self.run = self.run.after([End(time_of(self.clock.now), **vars(STOPPED), final=True, held=True)])
+        last = self.run.last
         if "stop" not in self.happened or "cancel" in self.happened or last.outcome is not Outcome.STOPPED:
             return
-        is_held = job.state == "PENDING" and job.held
         agent = next(agent for agent in reversed(self.agents) if agent.state)
         has_no_way = self.plan.settings.via == "requeue" and agent.job.state != "PENDING"
         require(
@@ -366,7 +371,10 @@ class World:
             return "killed" in self.happened
         # No node is excluded without Slurm's answers, nor from a job that is about to end.
         missed = any(agent.hindered or agent.had_no_time_after_a_failure for agent in self.agents)
-        return "bad node" in self.happened and (missed or not self.plan.spare_node)
+        # Nor where the run may have no further attempt.
+        (requeues, stalled), settings = self.run.earlier_counts(), self.plan.settings
+        is_spent = requeues >= settings.max_requeues or stalled + 1 >= settings.max_stalled_attempts
+        return "bad node" in self.happened and (missed or is_spent or not self.plan.spare_node)
 
     def _too_short(self, agent):
         least = timing.least_margin(timing.measured(agent.state))
