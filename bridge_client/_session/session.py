@@ -436,7 +436,7 @@ class Session:
         except (BridgeError, OSError) as error:
             self.group.say(f"warning: {what}: {error}")
 
-    # What a `Fit` does otherwise
+    # What a `Fit` or an `Evaluation` does otherwise
 
     def _will_save(self) -> None:
         pass
@@ -448,4 +448,4 @@ class Session:
         return saved
 
     def _stop_in_evaluation(self) -> NoReturn:
-        self.leave(None)
+        raise NotImplementedError

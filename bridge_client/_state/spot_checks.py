@@ -9,7 +9,7 @@ from typing import Any, Callable
 from torch.utils.data import DataLoader, IterableDataset
 
 from bridge_client import _patches
-from bridge_client._state.workers import with_indices
+from bridge_client._state.workers import Workers, with_indices
 
 # In place of a batch that was left out.
 LEFT_OUT = object()
@@ -41,8 +41,8 @@ class Sparse:
                 return plain()
 
         # Persistent workers keep the sampler that they began with.
-        _end_workers(loader)
-        self._patches.callback(_end_workers, loader)
+        (workers := Workers(loader)).stop()
+        self._patches.callback(workers.stop)
         self._patches.enter_context(_patches.method("index sampler", loader, "_get_iterator", make))
         return self._with_gaps(iter(outer))
 
@@ -65,8 +65,3 @@ class _Indices:
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned worker's data set may lead back to the loader.
         return list, ()
-
-
-def _end_workers(loader: Any) -> None:
-    getattr(loader._iterator, "_shutdown_workers", _patches.nothing)()
-    loader._iterator = None

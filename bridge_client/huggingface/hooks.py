@@ -89,14 +89,15 @@ def _init(init: Callable[..., None], trainer: Any, *arguments: Any, **keywords: 
 
 def _evaluate(loop: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: Any) -> Any:
     """One within a train() is a part of that fit."""
-    given = _given(trainer) if environment.agent_present() else None
-    is_wanted = given or (environment.agent_present() and environment.switch(environment.CALLBACK, True))
-    if not is_wanted or trainer.is_in_train or unknown_version() or not _running.acquire(blocking=False):
+    if not _is_wanted(trainer) or trainer.is_in_train or unknown_version() or not _running.acquire(blocking=False):
         return loop(trainer, *arguments, **keywords)
     try:
         from bridge_client.huggingface.evaluation import Evaluating
 
-        options, call = given or Options(), inspect.signature(loop).bind(trainer, *arguments, **keywords).arguments
+        options, call = (
+            _given(trainer) or Options(),
+            inspect.signature(loop).bind(trainer, *arguments, **keywords).arguments,
+        )
         loader = call.pop("dataloader")
         del call["self"]
         adapter = Evaluating(trainer, options.stage, options.signal, call)
@@ -110,13 +111,17 @@ def _given(trainer: Any) -> Any:
     return next((one for one in trainer.callback_handler.callbacks if isinstance(one, Options)), None)
 
 
+def _is_wanted(trainer: Any) -> bool:
+    if not environment.agent_present() or _running.locked():
+        return False
+    return _given(trainer) is not None or environment.switch(environment.CALLBACK, True)
+
+
 def _options(trainer: Any) -> Options | None:
     """None for a trainer that is left alone."""
-    if not environment.agent_present() or _running.locked():
+    if not _is_wanted(trainer):
         return None
     given = _given(trainer)
-    if given is None and not environment.switch(environment.CALLBACK, True):
-        return None
     if cause := unknown_version():
         remedy = "upgrade the older of it and requeue-bridge, or add bridge_client.huggingface.RequeueCallback"
     elif cause := _other_loop(trainer):
