@@ -76,3 +76,11 @@ def test_each_part_outlasts_the_time_limit_and_the_whole_is_stopped_once(cluster
     until(lambda: stays_within_its_throttle() and array._has_ended(), 1500, lambda: str(table(array)))
     print(cluster.run("bridge-agent", "status", array.id).stdout)
     check(array, dependent, "1234", tmp_path, 60)
+
+
+def test_a_run_that_has_trained_is_not_called_unprotected_while_it_prepares(cluster):
+    """It prepares for over a quarter of its time limit, after which any other run is warned."""
+    trains = "echo weights > saved; bridge-requeue --checkpoint saved --step 1; exit 75"
+    job = cluster.start(f"[ -e saved ] || {{ {trains}; }}; sleep 18", "--time=1")
+    assert (job.ending(), job.outcomes()) == (("COMPLETED", 0, 1), ["requeued", "finished"]), job.log
+    assert "NOT protected" not in job.log
