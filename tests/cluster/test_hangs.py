@@ -27,9 +27,10 @@ def blamed(cluster, launcher, each, timeout, mishap, rank, tail=""):
         env={"TIMEOUT": timeout, "PYTHON": tools.VENV / "bin/python"},
     )
     assert (job.ending(600), results(job.log)) == (("COMPLETED", 0, 0), {str(2 * each * sum(range(30)))}), job.log
-    [failure] = job.ledger("failure")
-    assert (failure["fault"], failure["rank"], failure["node"]) == ("hang", rank, f"node{1 + rank // each}"), job.log
-    return failure["text"], job.log
+    failures = job.ledger("failure")
+    found = [(one["fault"], one["rank"], one["node"]) for one in failures]
+    assert found == [("hang", rank, f"node{1 + rank // each}")], job.log
+    return failures[0]["text"], job.log
 
 
 @pytest.mark.parametrize(

@@ -20,19 +20,18 @@ timeout = os.environ.get("TIMEOUT")
 
 def watchdog():
     """As NCCL's, which has no say while the rank has no collective open."""
-    while True:
+    while not is_over.wait(0.1):
         if (work := pending) and not work.is_completed() and time.monotonic() - began > SECONDS:
             said = f"[rank{rank}]:[E1231 NCCL.cpp:632] [Rank {rank}] Watchdog caught collective operation timeout"
             os.write(2, f"{said}\n".encode())
             os.abort()
-        time.sleep(0.1)
 
 
-pending, began = None, 0.0
+pending, began, is_over = None, 0.0, threading.Event()
 dist.init_process_group("gloo", rank=rank, world_size=size)
 group = dist.new_group(timeout=datetime.timedelta(seconds=SECONDS)) if timeout == "gloo" else None
 if timeout == "nccl":
-    threading.Thread(target=watchdog, daemon=True).start()
+    (watcher := threading.Thread(target=watchdog, daemon=True)).start()
 with DistributedBridge() as bridge:
     checkpoint = bridge.resume_checkpoint()
     total, first = (int(Path(checkpoint.path).read_text()), checkpoint.step) if checkpoint else (0, 0)
@@ -45,4 +44,8 @@ with DistributedBridge() as bridge:
         (pending := dist.all_reduce(one, group=group, async_op=True)).wait()
         total += int(one)
 mishaps.say(f"result {total}")
+if timeout == "nccl":
+    # A daemon thread that frees a collective while Python shuts down aborts the process.
+    is_over.set()
+    watcher.join()
 dist.destroy_process_group()
