@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -285,8 +286,14 @@ class Cluster:
             self.run("scontrol", "update", f"NodeName={name}", f"State={state}", "Reason=power cut", user="root")
 
     def revive_node(self, name: str) -> None:
-        self.run("scontrol", "update", f"NodeName={name}", "State=RESUME", user="root")
+        def is_sending() -> bool:
+            return bool(re.search(r"^Agent (count|queue size): +[1-9]", self.run("sdiag", user="root").stdout, re.M))
+
         self._boot(name)
+        # It is back within seconds, while the order to end its jobs is still on the way. If such a job had started
+        # again by the time of the answer, Slurm 22.05 would take the node from it.
+        until(lambda: not is_sending(), 90, lambda: f"the controller's messages to arrive\n{self.daemon_logs()}")
+        self.run("scontrol", "update", f"NodeName={name}", "State=RESUME", user="root")
         self._wait_in_service([name])
 
     def small_disk(self, size: int | str) -> Path:
