@@ -45,16 +45,24 @@ def surroundings() -> dict[str, object]:
     program = _words()[0]
     # Other files often name variables that merely differ between logins.
     names = {name: f"the variable {name}" for name in _named_in(tuple(code.paths()))}
-    names.update({name: f"${name}" for name in start.variables_in(program) if not multiprocessing.parent_process()})
-    # Not what the script has set itself.
-    given = dict(
-        os.fsdecode(entry).partition("=")[::2] for entry in Path("/proc/self/environ").read_bytes().split(b"\0")
-    )
+    names.update({name: f"${name}" for name in named_by_the_program()})
+    given = environment()
     return {
         "the program's folder": os.path.dirname(program) if os.path.isfile(program) else "",
         "the working directory": os.getcwd(),
         **{label: given.get(name) for name, label in names.items() if not _OF_THE_JOB.match(name)},
     }
+
+
+def named_by_the_program() -> set[str]:
+    """Of environment variables. A child of `multiprocessing` cannot tell which of them its parent has set."""
+    return set() if multiprocessing.parent_process() else start.variables_in(_words()[0])
+
+
+def environment() -> dict[str, str]:
+    """Without what the script has set itself, and what belongs to the job."""
+    entries = (os.fsdecode(entry).partition("=") for entry in Path("/proc/self/environ").read_bytes().split(b"\0"))
+    return {name: value for name, _, value in entries if not _OF_THE_JOB.match(name)}
 
 
 def _words() -> list[str]:

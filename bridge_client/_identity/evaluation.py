@@ -39,12 +39,18 @@ _OPERATIONS = (ast.Compare, ast.BoolOp, ast.UnaryOp, ast.BinOp, ast.IfExp, ast.T
 _READERS = ("int", "str", "bool", "get", "getenv")
 
 
-def of_the_call(ranks: int) -> Traits:
+def of_the_call(ranks: int, named: Named) -> Traits:
     """Within the script's call."""
     call, traits = CallSite.current(), {name: steady(one) for name, one in command.arguments().items()}
     # Tasks that each evaluate by themselves run the same code.
     facts = {"the number of ranks": ranks, "the task": environment.task() if ranks == 1 else "", SEED: chosen_seed()}
     facts.update(call.loops, **(call.trial.params if call.trial else {}))
+    programs = command.named_by_the_program()
+    facts.update(
+        (f"${name}", one)
+        for name, one in command.environment().items()
+        if name in named.names or (name in programs and not names.means_nothing(name, one))
+    )
     return {
         **traits,
         **{name: steady(spelled(one)) for name, one in facts.items()},
@@ -69,6 +75,14 @@ def settings(owners: Mapping[str, tuple[object, dict[str, Any]]], named: Named, 
             sections.update([id(value)] * (hyperparameters.fields_of(value) is not None))
             found.update((f"{leaf} of {label}", one) for leaf, one in _leaves(name, value, is_read))
     return found
+
+
+def of_the_layers(model: torch.nn.Module) -> dict[str, str]:
+    layers = list(model.modules())
+    return {
+        "the layers' classes and modes": digest([(type(layer).__name__, layer.training) for layer in layers]),
+        "the layers' switches": digest([list(_switches(layer)) for layer in layers]),
+    }
 
 
 def spell(values: Mapping[str, Any]) -> Traits:
@@ -131,6 +145,19 @@ def _words(node: ast.AST) -> set[str]:
 
 def _last_word(name: str) -> str:
     return re.split("[. ]", name)[-1].strip("_'").lower()
+
+
+def _switches(layer: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """Flags and names choose what a library's layer computes, such as which of its adapters it uses.
+
+    The private ones of a framework's layers, and of metrics, only tell what has been set up so far.
+    """
+    has_private_ones = code.is_a_librarys(type(layer)) and not digests.is_from("torchmetrics", layer)
+    for name, value in () if code.is_own(type(layer)) else sorted(vars(layer).items()):
+        kinds = {*map(type, value)} if type(value) in (list, tuple) else {type(value)}
+        is_a_switch = kinds in ({bool}, {str}) and (has_private_ones or name[0] != "_")
+        if is_a_switch and not ("cache" in name or names.means_nothing(name, value)):
+            yield name, value
 
 
 def _is_seen_through(kind: type) -> bool:

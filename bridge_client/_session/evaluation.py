@@ -119,7 +119,7 @@ class Evaluation(Session):
         def look() -> None:
             self._state = EvaluationState(adapter, self._written)
             self._traits = {
-                **identity.of_the_call(group.size),
+                **identity.of_the_call(group.size, self._state.named),
                 "the stage's name": self.stage,
                 "the weights": digest(self._state.weights),
                 "the data": digest(self._batches.digests, adapter.lengths()),

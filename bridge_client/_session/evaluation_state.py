@@ -8,6 +8,12 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+from multiprocessing.connection import Connection
+from multiprocessing.managers import BaseProxy
+from multiprocessing.queues import Queue, SimpleQueue
+from multiprocessing.shared_memory import SharedMemory
+from multiprocessing.sharedctypes import SynchronizedBase
+from subprocess import Popen
 from typing import Any
 
 import torch
@@ -16,7 +22,6 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from bridge_client._identity import evaluation as identity
 from bridge_client._protocol.errors import BridgeError
-from bridge_client._protocol.fingerprints import digest
 from bridge_client._session.adapter import EvaluationAdapter
 from bridge_client._state import code, contents, digests, generators, held, names
 from bridge_client._state.architecture import saved_tensors
@@ -27,6 +32,8 @@ from bridge_client._state.written import Written
 
 # Of one attribute.
 MAX_BYTES = 1 << 30
+# Python's ways to hand data to another process.
+_CHANNELS = (Popen, Connection, Queue, SimpleQueue, BaseProxy, SharedMemory, SynchronizedBase)
 
 
 class Unfit(Exception):
@@ -40,7 +47,7 @@ class EvaluationState:
         self._adapter, self._written, model = adapter, written, adapter.model
         # No checkpoint of the framework's has any of them.
         owners = {label: Owner(*one[:2]) for label, one in adapter.owners().items() if not one.is_trusted}
-        named = self._named = Named(
+        named = self.named = Named(
             [*(one.value for one in owners.values()), *adapter.functions()], adapter.idle_hooks()
         )
         saved = adapter.saved_objects()
@@ -55,17 +62,16 @@ class EvaluationState:
         values = {**identity.settings(fields, named, known), **adapter.settings(), "the working directory": os.getcwd()}
         self._texts = {name: os.fspath(one) for name, one in values.items() if isinstance(one, (str, os.PathLike))}
         self._texts.update(adapter.log_folders())
-        layers = [(type(layer).__name__, layer.training) for layer in model.modules()]
-        self.settings = identity.spell({**values, "the layers' classes and modes": digest(layers)})
+        self.settings = identity.spell({**values, **identity.of_the_layers(model)})
         self.weights = contents.checksums(model)
         every = {f"{name} of {label}": one for label, (_, own) in fields.items() for name, one in own.items()}
         known.update(id(one) for one, _ in fields.values())
         self._foreign = {name: one for name, one in every.items() if id(one) not in known and _is_foreign(one)}
         self._foreign_at_first = {name: digests.of(one) for name, one in self._foreign.items()}
-        self._known = known
+        self._known, self._shared = known, list[str]()
         # Of a large value, the attributes' own check looks at some parts. Results may be filled in anywhere.
         self._named_values = {
-            (label, name): (one, self._content(one))
+            (label, name): (one, self._content(label, name, one))
             for label, (owner, own) in fields.items()
             for name, one in own.items()
             if type(one) not in digests.SCALARS and (type(owner) is held.Items or name.lstrip("_") in named.names)
@@ -76,7 +82,7 @@ class EvaluationState:
         """`paths` are those that it has written to."""
         changed: dict[str, list[str]] = {}
         for (label, name), (value, content) in self._named_values.items():
-            changed.setdefault(label, []).extend([name] * (self._content(value) != content))
+            changed.setdefault(label, []).extend([name] * (self._content(label, name, value) != content))
         self._attributes.will_be_put_back({"attributes": changed})
         attributes, model = self._attributes.capture(final=False), self._adapter.model
         foreign = {name: one for name, one in self._foreign.items() if digests.of(one) != self._foreign_at_first[name]}
@@ -85,6 +91,7 @@ class EvaluationState:
         lost = [f"{name} of {label}" for label, name, copy in plain if not (copy or states.get((label, name)))]
         lost += [f"{name} of {label}" for (label, name), copy in states.items() if not copy]
         lost += [name for name, one in foreign.items() if not digests.is_plain(vars(one))]
+        lost += self._shared
         lost += ["the hooks on the model's layers"] * bool(attributes["hooks"])
         if lost:
             raise Unfit(
@@ -126,14 +133,21 @@ class EvaluationState:
             lost = self._attributes.restore(saved["attributes"], goes_on=True)
         if lost:
             raise BridgeError(f"{', '.join(lost)} could not be restored")
-        self._named.write_back()
+        self.named.write_back()
         for name, fields in saved["foreign"].items():
             vars(self._foreign[name]).update(fields)
         self._adapter.restore(saved["framework"])
         generators.put(saved["random"])
 
-    def _content(self, value: Any) -> object:
-        return contents.in_this_process(value, lambda one: id(one) in self._known or _is_watched_otherwise(one))
+    def _content(self, label: str, name: str, value: Any) -> object:
+        def is_apart(one: Any) -> bool:
+            if issubclass(type(one), _CHANNELS):
+                # Nothing here shows what the other process has gathered.
+                self._shared.append(f"{name} of {label}")
+                return True
+            return id(one) in self._known or _is_watched_otherwise(one)
+
+        return contents.in_this_process(value, is_apart)
 
 
 class _InPlace(TorchFunctionMode):

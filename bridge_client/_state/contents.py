@@ -116,10 +116,12 @@ class _Reader(pickle.Pickler):
 def _native_numbers(value: Any) -> Iterator[object]:
     """Those that a library's native object shows of itself, such as the size of an index. No Python code runs."""
     kinds = filter(code.is_a_librarys, type(value).__mro__)
-    for member in (one for kind in kinds for one in vars(kind).values()):
-        if inspect.isgetsetdescriptor(member) or (isinstance(member, property) and inspect.isbuiltin(member.fget)):
-            with contextlib.suppress(Exception):
+    for name, member in (one for kind in kinds for one in vars(kind).items()):
+        with contextlib.suppress(Exception):
+            if inspect.isgetsetdescriptor(member) or (isinstance(member, property) and inspect.isbuiltin(member.fget)):
                 yield number if isinstance(number := member.__get__(value), (int, float)) else None
+            elif name == "__len__" and inspect.ismethoddescriptor(member):
+                yield member.__get__(value)()
 
 
 def of_batch(batch: Any) -> str:

@@ -8,15 +8,19 @@ import functools
 import hashlib
 import io
 import json
+import multiprocessing
 import os
 import shutil
 import sqlite3
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from torch.utils.data import DataLoader
 
 from bridge_client import Interrupted
@@ -25,6 +29,7 @@ from bridge_client._ranks.stop_coordinator import StopCoordinator
 from bridge_client._session import evaluation
 from bridge_client._state import contents
 from tests.lightning.fits import PLAIN, Killed, alone
+from tests.rig import tools
 from tests.rig.agent import run
 from tests.workloads import evaluations, noting
 from tests.workloads.evaluations import CASES, Net, Rows, Writer, evaluate, loader
@@ -241,6 +246,99 @@ def test_what_a_native_object_gathers_is_never_silently_lost(agent, capsys, kind
 
     attempt(agent, ("predict", loader(), module), 3)
     assert "which cannot be copied" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["manager", "queue", "pipe", "shared array", "subprocess"])
+def test_nor_is_what_goes_to_another_process(agent, capsys, kind):
+    context, module = multiprocessing.get_context("spawn"), Net()
+    with contextlib.ExitStack() as stack:
+        if kind == "manager":
+            sink, send = {"scores": stack.enter_context(context.Manager()).list()}, lambda: sink["scores"].append(1)
+        elif kind == "queue":
+            (sink := context.Queue()).put("the header")
+            send = functools.partial(sink.put, 1)
+        elif kind == "pipe":
+            sink = context.Pipe()
+            send = functools.partial(sink[0].send, 1)
+        elif kind == "shared array":
+            sink, send = context.Array("d", 1), lambda: sink.__setitem__(0, sink[0] + 1)
+        else:
+            sink = stack.enter_context(subprocess.Popen(["wc"], stdin=subprocess.PIPE))
+            send = lambda: sink.stdin.write(b"frame")  # noqa: E731
+        module.net.register_forward_hook(lambda *_: send() and None)
+        attempt(agent, ("predict", loader(), lambda: module), 3)
+    assert "which cannot be copied" in capsys.readouterr().err
+    assert not agent.records("checkpoint")
+
+
+def test_a_lock_carries_no_results(agent):
+    def module():
+        made, lock = Net(), multiprocessing.RLock()
+        made.net.register_forward_hook(lambda *_: lock.acquire() and lock.release())
+        return made
+
+    assert in_pieces(agent, ("predict", loader(), module), 4) == undisturbed("predict", loader(), module)
+
+
+def test_a_layer_of_a_librarys_counts_with_the_names_that_it_was_given(agent):
+    def module(kind):
+        made = Net()
+        made.net = torch.nn.Sequential(made.net, torch.nn.GELU(kind))
+        return made
+
+    first, second = (("predict", loader(), functools.partial(module, kind)) for kind in ("none", "tanh"))
+    attempt(agent, first, 3)
+    assert attempt(agent, second) == undisturbed(*second)
+
+
+def test_metrics_that_a_fit_has_used_do_not_count(agent, capsys):
+    class Trains(Net):
+        def __init__(self):
+            super().__init__()
+            self.scores = torchmetrics.MetricCollection([torchmetrics.CatMetric(), torchmetrics.SumMetric()])
+
+        def training_step(self, rows, index):
+            self.scores.update(rows)
+            return self.net(rows).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def both():
+        trainer, module = pl.Trainer(logger=False, max_epochs=1, limit_val_batches=0, **evaluations.QUIET), Trains()
+        trainer.fit(module, loader()())
+        return plain(trainer.predict(module, loader()()))
+
+    with alone():
+        expected = noting.until_stopped(both)
+    assert noting.in_pieces(both, 4, agent.next_attempt) == expected
+
+
+FROM_THE_ENVIRONMENT = """
+import os, torch
+from tests.workloads.evaluations import Net, evaluate, loader
+
+class Shifted(Net):
+    def predict_step(self, rows, index):
+        return self(rows) + float(os.environ["SHIFT"])
+
+torch.set_default_dtype(getattr(torch, os.environ["KIND"]))
+print(os.environ["RUN_ID"], evaluate("predict", loader(), lambda: Shifted().float())[0][:1])
+"""
+
+
+def test_the_variables_that_the_script_names_count(agent, tmp_path):
+    """Each command has a process of its own, since what a script sets itself is not its environment."""
+    (script := tmp_path / "script.py").write_text(FROM_THE_ENVIRONMENT)
+
+    def stage(**changed):
+        given = {"SHIFT": "1", "KIND": "float32", "RUN_ID": "a", "TEST_STOP_AFTER": "3", **changed}
+        done = run(sys.executable, script, env={**agent.environ, **given, "PYTHONPATH": str(tools.CHECKOUT)})
+        assert done.returncode == 75, done.stderr
+        agent.next_attempt()
+        return Path(agent.records("checkpoint")[-1]["path"]).parent
+
+    assert len({first := stage(), stage(SHIFT="2"), stage(KIND="float64")}) == 3 and stage(RUN_ID="b") == first
 
 
 def test_each_of_two_alike_gets_its_own(agent, all_are_long):

@@ -1,5 +1,7 @@
 """Hugging Face evaluations that know nothing of requeue-bridge."""
 
+import contextlib
+
 import numpy as np
 import torch
 from transformers import (
@@ -24,7 +26,8 @@ class Scorer(torch.nn.Module):
         self.net = torch.nn.Linear(4, 5)
 
     def forward(self, inputs, labels):
-        computes(inputs[0, 0].item())
+        if not self.training:
+            computes(inputs[0, 0].item())
         scores = self.net(inputs)
         return {
             "loss": (scores - labels).pow(2).mean(),
@@ -89,6 +92,21 @@ def after_training():
     return trainer.predict(data)
 
 
+def adapted(switch=lambda model: None, *, trains=False):
+    """With two adapters, whose weights are all there whichever is in use."""
+    from peft import LoraConfig, get_peft_model
+
+    set_seed(0)
+    model = get_peft_model(Scorer(), LoraConfig(target_modules=["net"], init_lora_weights=False))
+    model.add_adapter("other", LoraConfig(target_modules=["net"], init_lora_weights=False))
+    trainer = tiny("output", model=model, max_steps=2, label_names=["labels"])
+    trainer.pop_callback(Tally)
+    if trains:
+        trainer.train()
+    with switch(model) or contextlib.nullcontext():
+        return trainer.predict(rows(21))
+
+
 CASES = {
     "predict": lambda: scored("predict"),
     "evaluate two sets": lambda: scored("evaluate", {"a": rows(9), "b": rows(11, seed=1)}),
@@ -98,6 +116,7 @@ CASES = {
     "metrics by batch": lambda: scored("evaluate", metrics=Running, batch_eval_metrics=True),
     "generation": generated,
     "after training": after_training,
+    "an adapter after training": lambda: adapted(trains=True),
 }
 
 

@@ -2,11 +2,12 @@
 
 import functools
 
+import pyarrow
 import pytest
 
 from bridge_client._session import evaluation
 from tests.lightning.fits import alone
-from tests.workloads.evaluating_trainers import CASES, evaluate, scored
+from tests.workloads.evaluating_trainers import CASES, adapted, evaluate, scored
 from tests.workloads.noting import in_pieces, plain, until_stopped
 from tests.workloads.trainers import rows
 
@@ -29,6 +30,32 @@ def test_the_same_where_loading_takes_long(agent, monkeypatch, name):
     with alone():
         expected = until_stopped(case)
     assert in_pieces(case, 6, agent.next_attempt) == expected
+
+
+@pytest.mark.parametrize(
+    "switch", [lambda model: model.set_adapter("other"), lambda model: model.disable_adapter()], ids=["other", "none"]
+)
+def test_another_adapter_gets_its_own_results(agent, switch):
+    def scores(switch, stop_after=0):
+        return until_stopped(lambda: plain(adapted(switch).predictions), stop_after)[0]
+
+    with alone():
+        expected = scores(switch)
+    # All from one line, or they would be other calls.
+    for chosen, stop_after, wanted in ((lambda model: None, 6, None), (switch, 0, expected)):
+        assert scores(chosen, stop_after) == wanted
+        agent.next_attempt(99)
+
+
+@pytest.mark.parametrize("item", ["a text", None], ids=["its length", "a property"])
+def test_a_native_object_whose_count_grows_is_not_silently_lost(agent, capsys, item):
+    builder = pyarrow.lib.StringBuilder()
+
+    def gather(model):
+        model.get_base_model().net.register_forward_hook(lambda *_: builder.append(item))
+
+    until_stopped(lambda: adapted(gather), 3)
+    assert "it changes builder of the script, which cannot be copied" in capsys.readouterr().err
 
 
 def test_other_data_gets_its_own_results(agent, capsys):
