@@ -291,7 +291,7 @@ def test_a_layer_of_a_librarys_counts_with_the_names_that_it_was_given(agent):
     assert attempt(agent, second) == undisturbed(*second)
 
 
-def test_metrics_that_a_fit_has_used_do_not_count(agent, capsys):
+def test_metrics_that_a_fit_has_used_do_not_count(agent):
     class Trains(Net):
         def __init__(self):
             super().__init__()
@@ -320,10 +320,10 @@ from tests.workloads.evaluations import Net, evaluate, loader
 
 class Shifted(Net):
     def predict_step(self, rows, index):
-        return self(rows) + float(os.environ["SHIFT"])
+        return self(rows) + len(os.environ["OUT_DIR"])
 
-torch.set_default_dtype(getattr(torch, os.environ["KIND"]))
-print(os.environ["RUN_ID"], evaluate("predict", loader(), lambda: Shifted().float())[0][:1])
+torch.set_float32_matmul_precision(os.environ["PRECISION"])
+print(os.environ["RUN_ID"], evaluate("predict", loader(), Shifted)[0][:1])
 """
 
 
@@ -332,13 +332,14 @@ def test_the_variables_that_the_script_names_count(agent, tmp_path):
     (script := tmp_path / "script.py").write_text(FROM_THE_ENVIRONMENT)
 
     def stage(**changed):
-        given = {"SHIFT": "1", "KIND": "float32", "RUN_ID": "a", "TEST_STOP_AFTER": "3", **changed}
+        given = {"OUT_DIR": "a", "PRECISION": "highest", "RUN_ID": "a", "TEST_STOP_AFTER": "3", **changed}
         done = run(sys.executable, script, env={**agent.environ, **given, "PYTHONPATH": str(tools.CHECKOUT)})
         assert done.returncode == 75, done.stderr
         agent.next_attempt()
         return Path(agent.records("checkpoint")[-1]["path"]).parent
 
-    assert len({first := stage(), stage(SHIFT="2"), stage(KIND="float64")}) == 3 and stage(RUN_ID="b") == first
+    # A place or an id counts only where a step reads it.
+    assert len({first := stage(), stage(OUT_DIR="ab"), stage(PRECISION="high")}) == 3 and stage(RUN_ID="b") == first
 
 
 def test_each_of_two_alike_gets_its_own(agent, all_are_long):
